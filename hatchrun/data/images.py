@@ -1,0 +1,42 @@
+"""Labelled images held as one uint8 array, and the parts that a task divides them into."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a picture of any size becomes a network's square input."""
+
+    size: int
+    channels: int = 3  # 1 or 3
+    crop: float = 1.0  # the shorter side is resized to size / crop, then the centre is cut out
+    interpolation: str = "bilinear"
+
+
+@dataclass(frozen=True)
+class Images:
+    """Some rows of an array of images. Taking fewer rows copies no pixels."""
+
+    pixels: np.ndarray  # uint8 [all, H, W, C], usually mapped from a file
+    rows: np.ndarray  # int64 [N], into `pixels`
+    labels: np.ndarray  # int64 [N]
+    digest: str  # of these images' contents, labels and order
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: int | slice | np.ndarray) -> np.ndarray:
+        return self.pixels[self.rows[which]]
+
+
+@dataclass(frozen=True)
+class Splits:
+    classes: list[str]
+    train: Images
+    tuning: Images  # held out: may stop training, and sets the temperature
+    conformal: Images  # held out: sets conformal thresholds and nothing else
+    test: Images
+    mean: tuple[float, ...]  # of each channel of the training images, on a scale of 0 to 1
+    std: tuple[float, ...]
