@@ -1,6 +1,8 @@
 """Labelled images held as one uint8 array, and the parts that a task divides them into."""
 
+import mmap
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +31,18 @@ class Images:
 
     def __getitem__(self, which: int | slice | np.ndarray) -> np.ndarray:
         return self.pixels[self.rows[which]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Send a worker the file's name, so that all processes share one copy of the pixels."""
+        rest = (self.rows, self.labels, self.digest)
+        # A view of a mapped array also knows the file's name, but is not what the file holds.
+        if isinstance(self.pixels, np.memmap) and isinstance(self.pixels.base, mmap.mmap):
+            return _reopen, (self.pixels.filename, *rest)
+        return Images, (self.pixels, *rest)
+
+
+def _reopen(file: str, rows: np.ndarray, labels: np.ndarray, digest: str) -> Images:
+    return Images(np.load(file, mmap_mode="r"), rows, labels, digest)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,37 @@
+"""Writing under `data_dir`: one process at a time, with plain messages when it cannot be done."""
+
+import glob
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from hatchrun.errors import HatchrunError
+from hatchrun.files import DRAFT_SUFFIX, remove
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Hold the lock on `path`, having cleared away any draft of it that a killed process left."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            for draft in path.parent.glob(f".{glob.escape(path.name)}.*{DRAFT_SUFFIX}"):
+                remove(draft)
+            yield
+    except OSError as error:
+        raise HatchrunError(
+            f"Cannot write {path}: {error}. Set data_dir to a folder that you can write to and "
+            "that has room."
+        ) from error
+
+
+def require_space(folder: Path, size: int, purpose: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise HatchrunError(
+            f"{purpose} needs {size / 1e6:,.0f} MB, and {folder} has {free / 1e6:,.0f} MB free. "
+            "Make room, or set data_dir to a larger disk."
+        )

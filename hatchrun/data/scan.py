@@ -1,0 +1,116 @@
+"""Finding image files and their classes. Paths are strings inside, for speed on large folders."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from hatchrun.data.decode import is_image
+from hatchrun.errors import HatchrunError
+
+log = logging.getLogger(__name__)
+
+JUNK = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+ANNOTATIONS = "val_annotations.txt"  # TinyImageNet's labels for val/images
+
+
+def find_images(paths: Iterable[Path]) -> Iterator[Path]:
+    """The images under each folder, sorted. Anything else is passed on as it was named."""
+    for path in map(Path, paths):
+        if path.is_dir():
+            yield from map(Path, walk(path))
+        else:
+            yield path
+
+
+def labelled_images(folder: Path, classes: Sequence[str]) -> list[tuple[Path, int]]:
+    """The images in the class folders of `folder`, with each one's place in `classes`."""
+    return [(Path(file), label) for file, label in labelled(folder, classes)]
+
+
+def labelled(folder: Path, classes: Sequence[str]) -> list[tuple[str, int]]:
+    """As `labelled_images`, warning of any class that is left out."""
+    found = files_by_class(folder)
+    files = match_classes(found, classes)
+    if not files:
+        raise HatchrunError(
+            f"{folder} has no images in a folder named after a class. "
+            f"The classes are {some(classes)}."
+        )
+    if extra := sorted(found.keys() - set(map(_normal, classes))):
+        log.warning("Leaving out classes in %s that are not trained on: %s", folder, some(extra))
+    return files
+
+
+def match_classes(found: dict[str, list[str]], classes: Sequence[str]) -> list[tuple[str, int]]:
+    return [
+        (file, label) for label, name in enumerate(classes) for file in found.get(_normal(name), [])
+    ]
+
+
+def files_by_class(folder: Path) -> dict[str, list[str]]:
+    """The images of each class that has any. A class is a folder directly under `folder`."""
+    annotated = _annotations(folder / ANNOTATIONS)
+    prefix = str(folder) + os.sep
+    found: dict[str, list[str]] = {}
+    loose = 0
+    for file in walk(folder):
+        top, _, below = file.removeprefix(prefix).partition(os.sep)
+        if name := annotated.get(file.rpartition(os.sep)[2], top if below else None):
+            found.setdefault(_normal(name), []).append(file)
+        else:
+            loose += 1
+    if found and loose:
+        log.warning("Leaving out %d images that lie in %s, in no class folder", loose, folder)
+    return found
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in _entries(str(folder)) if entry.is_dir()]
+
+
+def walk(folder: Path) -> Iterator[str]:
+    """Every image under `folder`, sorted. Links are followed unless they lead back up."""
+    return _walk(str(folder), (folder.resolve(), folder.absolute().parent.resolve()))
+
+
+def _walk(folder: str, above: tuple[Path, ...]) -> Iterator[str]:
+    for entry in _entries(folder):
+        # Not entry.is_dir() alone, which raises on a link to itself.
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+            real = Path(entry).resolve()
+            if not any(place.is_relative_to(real) for place in above):
+                yield from _walk(entry.path, (*above, real))
+        # A broken link is kept, to be reported. A pipe or a device would block its reader.
+        elif (entry.is_symlink() or entry.is_file()) and is_image(entry.path):
+            yield entry.path
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            kept = [e for e in entries if not e.name.startswith(".") and e.name not in JUNK]
+    except OSError as error:
+        raise HatchrunError(f"Cannot read the folder {folder}: {error.strerror}.") from error
+    return sorted(kept, key=lambda entry: _normal(entry.name))
+
+
+def _annotations(file: Path) -> dict[str, str]:
+    if not file.is_file():
+        return {}
+    rows = [line.split() for line in file.read_text("utf-8", "replace").splitlines()]
+    if any(len(row) == 1 for row in rows):
+        raise HatchrunError(f"Each line of {file} must give a file name and then its class.")
+    return {row[0]: row[1] for row in rows if row}
+
+
+def _normal(name: str) -> str:
+    """macOS writes an accent as a character of its own; other systems do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def some(names: Sequence[str], most: int = 10, between: str = ", ") -> str:
+    """The start of a list, for a message."""
+    more = [f"and {len(names) - most:,} more"] if len(names) > most else []
+    return between.join([*names[:most], *more])
