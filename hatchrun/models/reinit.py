@@ -1,0 +1,77 @@
+"""Copies of a model, as it is or with fresh weights."""
+
+import copy
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.errors import HatchrunError
+
+
+def clone(model: nn.Module) -> nn.Module:
+    """A deep copy, also of a model that holds on to a result with a gradient history."""
+    memo = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(model, memo)
+
+
+def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Module:
+    """A copy of `model` in which every module has reset its own parameters and statistics.
+
+    Tied weights stay tied, and frozen parameters keep their values, as do the statistics of a
+    frozen BatchNorm. A trainable parameter that no module resets is an error, or with
+    `strict=False` keeps its value with a warning.
+    """
+    fresh = clone(model)
+    parameters = dict(fresh.named_parameters())
+    tensors: list[Tensor] = [*parameters.values(), *fresh.buffers()]
+    devices = [tensor.device for tensor in tensors]
+    # Drawn on the CPU and in the default memory format, so that a seed means the same anywhere.
+    strides = [tensor.data for tensor in tensors]
+    for tensor in tensors:
+        tensor.data = tensor.data.cpu().contiguous()
+    kept = [(tensor, tensor.detach().clone()) for tensor in _frozen(fresh)]
+    trainable = {name: value for name, value in parameters.items() if value.requires_grad}
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        for parameter in trainable.values():
+            parameter.fill_(torch.nan)  # whatever is still NaN afterwards was not reset
+        torch.default_generator.manual_seed(seed)
+        _reset(fresh, set())
+        missed = [name for name, value in fresh.named_parameters() if value.isnan().any()]
+        if missed:
+            message = f"No reset_parameters method resets {', '.join(missed)}."
+            if strict:
+                raise HatchrunError(f"{message} Give their module one, or freeze them.")
+            warnings.warn(f"{message} They keep their values.", stacklevel=2)
+        kept += [(fresh.get_parameter(name), model.get_parameter(name)) for name in missed]
+        for tensor, value in kept:
+            tensor.copy_(value)
+        for tensor, like, device in zip(tensors, strides, devices, strict=True):
+            tensor.data = torch.empty_like(like, device=device).copy_(tensor)
+    return fresh
+
+
+def _frozen(model: nn.Module) -> list[Tensor]:
+    """Frozen parameters, and the buffers of modules that have no other kind."""
+    tensors: list[Tensor] = [x for x in model.parameters() if not x.requires_grad]
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        if own and not any(parameter.requires_grad for parameter in own):
+            tensors += module.buffers(recurse=False)
+    return tensors
+
+
+def _reset(module: nn.Module, done: set[nn.Module]) -> None:
+    """Children first, as in construction: attention overrides the bias of its projection."""
+    done.add(module)
+    for child in module.children():
+        if child not in done:
+            _reset(child, done)
+    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    if callable(reset):
+        reset()

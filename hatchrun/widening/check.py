@@ -1,0 +1,66 @@
+"""Compare a run of a widened model with a run of the original."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, fx
+
+from hatchrun.widening.coupling import Layout
+from hatchrun.widening.resize import Growth
+from hatchrun.widening.rules import EXPANDS, RESHAPES, shape
+from hatchrun.widening.trace import LAYERS, Trace, describe
+
+
+def structure_fault(
+    before: Trace, after: Trace, layouts: Mapping[str, Layout], growth: Growth
+) -> str | None:
+    """What differs in the operations, their constants or their shapes, beyond the widening.
+
+    This finds widths written into the code, as in `x.view(-1, 400)`, and widths read by it, as in
+    `x / x.size(1)`, whatever the input and the weights happen to be.
+    """
+    ran = list(after.graph.nodes)
+    for position, old in enumerate(before.graph.nodes):
+        if old.op == "get_attr":
+            continue
+        if position >= len(ran):
+            return f"{describe(old)} fails at the new width ({after.error})"
+        new = ran[position]
+        expected = shape(old)
+        if old.name in layouts:
+            axis, segments = layouts[old.name]
+            size = len(growth.along(segments).origin)
+            expected = (*expected[:axis], size, *expected[axis + 1 :])
+        if _call(old) != _call(new) or shape(new) != expected:
+            return f"{describe(old)} depends on the width"
+    return None
+
+
+def value_fault(
+    before: Trace, after: Trace, layouts: Mapping[str, Layout], growth: Growth, tolerance: float
+) -> str | None:
+    """Where the values first differ.
+
+    Every layer's input is compared as well as the output, each at its own scale, so a zero or
+    tiny layer further on hides nothing.
+    """
+    for (node, old), (_, new) in zip(before.values, after.values, strict=True):
+        if node.name in layouts:
+            axis, segments = layouts[node.name]
+            old = old.index_select(axis, growth.along(segments).origin.to(old.device))
+        if not _close(old, new, tolerance):
+            return f"the values change at or before {describe(node)}"
+    return None
+
+
+def _call(node: fx.Node) -> str:
+    op = node.meta["op"]
+    sized = op in RESHAPES | EXPANDS | LAYERS  # a depthwise layer's `groups` is a size too
+    return repr((op, node.all_input_nodes) if sized else (op, node.args, node.kwargs))
+
+
+def _close(old: Tensor, new: Tensor, tolerance: float) -> bool:
+    if not old.is_floating_point() or old.numel() == 0:
+        return torch.equal(old, new)
+    scale = float(old.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(old, new, rtol=0, atol=tolerance * scale, equal_nan=True)

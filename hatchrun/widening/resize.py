@@ -1,0 +1,153 @@
+"""Copy maps, and the parameters that follow from them."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.widening.coupling import Coupling, Segments, Slot
+from hatchrun.widening.trace import state
+
+
+class Map(NamedTuple):
+    """For each position of a widened axis, where it comes from and whether it is an addition."""
+
+    origin: Tensor
+    added: Tensor
+
+
+def generator(seed: int, *purpose: str) -> torch.Generator:
+    """A stream of its own, so that no draw depends on what else is widened, or in what order."""
+    digest = hashlib.sha256(repr((int(seed), *purpose)).encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:7], "little"))
+
+
+class Growth:
+    """One copy map for each group that grows."""
+
+    def __init__(self, coupling: Coupling, widths: Mapping[str, int], seed: int) -> None:
+        self._coupling, self._seed = coupling, seed
+        self._maps = {name: self._draw(name, width) for name, width in widths.items()}
+
+    def along(self, segments: Segments) -> Map:
+        origins, additions, offset = [], [], 0
+        for group, width, repeat in segments:
+            unchanged = Map(torch.arange(width), torch.zeros(width, dtype=torch.bool))
+            origin, added = self._maps.get(self._coupling.root(group or ""), unchanged)
+            origins.append((offset + origin[:, None] * repeat + torch.arange(repeat)).flatten())
+            additions.append(added.repeat_interleave(repeat))
+            offset += width * repeat
+        return Map(torch.cat(origins), torch.cat(additions))
+
+    def slots(self) -> Iterator[tuple[str, int, Slot, Map]]:
+        """Every axis of a parameter or buffer that grows.
+
+        Rows come before columns, as the columns of a grouped convolution are resized for all of
+        the rows in a group at once.
+        """
+        for (key, axis), slot in sorted(self._coupling.slots.items()):
+            if self._coupling.roots(slot.segments) & self._maps.keys():
+                yield key, axis, slot, self.along(slot.segments)
+
+    def copy_units(self, model: nn.Module, uneven: float) -> None:
+        """Widen a model in place, keeping its function."""
+        tensors = state(model)
+        for key, axis, slot, (origin, _) in self.slots():
+            parts = []
+            rng = generator(self._seed, "shares", key)
+            for part, index in by_conv_group(tensors[key].data, slot, origin):
+                wide = part.index_select(axis, index.to(part.device))
+                if slot.role == "reads":
+                    wide = (wide * _shares(wide, axis, index, uneven, rng)).to(part.dtype)
+                parts.append(wide)
+            _replace(tensors[key], parts)
+        _update_attributes(model)
+
+    def add_zeros(self, model: nn.Module) -> None:
+        """Widen a model in place with channels whose parameters are all zero."""
+        tensors = state(model)
+        for key, axis, slot, (origin, added) in self.slots():
+            parts = []
+            for (part, index), new in zip(
+                by_conv_group(tensors[key].data, slot, origin),
+                added.chunk(slot.conv_groups),
+                strict=True,
+            ):
+                wide = part.index_select(axis, index.to(part.device))
+                parts.append(wide.index_fill_(axis, new.nonzero()[:, 0].to(part.device), 0))
+            _replace(tensors[key], parts)
+        _update_attributes(model)
+
+    def add_noise(self, wide: nn.Module, original: nn.Module, noise: float) -> None:
+        """Perturb the incoming weights of the copies."""
+        weights, originals = state(wide), state(original)
+        for key, axis, slot, (_, added) in self.slots():
+            if slot.role == "writes":
+                rows = weights[key].data.movedim(axis, 0)
+                rng = generator(self._seed, "noise", key)
+                draws = torch.randn(int(added.sum()), *rows.shape[1:], generator=rng)
+                std = noise * float(originals[key].detach().float().std(correction=0))
+                rows[added.to(rows.device)] += (std * draws).to(rows)
+
+    def _draw(self, name: str, width: int) -> Map:
+        """Each block keeps its own units first, followed by copies drawn from among them."""
+        group = self._coupling.groups[name]
+        old, new = group.width // group.blocks, width // group.blocks
+        rng = generator(self._seed, "copies", name)
+        copies = torch.randint(old, (group.blocks, new - old), generator=rng)
+        origin = torch.cat([torch.arange(old).expand(group.blocks, old), copies], dim=1)
+        origin += old * torch.arange(group.blocks)[:, None]
+        return Map(origin.flatten(), (torch.arange(new) >= old).repeat(group.blocks))
+
+
+def by_conv_group(weight: Tensor, slot: Slot, origin: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """The rows of each group of a convolution, with the map of that group's own columns."""
+    parts = weight.chunk(slot.conv_groups)
+    for part, index in zip(parts, origin.chunk(slot.conv_groups), strict=True):
+        yield part, index - index[0]
+
+
+def _shares(wide: Tensor, axis: int, origin: Tensor, uneven: float, rng: torch.Generator) -> Tensor:
+    """Each instance's part of an outgoing weight. The parts of one weight sum to 1."""
+    dtype = torch.promote_types(wide.dtype, torch.float32)
+    shares = (1 / origin.bincount()[origin].to(dtype)).view(-1, *[1] * (wide.ndim - axis - 1))
+    if uneven:
+        # Normalised exponentials are uniform on the simplex. Every weight draws its own, so that
+        # the instances' gradients differ in direction and not just in size.
+        draws = torch.empty(wide.shape).exponential_(generator=rng).to(dtype) + 1e-12
+        totals = torch.zeros_like(draws).index_add_(axis, origin, draws)
+        shares = torch.lerp(shares, draws / totals.index_select(axis, origin), uneven)
+    return shares.to(wide.device)
+
+
+def _replace(tensor: Tensor, parts: list[Tensor]) -> None:
+    """Swap the data and keep the object, and with it ties and `requires_grad`."""
+    data = torch.cat(parts).contiguous()
+    if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last):
+        data = data.contiguous(memory_format=torch.channels_last)
+    tensor.data = data
+
+
+def _update_attributes(model: nn.Module) -> None:
+    for module in model.modules():
+        own = dict(module.named_parameters(recurse=False))
+        own_weight = own.get("weight")
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            if (vector := own.get("weight", module.running_mean)) is not None:
+                module.num_features = len(vector)
+        elif own_weight is None:
+            continue
+        elif isinstance(module, nn.Linear):
+            module.out_features, module.in_features = own_weight.shape
+        elif isinstance(module, nn.PReLU):
+            module.num_parameters = len(own_weight)
+        elif isinstance(module, nn.modules.conv._ConvNd):
+            rows, columns = own_weight.shape[:2]
+            if module.transposed:
+                module.in_channels, module.out_channels = rows, columns * module.groups
+                continue
+            if module.groups == module.in_channels > 1:  # depthwise
+                module.groups = module.groups * rows // module.out_channels
+            module.out_channels, module.in_channels = rows, columns * module.groups

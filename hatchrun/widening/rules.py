@@ -1,0 +1,319 @@
+"""Follow channels through a graph: one rule for each kind of operation.
+
+A rule returns where the channels lie in its operation's result, or raises `_Inexact` if copied
+channels would change that result. An operation without a rule is inexact.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from hatchrun.widening.coupling import Coupling, Layout, Segment, Segments, Slot
+from hatchrun.widening.trace import LAYERS, VALUE_READS, describe
+
+
+def _names(text: str) -> set[str]:
+    return set(text.split())
+
+
+POINTWISE = _names("""
+    relu relu6 leaky_relu elu selu celu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh
+    softplus softsign log_sigmoid tanhshrink softshrink hardshrink threshold erf sin cos exp log
+    log1p abs neg sign sqrt rsqrt square reciprocal pow rpow clamp clip clamp_min clamp_max
+    add radd sub rsub mul rmul div truediv rdiv rtruediv maximum minimum addcmul lerp where
+    gt ge lt le masked_fill nan_to_num clone detach data
+    dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout
+""")
+# Their arguments spell out the result's shape, so may change with a width.
+RESHAPES = _names("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
+EXPANDS = _names("expand expand_as broadcast_to")
+PER_CHANNEL = _names("batch_norm instance_norm prelu")
+CONCATENATIONS = _names("cat concat concatenate")
+_POOLS = {
+    f"{kind}_pool{n}d": n
+    for kind in ("max", "avg", "lp", "adaptive_max", "adaptive_avg")
+    for n in (1, 2, 3)
+}
+
+
+class _Inexact(Exception):
+    pass
+
+
+def shape(node: fx.Node) -> tuple[int, ...]:
+    return node.meta["shape"]
+
+
+def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def source(node: fx.Node) -> fx.Node:
+    """The tensor that an operation works on."""
+    return argument(node, 0, "input")
+
+
+class Flow:
+    """The layout of every tensor in one graph. What it learns of groups goes into `coupling`."""
+
+    def __init__(self, graph: fx.Graph, coupling: Coupling) -> None:
+        self.graph, self.coupling = graph, coupling
+        self.layouts: dict[fx.Node, Layout] = {}
+        self.branch: fx.Node | None = None  # where Python first looks at the data
+        self._carried: list[tuple[fx.Node, Layout]] = []
+        self._understood: set[tuple[fx.Node, fx.Node]] = set()
+        for node in graph.nodes:
+            self._visit(node)
+        for node, layout in self.layouts.items():
+            if not node.users:
+                reason = f"the result of {describe(node)} is unused or goes to untraceable code"
+                coupling.block(layout.segments, reason)
+        # A parameter may be resized only if every use of it expects that.
+        for node, layout in self._carried:
+            for user in node.users:
+                if (node, user) not in self._understood:
+                    coupling.block(layout.segments, f"{describe(user)} also uses its parameters")
+            if node.op != "get_attr":
+                self.layouts[node] = layout
+
+    def _visit(self, node: fx.Node) -> None:
+        op = node.meta["op"]
+        if op in VALUE_READS and node.meta["varies"] and shape(node) is None:
+            self.branch = self.branch or node
+        if op not in LAYERS and not any(x in self.layouts for x in node.all_input_nodes):
+            return
+        if op.endswith("]") and not node.users:
+            return  # a second result that nobody wants, such as the indices of a maximum
+        try:
+            if op not in _RULES:
+                raise _Inexact
+            if layout := _RULES[op](self, node):
+                self.layouts[node] = layout
+        except _Inexact:
+            for operand in node.all_input_nodes:
+                self.stop(operand, node)
+
+    def stop(self, operand: fx.Node, node: fx.Node) -> None:
+        """Rule out widening the channels that `operand` brings to `node`."""
+        if operand in self.layouts:
+            self.coupling.block(self.layouts[operand].segments, f"it reaches {describe(node)}")
+
+    def layout(self, operand: fx.Node) -> Layout:
+        if operand not in self.layouts:
+            raise _Inexact
+        return self.layouts[operand]
+
+    def along(self, operand: fx.Node, axis: int, node: fx.Node) -> Segments:
+        """The channels on one axis of an operand; any that it has elsewhere are stopped."""
+        if operand in self.layouts and self.layouts[operand].axis == axis:
+            return self.layouts[operand].segments
+        self.stop(operand, node)
+        return (Segment(None, shape(operand)[axis]),)
+
+    def bind(self, parameter: fx.Node, axis: int, slot: Slot, node: fx.Node) -> None:
+        self.coupling.bind(str(parameter.target), axis, slot, describe(node))
+        self._carry(parameter, Layout(axis, slot.segments), node)
+
+    def demand(self, operand: fx.Node, layout: Layout, node: fx.Node) -> None:
+        """Require an operand of `node` to hold these channels, tracing back to its parameters."""
+        op = operand.meta["op"]
+        if operand.op == "get_attr":
+            self.bind(operand, layout.axis, Slot(layout.segments, "follows"), node)
+        elif operand in self.layouts or operand.meta["varies"]:
+            found = self.along(operand, layout.axis, node)
+            self.coupling.join(layout.segments, found, describe(node))
+        elif op in POINTWISE:
+            self._carry(operand, layout, node)
+            self.broadcast(operand, layout, operand.all_input_nodes)
+        elif op in RESHAPES | {"getitem"} and (before := _only_axis(source(operand), operand)):
+            self._carry(operand, layout, node)
+            self.demand(source(operand), Layout(before[0], layout.segments), operand)
+        else:
+            self.coupling.block(layout.segments, f"{describe(node)} ties it to a fixed size")
+
+    def broadcast(self, node: fx.Node, layout: Layout, operands: list[fx.Node]) -> None:
+        """Require each operand to hold the result's channels or be broadcast over them."""
+        for operand in operands:
+            axis = layout.axis - len(shape(node)) + len(shape(operand))
+            if axis >= 0 and shape(operand)[axis] == shape(node)[layout.axis]:
+                if shape(operand)[axis] > 1 or operand in self.layouts:
+                    self.demand(operand, Layout(axis, layout.segments), node)
+            else:
+                self.stop(operand, node)
+
+    def _carry(self, operand: fx.Node, layout: Layout, node: fx.Node) -> None:
+        self._carried.append((operand, layout))
+        self._understood.add((operand, node))
+
+
+def _only_axis(vector: fx.Node, result: fx.Node) -> list[int]:
+    """The long axis of a vector that `result` merely gives more axes, as in `scale[:, None]`."""
+    axes = [axis for axis, size in enumerate(shape(vector)) if size > 1]
+    same = len(axes) == 1 and [size for size in shape(result) if size > 1] == [max(shape(vector))]
+    return axes if same and (result.meta["op"] != "getitem" or _is_basic(result)) else []
+
+
+def _layer(flow: Flow, node: fx.Node) -> Layout | None:
+    """A convolution or linear layer reads one group and writes another."""
+    op, x = node.meta["op"], source(node)
+    weight, bias = argument(node, 1, "weight"), argument(node, 2, "bias")
+    groups = argument(node, 6, "groups", 1)
+    rows, columns = (1, 0) if "transpose" in op else (0, 1)
+    if weight.op != "get_attr" or len(shape(weight)) < 2 or (rows == 1 and groups > 1):
+        raise _Inexact
+    axis = len(shape(x)) - len(shape(weight)) + 1
+    read = flow.along(x, axis, node)
+    if groups > 1 and groups == shape(x)[axis]:  # depthwise: the channels pass through
+        times = shape(weight)[0] // groups
+        written = tuple(part._replace(repeat=part.repeat * times) for part in read)
+    else:
+        written = flow.coupling.written_by(str(weight.target), shape(weight)[rows])
+        if groups > 1 and (len(read) > 1 or read[0].repeat > 1):
+            flow.stop(x, node)
+        flow.coupling.divide(read + written, groups)
+        flow.bind(weight, columns, Slot(read, "reads", groups), node)
+    flow.bind(weight, rows, Slot(written, "writes"), node)
+    if bias is not None:
+        flow.demand(bias, Layout(0, written), node)
+    return Layout(axis, written) if flow.coupling.roots(written) else None
+
+
+def _per_channel(flow: Flow, node: fx.Node) -> Layout:
+    layout = flow.layout(source(node))
+    if layout.axis != 1:
+        raise _Inexact
+    for vector in node.all_input_nodes:
+        shared_slope = node.meta["op"] == "prelu" and math.prod(shape(vector)) == 1
+        if vector is not source(node) and not shared_slope:
+            flow.demand(vector, Layout(0, layout.segments), node)
+    return layout
+
+
+def _pointwise(flow: Flow, node: fx.Node) -> Layout:
+    """Activations, sums and gates. The operands' channels become one group."""
+    operands = [source(node)] if node.meta["op"] in EXPANDS else node.all_input_nodes
+    for operand in operands:
+        if operand in flow.layouts:
+            before, segments = flow.layouts[operand]
+            axis = before + len(shape(node)) - len(shape(operand))
+            if shape(node)[axis] == shape(operand)[before]:
+                flow.broadcast(node, Layout(axis, segments), operands)
+                return Layout(axis, segments)
+    raise _Inexact
+
+
+def _spatial(flow: Flow, node: fx.Node) -> Layout:
+    """Pooling, resizing and padding work on the last axes only."""
+    op, rank = node.meta["op"], len(shape(node))
+    layout = flow.layout(source(node))
+    if op == "pad":
+        amounts = argument(node, 1, "pad")
+        axes = max((i // 2 + 1 for i, amount in enumerate(amounts) if amount), default=0)
+    else:
+        axes = _POOLS.get(op, rank - 2)
+    if layout.axis >= rank - axes:
+        raise _Inexact
+    return layout
+
+
+def _other_axes(flow: Flow, node: fx.Node) -> Layout:
+    """Reductions and softmax are exact over any axes but the channels'."""
+    dims = argument(node, 1, "dim", node.kwargs.get("axis"))
+    if isinstance(dims, fx.Node):  # torch.max(a, b)
+        return _pointwise(flow, node)
+    axis, segments = flow.layout(source(node))
+    rank = len(shape(source(node)))
+    dims = [dims] if isinstance(dims, int) else dims
+    axes = {dim % rank for dim in dims or range(rank)}
+    if axis in axes or isinstance(argument(node, 1, "dim"), bool):  # x.std(False) has no axes
+        raise _Inexact
+    return Layout(axis - sum(dim < axis for dim in axes if len(shape(node)) < rank), segments)
+
+
+def _reshape(flow: Flow, node: fx.Node) -> Layout:
+    """The channel axis may merge with its neighbours, but not be split."""
+    axis, segments = flow.layout(source(node))
+    old, new = shape(source(node)), shape(node)
+    # Only a single channel fits in several places; it most likely stays where it is.
+    for target in sorted(range(len(new)), key=lambda other: abs(other - axis)):
+        outer, rest_before = divmod(math.prod(old[:axis]), math.prod(new[:target]))
+        inner, rest_after = divmod(math.prod(old[axis + 1 :]), math.prod(new[target + 1 :]))
+        if rest_before == rest_after == 0:
+            stretched = tuple(part._replace(repeat=part.repeat * inner) for part in segments)
+            return Layout(target, stretched * outer)
+    raise _Inexact
+
+
+def _permute(flow: Flow, node: fx.Node) -> Layout:
+    axis, segments = flow.layout(source(node))
+    op, rank = node.meta["op"], len(shape(node))
+    order = list(range(rank))
+    if op == "permute":
+        dims = argument(node, 1, "dims")
+        order = [dim % rank for dim in (node.args[1:] if isinstance(dims, int) else dims)]
+    elif op in ("t", "T"):
+        order.reverse()
+    else:
+        a, b = argument(node, 1, "dim0", -2), argument(node, 2, "dim1", -1)
+        order[a], order[b] = order[b], order[a]
+    return Layout(order.index(axis), segments)
+
+
+def _concatenate(flow: Flow, node: fx.Node) -> Layout:
+    parts = argument(node, 0, "tensors")
+    dim = argument(node, 1, "dim", node.kwargs.get("axis", 0)) % len(shape(node))
+    layout = next(flow.layouts[part] for part in parts if part in flow.layouts)
+    stacked = node.meta["op"] == "stack"
+    if layout.axis == dim and not stacked:
+        return Layout(dim, sum((flow.along(part, dim, node) for part in parts), ()))
+    for part in parts:
+        flow.demand(part, layout, node)
+    return layout._replace(axis=layout.axis + (stacked and dim <= layout.axis))
+
+
+def _indices(node: fx.Node) -> list[Any]:
+    index = node.args[1]
+    return list(index) if isinstance(index, tuple) else [index]
+
+
+def _is_basic(node: fx.Node) -> bool:
+    return all(x is None or x is ... or type(x) in (int, slice) for x in _indices(node))
+
+
+def _index(flow: Flow, node: fx.Node) -> Layout:
+    """Slicing that takes all of the channels, as in `x[:, :, ::2]` or `x[:, 0]` on tokens."""
+    axis, segments = flow.layout(source(node))
+    if not _is_basic(node):
+        raise _Inexact
+    indices = _indices(node)
+    at = indices.index(...) if ... in indices else len(indices)
+    missing = len(shape(source(node))) - sum(x is not None and x is not ... for x in indices)
+    indices[at : at + 1] = [slice(None)] * missing
+    position = [i for i, x in enumerate(indices) if x is not None][axis]
+    if indices[position] != slice(None):
+        raise _Inexact
+    return Layout(sum(not isinstance(x, int) for x in indices[:position]), segments)
+
+
+def _dtype_only(flow: Flow, node: fx.Node) -> None:
+    """`x.new_empty(size)` reads nothing of `x` but its dtype and device."""
+
+
+_RULES: dict[str, Callable[[Flow, fx.Node], Layout | None]] = {
+    op: rule
+    for ops, rule in [
+        (LAYERS, _layer),
+        (PER_CHANNEL, _per_channel),
+        (POINTWISE | EXPANDS, _pointwise),
+        ({*_POOLS, "interpolate", "pad"}, _spatial),
+        (_names("mean sum amax amin max min var std logsumexp softmax log_softmax"), _other_axes),
+        (RESHAPES, _reshape),
+        (_names("permute transpose t T mT"), _permute),
+        (CONCATENATIONS | {"stack"}, _concatenate),
+        ({"getitem"}, _index),
+        (_names("new_empty new_zeros new_ones new_full new_tensor"), _dtype_only),
+    ]
+    for op in ops
+}

@@ -1,0 +1,223 @@
+"""Record what a model does to an example input, as a torch.fx graph.
+
+The graph is taken from a real run, at the level of torch functions. Unlike symbolic tracing this
+sees inside torch's own modules and through Python that branches on shapes, and unlike
+torch.export it takes no longer than the forward pass.
+"""
+
+import operator
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+LAYERS = {"linear"} | {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
+VALUE_READS = {"item", "tolist", "numpy", "array", "bool", "int", "float", "index", "equal"} | {
+    "allclose",
+    "is_nonzero",
+    "contains",
+}
+# Whether these do anything depends on the device and dtype, which the graph must not.
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "cpu"}
+
+
+@dataclass
+class Trace:
+    """One run. Each node's `meta` has its `op`, `shape`, `module` and whether it `varies`."""
+
+    graph: fx.Graph = field(default_factory=fx.Graph)
+    # What each Conv and Linear read, and what the model returned, if asked for.
+    values: list[tuple[fx.Node, Tensor]] = field(default_factory=list)
+    error: Exception | None = None
+
+
+def describe(node: fx.Node) -> str:
+    """An operation and where it is, for a message."""
+    if node.op == "output":
+        return "the model's output"
+    return f"`{node.meta['op']}` in {node.meta['module'] or 'the model’s forward'}"
+
+
+def state(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers; a tied tensor appears once, under its first name."""
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def record(
+    model: nn.Module,
+    inputs: tuple[Any, ...],
+    *,
+    training: bool = False,
+    keep_values: bool = False,
+    double: bool = False,
+) -> Trace:
+    """Run the model. If it raises, the trace ends there and holds the error.
+
+    `double` keeps a float64 model in float64 even where its own code casts to something else.
+    """
+    device = next((tensor.device for tensor in state(model).values()), torch.device("cpu"))
+    recorder = _Recorder(model, keep_values, double)
+    # Copies, since a model may write to its input.
+    inputs = tree_map_only(Tensor, lambda x: recorder.promote(x.to(device, copy=True)), inputs)
+    for tensor in _tensors(inputs):
+        recorder.add("placeholder", "input", "input", tensor)
+    with _sandbox(model, training, device), recorder.following_modules(), torch.no_grad():
+        try:
+            with recorder:
+                outputs = list(_tensors(model(*inputs)))
+        except Exception as error:  # the model's own code may raise anything
+            recorder.trace.error = error
+        else:
+            recorder.finish(outputs)
+    return recorder.trace
+
+
+@contextmanager
+def _sandbox(model: nn.Module, training: bool, device: torch.device) -> Iterator[None]:
+    """Set the mode and fix the random draws; then put back modes, buffers and generators."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in modes
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    python_rng = random.getstate()
+    for module in modes:
+        # BatchNorm has the same graph in both modes, and cannot train on a batch of one.
+        module.training = training and not isinstance(module, nn.modules.batchnorm._BatchNorm)
+    try:
+        with torch.random.fork_rng(
+            [] if device.type == "cpu" else [device], device_type=device.type
+        ):
+            torch.default_generator.manual_seed(0)
+            random.seed(0)
+            yield
+    finally:
+        random.setstate(python_rng)
+        for module, mode in modes.items():
+            module.training = mode
+        for module, name, buffer, saved in buffers:
+            buffer.data = saved
+            setattr(module, name, buffer)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    """The tensors in a tensor, a container or a dataclass."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _tensors(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
+    elif hasattr(value, "__dataclass_fields__"):
+        yield from _tensors([getattr(value, name) for name in value.__dataclass_fields__])
+
+
+def _op_name(func: Any) -> str:
+    """One name for a function, its method and its in-place form."""
+    name = getattr(func, "__name__", str(func))
+    if name == "__get__":  # a property, such as `x.T`
+        return getattr(func.__self__, "__name__", name)
+    module = getattr(func, "__module__", None) or "torch"
+    if module.partition(".")[0] != "torch" or module.startswith("torch._ops"):
+        return f"{module}.{name}"  # someone else's `relu` need not be torch's
+    return name.strip("_")
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module, keep_values: bool, double: bool) -> None:
+        super().__init__()
+        self.trace = Trace()
+        self._model, self._keep_values, self._double = model, keep_values, double
+        self._keys = {id(tensor): key for key, tensor in state(model).items()}
+        self._nodes = WeakIdKeyDictionary()
+        self._path = [""]
+
+    @contextmanager
+    def following_modules(self) -> Iterator[None]:
+        """Keep track of the module that is running, so that a refusal can name it."""
+
+        def leave(*_: Any) -> None:
+            self._path.pop()
+
+        with ExitStack() as hooks:
+            for name, module in self._model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
+                    enter = lambda *_, name=name: self._path.append(name)  # noqa: E731
+                    hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                    hooks.enter_context(module.register_forward_hook(leave))
+            yield
+
+    def promote(self, tensor: Tensor) -> Tensor:
+        return tensor.double() if self._double and tensor.is_floating_point() else tensor
+
+    def add(
+        self,
+        kind: str,
+        target: Any,
+        op: str,
+        result: Tensor | None,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> fx.Node:
+        graph = self.trace.graph
+        node = graph.create_node(kind, target, args, kwargs, name=f"n{len(graph.nodes)}")
+        varies = kind == "placeholder" or any(x.meta["varies"] for x in node.all_input_nodes)
+        shape = None if result is None else tuple(result.shape)
+        node.meta.update(op=op, shape=shape, module=self._path[-1], varies=varies)
+        if result is not None:
+            self._nodes[result] = node
+        return node
+
+    def finish(self, outputs: list[Tensor]) -> None:
+        for tensor in outputs:
+            self._keep(tensor)
+        self.add("output", "output", "output", None, ([self._node(x) for x in outputs],))
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        op = _op_name(func)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor):
+            result = self.promote(result)
+            if op in _CASTS:
+                self._nodes[result] = self._node(args[0])
+                return result
+        results = [args[0]] if op == "setitem" else list(_tensors(result))
+        if not results and op not in VALUE_READS:
+            return result  # a question about a shape, a dtype or the like
+        if op in LAYERS:
+            self._keep(args[0] if args else kwargs["input"])
+        arguments = fx.node.map_aggregate((tuple(args), kwargs), self._node)
+        node = self.add("call_function", func, op, results[0] if results else None, *arguments)
+        for index, other in enumerate(results[1:], 1):
+            self.add("call_function", operator.getitem, f"{op}[{index}]", other, (node, index))
+        return result
+
+    def _keep(self, tensor: Tensor) -> None:
+        if self._keep_values:
+            self.trace.values.append((self._node(tensor), tensor.clone()))
+
+    def _node(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if value not in self._nodes:
+            if id(value) in self._keys:
+                self.add("get_attr", self._keys[id(value)], "parameter", value)
+            else:  # a plain attribute, or the result of compiled code
+                self.add("placeholder", "constant", "constant", value).meta["varies"] = False
+        return self._nodes[value]
