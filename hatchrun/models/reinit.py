@@ -30,9 +30,8 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
     fresh = clone(model)
     parameters = dict(fresh.named_parameters())
     tensors: list[Tensor] = [*parameters.values(), *fresh.buffers()]
-    devices = [tensor.device for tensor in tensors]
     # Drawn on the CPU and in the default memory format, so that a seed means the same anywhere.
-    strides = [tensor.data for tensor in tensors]
+    originals = [tensor.data for tensor in tensors]
     for tensor in tensors:
         tensor.data = tensor.data.cpu().contiguous()
     kept = [(tensor, tensor.detach().clone()) for tensor in _frozen(fresh)]
@@ -49,10 +48,14 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
                 raise HatchrunError(f"{message} Give their module one, or freeze them.")
             warnings.warn(f"{message} They keep their values.", stacklevel=2)
         kept += [(fresh.get_parameter(name), model.get_parameter(name)) for name in missed]
+        # Spectral norm updates its buffers from the weight, so from the NaNs.
+        kept += [
+            (x, model.get_buffer(name)) for name, x in fresh.named_buffers() if x.isnan().any()
+        ]
         for tensor, value in kept:
             tensor.copy_(value)
-        for tensor, like, device in zip(tensors, strides, devices, strict=True):
-            tensor.data = torch.empty_like(like, device=device).copy_(tensor)
+        for tensor, original in zip(tensors, originals, strict=True):
+            tensor.data = torch.empty_like(original).copy_(tensor)
     return fresh
 
 

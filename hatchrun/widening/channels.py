@@ -148,7 +148,7 @@ class Channels:
         evaluation, training = ({x.name: y for x, y in f.layouts.items()} for f in self.flows)
         examples = self._examples()
         befores = [_run(copy, inputs, keep_values=True) for inputs in examples]
-        ops, training_ops = ([node.meta["op"] for node in f.graph.nodes] for f in self.flows)
+        ops, training_ops = ([describe(node) for node in flow.graph.nodes] for flow in self.flows)
         in_training = _run(copy, self._inputs, training=True) if ops != training_ops else None
         growth.copy_units(copy, uneven)
         for inputs, before in zip(examples, befores, strict=True):

@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from hatchrun.widening.coupling import Layout
 from hatchrun.widening.resize import Growth
 from hatchrun.widening.rules import EXPANDS, RESHAPES, shape
-from hatchrun.widening.trace import LAYERS, Trace, describe
+from hatchrun.widening.trace import LAYERS, Trace, describe, is_spare
 
 
 def structure_fault(
@@ -21,7 +21,7 @@ def structure_fault(
     """
     ran = list(after.graph.nodes)
     for position, old in enumerate(before.graph.nodes):
-        if old.op == "get_attr":
+        if old.op == "get_attr" or is_spare(old):
             continue
         if position >= len(ran):
             return f"{describe(old)} fails at the new width ({after.error})"

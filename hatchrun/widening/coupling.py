@@ -50,6 +50,8 @@ class Coupling:
 
     groups: dict[str, Group] = field(default_factory=dict)
     slots: dict[tuple[str, int], Slot] = field(default_factory=dict)
+    # By module name, since a norm layer need not have a parameter or buffer to show its width.
+    norms: dict[str, Segments] = field(default_factory=dict)
     _merged: dict[str, str] = field(default_factory=dict)
 
     def root(self, name: str) -> str:

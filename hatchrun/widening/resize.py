@@ -42,11 +42,7 @@ class Growth:
         return Map(torch.cat(origins), torch.cat(additions))
 
     def slots(self) -> Iterator[tuple[str, int, Slot, Map]]:
-        """Every axis of a parameter or buffer that grows.
-
-        Rows come before columns, as the columns of a grouped convolution are resized for all of
-        the rows in a group at once.
-        """
+        """Every axis of a parameter or buffer that grows."""
         for (key, axis), slot in sorted(self._coupling.slots.items()):
             if self._coupling.roots(slot.segments) & self._maps.keys():
                 yield key, axis, slot, self.along(slot.segments)
@@ -57,28 +53,29 @@ class Growth:
         for key, axis, slot, (origin, _) in self.slots():
             parts = []
             rng = generator(self._seed, "shares", key)
-            for part, index in by_conv_group(tensors[key].data, slot, origin):
+            # Each group of a convolution has its own rows, and reads its own block of channels.
+            rows = tensors[key].data.chunk(slot.conv_groups)
+            for part, block in zip(rows, origin.chunk(slot.conv_groups), strict=True):
+                index = block - block[0]
                 wide = part.index_select(axis, index.to(part.device))
                 if slot.role == "reads":
                     wide = (wide * _shares(wide, axis, index, uneven, rng)).to(part.dtype)
                 parts.append(wide)
-            _replace(tensors[key], parts)
-        _update_attributes(model)
+            _replace(tensors[key], torch.cat(parts))
+        self._update_attributes(model)
 
-    def add_zeros(self, model: nn.Module) -> None:
-        """Widen a model in place with channels whose parameters are all zero."""
-        tensors = state(model)
-        for key, axis, slot, (origin, added) in self.slots():
-            parts = []
-            for (part, index), new in zip(
-                by_conv_group(tensors[key].data, slot, origin),
-                added.chunk(slot.conv_groups),
-                strict=True,
-            ):
-                wide = part.index_select(axis, index.to(part.device))
-                parts.append(wide.index_fill_(axis, new.nonzero()[:, 0].to(part.device), 0))
-            _replace(tensors[key], parts)
-        _update_attributes(model)
+    def add_zeros(self, model: nn.Module) -> list[tuple[str, int, Tensor]]:
+        """Widen a model in place with zeros. Returns the old positions on each axis that grew."""
+        tensors, positions = state(model), []
+        for key, axis, slot, (_, added) in self.slots():
+            tensor = tensors[key].data
+            added = added.chunk(slot.conv_groups)[0]  # alike in every group of a convolution
+            old = (~added).nonzero()[:, 0]
+            wide = tensor.new_zeros(*tensor.shape[:axis], len(added), *tensor.shape[axis + 1 :])
+            _replace(tensors[key], wide.index_copy_(axis, old.to(wide.device), tensor))
+            positions.append((key, axis, old))
+        self._update_attributes(model)
+        return positions
 
     def add_noise(self, wide: nn.Module, original: nn.Module, noise: float) -> None:
         """Perturb the incoming weights of the copies."""
@@ -101,12 +98,25 @@ class Growth:
         origin += old * torch.arange(group.blocks)[:, None]
         return Map(origin.flatten(), (torch.arange(new) >= old).repeat(group.blocks))
 
-
-def by_conv_group(weight: Tensor, slot: Slot, origin: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The rows of each group of a convolution, with the map of that group's own columns."""
-    parts = weight.chunk(slot.conv_groups)
-    for part, index in zip(parts, origin.chunk(slot.conv_groups), strict=True):
-        yield part, index - index[0]
+    def _update_attributes(self, model: nn.Module) -> None:
+        norms = self._coupling.norms
+        for name, module in model.named_modules():
+            weight = dict(module.named_parameters(recurse=False)).get("weight")
+            if isinstance(module, nn.modules.batchnorm._NormBase) and name in norms:
+                module.num_features = len(self.along(norms[name]).origin)
+            elif weight is None:
+                continue
+            elif isinstance(module, nn.Linear):
+                module.out_features, module.in_features = weight.shape
+            elif isinstance(module, nn.PReLU):
+                module.num_parameters = len(weight)
+            elif isinstance(module, nn.modules.conv._ConvNd):
+                if module.groups == module.in_channels > 1 and not module.transposed:  # depthwise
+                    module.groups = module.groups * len(weight) // module.out_channels
+                sizes = len(weight), weight.shape[1] * module.groups
+                module.out_channels, module.in_channels = (
+                    sizes[::-1] if module.transposed else sizes
+                )
 
 
 def _shares(wide: Tensor, axis: int, origin: Tensor, uneven: float, rng: torch.Generator) -> Tensor:
@@ -122,32 +132,7 @@ def _shares(wide: Tensor, axis: int, origin: Tensor, uneven: float, rng: torch.G
     return shares.to(wide.device)
 
 
-def _replace(tensor: Tensor, parts: list[Tensor]) -> None:
+def _replace(tensor: Tensor, data: Tensor) -> None:
     """Swap the data and keep the object, and with it ties and `requires_grad`."""
-    data = torch.cat(parts).contiguous()
-    if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last):
-        data = data.contiguous(memory_format=torch.channels_last)
-    tensor.data = data
-
-
-def _update_attributes(model: nn.Module) -> None:
-    for module in model.modules():
-        own = dict(module.named_parameters(recurse=False))
-        own_weight = own.get("weight")
-        if isinstance(module, nn.modules.batchnorm._NormBase):
-            if (vector := own.get("weight", module.running_mean)) is not None:
-                module.num_features = len(vector)
-        elif own_weight is None:
-            continue
-        elif isinstance(module, nn.Linear):
-            module.out_features, module.in_features = own_weight.shape
-        elif isinstance(module, nn.PReLU):
-            module.num_parameters = len(own_weight)
-        elif isinstance(module, nn.modules.conv._ConvNd):
-            rows, columns = own_weight.shape[:2]
-            if module.transposed:
-                module.in_channels, module.out_channels = rows, columns * module.groups
-                continue
-            if module.groups == module.in_channels > 1:  # depthwise
-                module.groups = module.groups * rows // module.out_channels
-            module.out_channels, module.in_channels = rows, columns * module.groups
+    last = not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
+    tensor.data = data.contiguous(memory_format=torch.channels_last) if last else data.contiguous()

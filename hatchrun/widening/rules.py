@@ -11,14 +11,9 @@ from typing import Any
 from torch import fx
 
 from hatchrun.widening.coupling import Coupling, Layout, Segment, Segments, Slot
-from hatchrun.widening.trace import LAYERS, VALUE_READS, describe
+from hatchrun.widening.trace import LAYERS, VALUE_READS, describe, is_spare, names
 
-
-def _names(text: str) -> set[str]:
-    return set(text.split())
-
-
-POINTWISE = _names("""
+POINTWISE = names("""
     relu relu6 leaky_relu elu selu celu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh
     softplus softsign log_sigmoid tanhshrink softshrink hardshrink threshold erf sin cos exp log
     log1p abs neg sign sqrt rsqrt square reciprocal pow rpow clamp clip clamp_min clamp_max
@@ -27,11 +22,12 @@ POINTWISE = _names("""
     dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout
 """)
 # Their arguments spell out the result's shape, so may change with a width.
-RESHAPES = _names("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
-EXPANDS = _names("expand expand_as broadcast_to")
-PER_CHANNEL = _names("batch_norm instance_norm prelu")
-CONCATENATIONS = _names("cat concat concatenate")
-_POOLS = {
+RESHAPES = names("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
+EXPANDS = names("expand expand_as broadcast_to")
+PER_CHANNEL = names("batch_norm instance_norm prelu")
+PERMUTATIONS = names("permute transpose t T mT")
+CONCATENATIONS = names("cat concat concatenate stack")
+POOLS = {
     f"{kind}_pool{n}d": n
     for kind in ("max", "avg", "lp", "adaptive_max", "adaptive_avg")
     for n in (1, 2, 3)
@@ -63,17 +59,20 @@ class Flow:
         self.layouts: dict[fx.Node, Layout] = {}
         self.branch: fx.Node | None = None  # where Python first looks at the data
         self._carried: list[tuple[fx.Node, Layout]] = []
-        self._understood: set[tuple[fx.Node, fx.Node]] = set()
+        # (operand, operation) wherever the operand is required to hold the operation's channels.
+        self.demanded: set[tuple[fx.Node, fx.Node]] = set()
         for node in graph.nodes:
-            self._visit(node)
+            if not is_spare(node):
+                self._visit(node)
         for node, layout in self.layouts.items():
-            if not node.users:
+            # An unused `detach` is only a model keeping an activation for inspection.
+            if not node.users and node.meta["op"] != "detach":
                 reason = f"the result of {describe(node)} is unused or goes to untraceable code"
                 coupling.block(layout.segments, reason)
         # A parameter may be resized only if every use of it expects that.
         for node, layout in self._carried:
             for user in node.users:
-                if (node, user) not in self._understood:
+                if (node, user) not in self.demanded:
                     coupling.block(layout.segments, f"{describe(user)} also uses its parameters")
             if node.op != "get_attr":
                 self.layouts[node] = layout
@@ -84,8 +83,6 @@ class Flow:
             self.branch = self.branch or node
         if op not in LAYERS and not any(x in self.layouts for x in node.all_input_nodes):
             return
-        if op.endswith("]") and not node.users:
-            return  # a second result that nobody wants, such as the indices of a maximum
         try:
             if op not in _RULES:
                 raise _Inexact
@@ -114,21 +111,23 @@ class Flow:
 
     def bind(self, parameter: fx.Node, axis: int, slot: Slot, node: fx.Node) -> None:
         self.coupling.bind(str(parameter.target), axis, slot, describe(node))
-        self._carry(parameter, Layout(axis, slot.segments), node)
+        self._carried.append((parameter, Layout(axis, slot.segments)))
+        self.demanded.add((parameter, node))
 
     def demand(self, operand: fx.Node, layout: Layout, node: fx.Node) -> None:
         """Require an operand of `node` to hold these channels, tracing back to its parameters."""
         op = operand.meta["op"]
+        self.demanded.add((operand, node))
         if operand.op == "get_attr":
             self.bind(operand, layout.axis, Slot(layout.segments, "follows"), node)
         elif operand in self.layouts or operand.meta["varies"]:
             found = self.along(operand, layout.axis, node)
             self.coupling.join(layout.segments, found, describe(node))
         elif op in POINTWISE:
-            self._carry(operand, layout, node)
+            self._carried.append((operand, layout))
             self.broadcast(operand, layout, operand.all_input_nodes)
         elif op in RESHAPES | {"getitem"} and (before := _only_axis(source(operand), operand)):
-            self._carry(operand, layout, node)
+            self._carried.append((operand, layout))
             self.demand(source(operand), Layout(before[0], layout.segments), operand)
         else:
             self.coupling.block(layout.segments, f"{describe(node)} ties it to a fixed size")
@@ -142,10 +141,6 @@ class Flow:
                     self.demand(operand, Layout(axis, layout.segments), node)
             else:
                 self.stop(operand, node)
-
-    def _carry(self, operand: fx.Node, layout: Layout, node: fx.Node) -> None:
-        self._carried.append((operand, layout))
-        self._understood.add((operand, node))
 
 
 def _only_axis(vector: fx.Node, result: fx.Node) -> list[int]:
@@ -184,6 +179,7 @@ def _per_channel(flow: Flow, node: fx.Node) -> Layout:
     layout = flow.layout(source(node))
     if layout.axis != 1:
         raise _Inexact
+    flow.coupling.norms[node.meta["module"]] = layout.segments
     for vector in node.all_input_nodes:
         shared_slope = node.meta["op"] == "prelu" and math.prod(shape(vector)) == 1
         if vector is not source(node) and not shared_slope:
@@ -212,7 +208,7 @@ def _spatial(flow: Flow, node: fx.Node) -> Layout:
         amounts = argument(node, 1, "pad")
         axes = max((i // 2 + 1 for i, amount in enumerate(amounts) if amount), default=0)
     else:
-        axes = _POOLS.get(op, rank - 2)
+        axes = POOLS.get(op, rank - 2)
     if layout.axis >= rank - axes:
         raise _Inexact
     return layout
@@ -251,8 +247,9 @@ def _permute(flow: Flow, node: fx.Node) -> Layout:
     op, rank = node.meta["op"], len(shape(node))
     order = list(range(rank))
     if op == "permute":
-        dims = argument(node, 1, "dims")
-        order = [dim % rank for dim in (node.args[1:] if isinstance(dims, int) else dims)]
+        dims: Any = node.args[1:] if len(node.args) > 2 else argument(node, 1, "dims")
+        dims = [dims] if isinstance(dims, int) else dims
+        order = [dim % rank for dim in dims]
     elif op in ("t", "T"):
         order.reverse()
     else:
@@ -307,13 +304,13 @@ _RULES: dict[str, Callable[[Flow, fx.Node], Layout | None]] = {
         (LAYERS, _layer),
         (PER_CHANNEL, _per_channel),
         (POINTWISE | EXPANDS, _pointwise),
-        ({*_POOLS, "interpolate", "pad"}, _spatial),
-        (_names("mean sum amax amin max min var std logsumexp softmax log_softmax"), _other_axes),
+        ({*POOLS, "interpolate", "pad"}, _spatial),
+        (names("mean sum amax amin max min var std logsumexp softmax log_softmax"), _other_axes),
         (RESHAPES, _reshape),
-        (_names("permute transpose t T mT"), _permute),
-        (CONCATENATIONS | {"stack"}, _concatenate),
+        (PERMUTATIONS, _permute),
+        (CONCATENATIONS, _concatenate),
         ({"getitem"}, _index),
-        (_names("new_empty new_zeros new_ones new_full new_tensor"), _dtype_only),
+        (names("new_empty new_zeros new_ones new_full new_tensor"), _dtype_only),
     ]
     for op in ops
 }

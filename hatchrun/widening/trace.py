@@ -10,6 +10,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,14 +19,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+
+def names(text: str) -> set[str]:
+    return set(text.split())
+
+
 LAYERS = {"linear"} | {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
-VALUE_READS = {"item", "tolist", "numpy", "array", "bool", "int", "float", "index", "equal"} | {
-    "allclose",
-    "is_nonzero",
-    "contains",
-}
+VALUE_READS = names(
+    "item tolist numpy array bool int float index contains equal allclose is_nonzero"
+)
 # Whether these do anything depends on the device and dtype, which the graph must not.
-_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "cpu"}
+_CASTS = names("to type type_as float double half bfloat16 contiguous cpu cuda")
 
 
 @dataclass
@@ -42,7 +46,12 @@ def describe(node: fx.Node) -> str:
     """An operation and where it is, for a message."""
     if node.op == "output":
         return "the model's output"
-    return f"`{node.meta['op']}` in {node.meta['module'] or 'the model’s forward'}"
+    return f"`{node.meta['op']}` in {node.meta['module'] or 'forward'}"
+
+
+def is_spare(node: fx.Node) -> bool:
+    """A second result that nothing uses, such as the indices of a maximum."""
+    return node.target is operator.getitem and not node.users
 
 
 def state(model: nn.Module) -> dict[str, Tensor]:
@@ -81,12 +90,15 @@ def record(
 
 @contextmanager
 def _sandbox(model: nn.Module, training: bool, device: torch.device) -> Iterator[None]:
-    """Set the mode and fix the random draws; then put back modes, buffers and generators."""
+    """Set the mode and fix the random draws; then undo whatever the run did to the model."""
     modes = {module: module.training for module in model.modules()}
-    buffers = [
-        (module, name, buffer, buffer.clone())
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    # A cache that one run fills would change the graph of the next.
+    containers = [
+        (value, value.copy())
         for module in modes
-        for name, buffer in module.named_buffers(recurse=False)
+        for value in (vars(module), *vars(module).values())
+        if type(value) in (dict, list)
     ]
     python_rng = random.getstate()
     for module in modes:
@@ -103,9 +115,11 @@ def _sandbox(model: nn.Module, training: bool, device: torch.device) -> Iterator
         random.setstate(python_rng)
         for module, mode in modes.items():
             module.training = mode
-        for module, name, buffer, saved in buffers:
+        for buffer, saved in buffers:
             buffer.data = saved
-            setattr(module, name, buffer)
+        for container, contents in containers:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(contents)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -145,14 +159,17 @@ class _Recorder(TorchFunctionMode):
     def following_modules(self) -> Iterator[None]:
         """Keep track of the module that is running, so that a refusal can name it."""
 
+        def enter(name: str, *_: Any) -> None:
+            self._path.append(name)
+
         def leave(*_: Any) -> None:
             self._path.pop()
 
         with ExitStack() as hooks:
             for name, module in self._model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
-                    enter = lambda *_, name=name: self._path.append(name)  # noqa: E731
-                    hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                    hook = partial(enter, name)
+                    hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
                     hooks.enter_context(module.register_forward_hook(leave))
             yield
 

@@ -1,0 +1,108 @@
+"""Round widths up for the hardware's sake, with channels that are zero and stay zero.
+
+Every parameter of a padding channel is zero. The weights that read it are zero, so no gradient
+flows back into it; and if its value is zero wherever it is read, those weights get no gradient
+either. An optimiser that leaves a zero weight with a zero gradient alone then never moves it.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from hatchrun.errors import HatchrunError
+from hatchrun.models.reinit import clone
+from hatchrun.widening import rules
+from hatchrun.widening.channels import Channels
+from hatchrun.widening.resize import Growth
+from hatchrun.widening.trace import LAYERS, names, state
+
+_POSITIONS = "_unpadded_positions"  # a plain attribute: it survives copying, outside the state dict
+# These only move, select or average values within a channel.
+_MOVES = (
+    rules.RESHAPES
+    | rules.EXPANDS
+    | rules.PERMUTATIONS
+    | rules.CONCATENATIONS
+    | {pool for pool in rules.POOLS if not pool.startswith("lp")}
+    | names("getitem interpolate mean sum amax amin")
+)
+# Their value or slope can be infinite at zero, and zero times infinity is NaN.
+_SINGULAR = names("sqrt rsqrt log log1p reciprocal pow rpow rdiv rtruediv")
+
+
+def pad(model: nn.Module, example_input: Any, multiple: int, layers: Iterable[str]) -> nn.Module:
+    """A copy in which the named layers' groups are rounded up to a multiple with zero channels.
+
+    The true channels train as they would without them. A group for which that is not certain
+    keeps its width.
+    """
+    if multiple < 1:
+        raise HatchrunError(f"The multiple to pad to must be 1 or more; got {multiple}.")
+    channels = Channels(model, example_input)
+    unsafe = set().union(*map(_unsafe_groups, channels.flows))
+    targets = {}
+    for name in map(channels.group, layers):
+        if name is not None and name not in unsafe:
+            group = channels.coupling.groups[name]
+            if missing := -group.width % math.lcm(multiple, group.blocks):
+                targets[name] = group.width + missing
+    padded = clone(model)
+    growth = Growth(channels.coupling, channels.passing(targets), seed=0)
+    setattr(padded, _POSITIONS, growth.add_zeros(padded))
+    return padded
+
+
+def unpad(padded_model: nn.Module, true_model: nn.Module) -> None:
+    """Copy the parameters and buffers of a result of `pad` into a model of the true widths."""
+    values = {key: tensor.detach() for key, tensor in state(padded_model).items()}
+    for key, axis, positions in getattr(padded_model, _POSITIONS, ()):
+        values[key] = values[key].index_select(axis, positions.to(values[key].device))
+    targets = state(true_model)
+    if {k: x.shape for k, x in values.items()} != {k: x.shape for k, x in targets.items()}:
+        raise HatchrunError("The padded model was not made from a model of these widths.")
+    with torch.no_grad():
+        for key, target in targets.items():
+            target.copy_(values[key])
+
+
+def _unsafe_groups(flow: rules.Flow) -> set[str]:
+    """Groups whose padding might be read while it is not zero, or might turn into NaN."""
+    unsafe: set[str] = set()
+    nonzero: dict[fx.Node, set[str]] = {}  # for each tensor, the groups whose padding may be so
+    for node in flow.graph.nodes:
+        if node not in flow.layouts:
+            continue
+        op, operands = node.meta["op"], node.all_input_nodes
+        groups = flow.coupling.roots(flow.layouts[node].segments)
+        inherited = set().union(*(nonzero.get(x, ()) for x in operands))
+        holders = [x for x in operands if (x, node) in flow.demanded]
+        if op in LAYERS | rules.PER_CHANNEL:
+            unsafe |= inherited
+        elif op in _MOVES:
+            nonzero[node] = inherited
+        elif op not in rules.POINTWISE | {"pad"} or _is_singular(node, holders):
+            unsafe |= groups
+        elif len(operands) == 1:
+            nonzero[node] = inherited if _keeps_zero(node) else groups
+        elif op in ("mul", "div"):  # a gate of one half, times zero
+            nonzero[node] = groups.intersection(*(nonzero.get(x, ()) for x in holders))
+        else:
+            nonzero[node] = inherited if op in ("add", "sub") and holders == operands else groups
+    return unsafe
+
+
+def _is_singular(node: fx.Node, holders: list[fx.Node]) -> bool:
+    if node.meta["op"] in ("div", "truediv"):
+        return rules.argument(node, 1, "other") in holders
+    return node.meta["op"] in _SINGULAR
+
+
+def _keeps_zero(node: fx.Node) -> bool:
+    """Try it, since the answer can depend on the arguments, as with `clamp` or `x + 3`."""
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: torch.zeros(rules.shape(x)))
+    assert callable(node.target)
+    with torch.random.fork_rng(devices=[]):
+        return not node.target(*args, **kwargs).any()
