@@ -1,18 +1,26 @@
 """Images as uint8 arrays: built-in sets, users' folders, and shifted and foreign test sets."""
 
 from hatchrun.data.decode import read_image, read_images
+from hatchrun.data.folder import load_folder
+from hatchrun.data.foreign import load_foreign
 from hatchrun.data.images import Geometry, Images, Splits
 from hatchrun.data.published import DATASETS, load_dataset
 from hatchrun.data.scan import find_images, labelled_images
+from hatchrun.data.shift import SHIFT_SOURCES, Shift, shifted
 
 __all__ = [
     "DATASETS",
+    "SHIFT_SOURCES",
     "Geometry",
     "Images",
+    "Shift",
     "Splits",
     "find_images",
     "labelled_images",
     "load_dataset",
+    "load_folder",
+    "load_foreign",
     "read_image",
     "read_images",
+    "shifted",
 ]

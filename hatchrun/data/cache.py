@@ -3,18 +3,22 @@
 import hashlib
 import math
 import os
+import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from hatchrun.data.disk import require_space, sole_writer
+from hatchrun.data.disk import require_space, sole_writer, writing
 from hatchrun.data.pool import Pool, summarise, summary_type
-from hatchrun.files import atomic, digest
+from hatchrun.errors import HatchrunError
+from hatchrun.files import atomic, digest, file_digest
 
 CACHE_FOLDER = "hatchrun"
 VERSION = 1  # raise it when the same files would decode to other pixels
+MOST_IN_MEMORY = 2**28  # bytes of images that are made for one use
 
 
 def stamp(root: Path, files: Iterable[str]) -> str:
@@ -29,6 +33,39 @@ def stamp(root: Path, files: Iterable[str]) -> str:
             facts = "missing"
         state.update(os.fsencode(f"{file.removeprefix(prefix)}\0{facts}\0"))
     return state.hexdigest()
+
+
+def contents_digest(data_dir: Path, root: Path, files: list[str]) -> str:
+    """A digest of the files' bytes, which are read again only when their stamp changes."""
+    note = data_dir / CACHE_FOLDER / "digests" / stamp(root, files)
+    with suppress(OSError):
+        if len(known := note.read_text()) == len(digest(None)):
+            return known
+    try:
+        found = digest([file_digest(Path(file)) for file in files])
+    except OSError as error:
+        raise HatchrunError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    with suppress(OSError), atomic(note) as draft:  # a read-only data_dir only costs time
+        draft.write_text(found)
+    return found
+
+
+def gather(data_dir: Path, shape: tuple[int, ...], pieces: Iterable[np.ndarray]) -> np.ndarray:
+    """Join images or batches for one use: in memory or, if too large, in a file with no name."""
+    size = math.prod(shape)
+    if size <= MOST_IN_MEMORY:
+        joined = bytearray()
+        for piece in pieces:
+            joined += piece.tobytes()
+        return np.frombuffer(joined, np.uint8).reshape(shape)
+    folder = data_dir / CACHE_FOLDER  # not the system's temporary folder, which may be memory
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        require_space(folder, size, f"Preparing {shape[0]:,} images")
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.writelines(piece.tobytes() for piece in pieces)
+            file.flush()
+            return np.memmap(file, np.uint8, "r", shape=shape)
 
 
 def cached(

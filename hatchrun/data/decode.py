@@ -1,6 +1,7 @@
 """From an image file to a network's input. Training and prediction both come through here."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,19 +14,19 @@ from hatchrun.data.images import Geometry
 from hatchrun.errors import HatchrunError
 
 # Pillow knows more, but among them are documents, videos, and EPS, which runs Ghostscript.
-READABLE = frozenset(
-    ".avif .bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()  # noqa: SIM905
-)
-# Pictures all the same: leaving them out in silence would change the data set.
-UNREADABLE = frozenset(".arw .cr2 .cr3 .dcm .dng .heic .heif .jxl .nef .orf .raf .rw2".split())  # noqa: SIM905
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
+# Some of these cannot be read. They are pictures all the same, and must not be skipped in silence.
+PICTURE_NAME = re.compile(
+    r"\.(avif|bmp|gif|jfif|jp2|jpe?g|p[bgnp]m|png|tiff?|webp"
+    r"|arw|cr[23]|dcm|dng|exr|hei[cf]|jxl|nef|orf|psd|raf|rw2|svg|tga)$",
+    re.IGNORECASE,
+)
 THREADS = min(8, os.cpu_count() or 1)
 
 
 def is_image(file: str) -> bool:
     """Judged by the name or, where that says nothing, by the first bytes."""
-    suffix = file[file.rfind(".") :].lower()
-    if suffix in READABLE or suffix in UNREADABLE:
+    if PICTURE_NAME.search(file):
         return True
     try:
         with Image.open(file, formats=FORMATS):
@@ -98,7 +99,7 @@ def fit(image: Image.Image, geometry: Geometry) -> np.ndarray:
     )
     image = image.convert("L" if geometry.channels == 1 else "RGB")
     image = image.resize((size, size), Image.Resampling[geometry.interpolation.upper()], box)
-    return np.array(image).reshape(size, size, geometry.channels)
+    return np.array(image).reshape(geometry.shape)
 
 
 def to_pillow(pixels: np.ndarray) -> Image.Image:

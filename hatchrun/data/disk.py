@@ -13,19 +13,25 @@ from hatchrun.files import DRAFT_SUFFIX, remove
 
 
 @contextmanager
-def sole_writer(path: Path) -> Iterator[None]:
-    """Hold the lock on `path`, having cleared away any draft of it that a killed process left."""
+def writing(path: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")):
-            for draft in path.parent.glob(f".{glob.escape(path.name)}.*{DRAFT_SUFFIX}"):
-                remove(draft)
-            yield
+        yield
     except OSError as error:
         raise HatchrunError(
             f"Cannot write {path}: {error}. Set data_dir to a folder that you can write to and "
             "that has room."
         ) from error
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Hold the lock on `path`, having cleared away any draft of it that a killed process left."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            for draft in path.parent.glob(f".{glob.escape(path.name)}.*{DRAFT_SUFFIX}"):
+                remove(draft)
+            yield
 
 
 def require_space(folder: Path, size: int, purpose: str) -> None:

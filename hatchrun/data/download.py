@@ -91,7 +91,9 @@ def _unpack(file: Path, target: Path) -> None:
                 zipped.extractall(draft)
         else:
             with tarfile.open(file) as tarred:
-                tarred.extractall(draft, filter="data")
+                # Python has had the filter since 3.11.4. The checksum vouches for the file anyway.
+                tarred.extraction_filter = getattr(tarfile, "data_filter", None)
+                tarred.extractall(draft)
         if len(tops := subfolders(draft)) == 1:
             # Under a name of its own first, in case it holds something of the same name.
             top = tops[0].rename(draft / ".top")

@@ -12,17 +12,23 @@ from hatchrun.data.images import Geometry
 from hatchrun.data.pool import Pool
 from hatchrun.data.scan import some
 from hatchrun.errors import HatchrunError
+from hatchrun.files import digest
 
 
 class UnreadableImages(HatchrunError):
     """Some files could not be decoded."""
 
 
+def entry_name(use: str, folder: Path, geometry: Geometry) -> str:
+    """A user's folder has one cache entry for each use and geometry, replaced when it changes."""
+    return f"{use}-{digest([str(folder.resolve()), astuple(geometry)])}"
+
+
 def decode_files(
     root: Path, files: list[tuple[str, int]], geometry: Geometry, data_dir: Path, name: str
 ) -> Pool:
     source = [stamp(root, (file for file, _ in files)), [y for _, y in files], astuple(geometry)]
-    shape = (len(files), geometry.size, geometry.size, geometry.channels)
+    shape = (len(files), *geometry.shape)
     return cached(data_dir, name, source, shape, examples(root, files, geometry))
 
 

@@ -16,6 +16,10 @@ class Geometry:
     crop: float = 1.0  # the shorter side is resized to size / crop, then the centre is cut out
     interpolation: str = "bilinear"
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.size, self.size, self.channels
+
 
 @dataclass(frozen=True)
 class Images:
@@ -35,9 +39,10 @@ class Images:
     def __reduce__(self) -> tuple[Any, ...]:
         """Send a worker the file's name, so that all processes share one copy of the pixels."""
         rest = (self.rows, self.labels, self.digest)
+        file = getattr(self.pixels, "filename", None)
         # A view of a mapped array also knows the file's name, but is not what the file holds.
-        if isinstance(self.pixels, np.memmap) and isinstance(self.pixels.base, mmap.mmap):
-            return _reopen, (self.pixels.filename, *rest)
+        if file and isinstance(self.pixels.base, mmap.mmap):
+            return _reopen, (file, *rest)
         return Images, (self.pixels, *rest)
 
 

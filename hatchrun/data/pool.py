@@ -29,6 +29,7 @@ class Pool:
     pixels: np.ndarray  # uint8 [all, H, W, C]
     summaries: np.ndarray  # summary_type [all]
     rows: np.ndarray  # int64 [N], into both
+    joins_twins: bool = False  # whether a split keeps equal images on one side
 
     @classmethod
     def in_memory(cls, pixels: np.ndarray, labels: np.ndarray) -> "Pool":
@@ -51,7 +52,10 @@ class Pool:
 
     def by_content(self) -> "Pool":
         """The same images in an order that owes nothing to their file names."""
-        return self.take(np.lexsort((self.labels, self.hashes)))
+        return replace(self.take(np.lexsort((self.labels, self.hashes))), joins_twins=True)
+
+    def as_stored(self) -> "Pool":
+        return replace(self, rows=np.sort(self.rows))
 
     def images(self) -> Images:
         contents = hashlib.sha256(self.hashes.tobytes() + self.labels.tobytes()).hexdigest()

@@ -1,6 +1,7 @@
 """The built-in data sets, in torchvision's layout."""
 
 import importlib.util
+import os
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,14 @@ from hatchrun.data.download import Archive, provide, verify
 from hatchrun.data.imagefiles import decode_files
 from hatchrun.data.images import Geometry, Splits
 from hatchrun.data.pool import Pool
-from hatchrun.data.split import assemble, hold_out, shorten, split_off_test, usual_validation
+from hatchrun.data.split import (
+    assemble,
+    check_counts,
+    hold_out,
+    shorten,
+    split_off_test,
+    usual_validation,
+)
 from hatchrun.errors import HatchrunError, suggest
 
 Part = Literal["train", "test"]
@@ -107,13 +115,13 @@ class TinyImageNet:
         classes = [folder.name for folder in scan.subfolders(root / "train")]
         files = scan.labelled(root / ("train" if part == "train" else "val"), classes)
         if part == "test":
-            files.sort(key=lambda file: published_order(file[0]))
+            files.sort(key=published_order)
         return classes, decode_files(root, files, Geometry(64), data_dir, f"TinyImageNet-{part}")
 
 
-def published_order(file: str) -> tuple[int, str]:
+def published_order(file: tuple[str, int]) -> tuple[int, str]:
     """val_9.JPEG comes before val_10.JPEG, in whichever folders they lie."""
-    name = Path(file).name
+    name = file[0].rpartition(os.sep)[2]
     return len(name), name
 
 
@@ -212,9 +220,9 @@ def load_dataset(
     """A built-in data set, downloaded and decoded on first use."""
     if name not in SOURCES:
         raise HatchrunError(f"There is no data set named {name}. {suggest(name, DATASETS)}")
+    check_counts(validation, subset)
     classes, train = SOURCES[name].load(data_dir, "train")
     _, test = SOURCES[name].load(data_dir, "test")
     train = shorten(train, subset, split_seed)
-    count = usual_validation(len(train)) if validation is None else validation
-    train, held_out = hold_out(train, count, split_seed)
+    train, held_out = hold_out(train, validation, usual_validation(len(train)), split_seed)
     return assemble(classes, train, held_out, shorten(test, subset), split_seed)

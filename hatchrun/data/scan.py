@@ -30,8 +30,13 @@ def labelled_images(folder: Path, classes: Sequence[str]) -> list[tuple[Path, in
 
 
 def labelled(folder: Path, classes: Sequence[str]) -> list[tuple[str, int]]:
-    """As `labelled_images`, warning of any class that is left out."""
-    found = files_by_class(folder)
+    return label_known(folder, files_by_class(folder), classes)
+
+
+def label_known(
+    folder: Path, found: dict[str, list[str]], classes: Sequence[str]
+) -> list[tuple[str, int]]:
+    """Match the classes found in `folder` by name, and warn of any that is left out."""
     files = match_classes(found, classes)
     if not files:
         raise HatchrunError(
@@ -52,7 +57,7 @@ def match_classes(found: dict[str, list[str]], classes: Sequence[str]) -> list[t
 def files_by_class(folder: Path) -> dict[str, list[str]]:
     """The images of each class that has any. A class is a folder directly under `folder`."""
     annotated = _annotations(folder / ANNOTATIONS)
-    prefix = str(folder) + os.sep
+    prefix = os.path.join(folder, "")  # noqa: PTH118 (a Path drops the closing separator)
     found: dict[str, list[str]] = {}
     loose = 0
     for file in walk(folder):
@@ -67,7 +72,11 @@ def files_by_class(folder: Path) -> dict[str, list[str]]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in _entries(str(folder)) if entry.is_dir()]
+    return [Path(entry) for entry in _entries(str(folder)) if _is_folder(entry)]
+
+
+def has_images(folder: Path) -> bool:
+    return any(walk(folder))
 
 
 def walk(folder: Path) -> Iterator[str]:
@@ -77,14 +86,18 @@ def walk(folder: Path) -> Iterator[str]:
 
 def _walk(folder: str, above: tuple[Path, ...]) -> Iterator[str]:
     for entry in _entries(folder):
-        # Not entry.is_dir() alone, which raises on a link to itself.
-        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+        if _is_folder(entry):
             real = Path(entry).resolve()
             if not any(place.is_relative_to(real) for place in above):
                 yield from _walk(entry.path, (*above, real))
         # A broken link is kept, to be reported. A pipe or a device would block its reader.
         elif (entry.is_symlink() or entry.is_file()) and is_image(entry.path):
             yield entry.path
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # The entry's own is_dir() raises on a link to itself.
+    return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

@@ -11,81 +11,88 @@ MOST_HELD_OUT = 5000
 FEWEST_TO_TRAIN = 2  # BatchNorm has no statistics for one image
 
 
-def divide(
-    pool: Pool, count: int, seed: int, purpose: str, *, stratify: bool = True, twins: bool = False
-) -> tuple[Pool, Pool]:
-    """Draw `count` images. Return the rest and the drawn, both in the pool's order.
+def draw(
+    labels: np.ndarray, count: int, seed: int, purpose: str, hashes: np.ndarray | None = None
+) -> np.ndarray:
+    """A mask of `count` images, stratified by label. One image of each class is the last to go.
 
-    One image of each class is the last to be drawn. With `twins`, images with equal pixels stay
-    on one side, so a few less than `count` may be drawn.
+    Given `hashes`, equal images are drawn together and no class loses its last one, so fewer than
+    `count` may be drawn.
     """
+    size = len(labels)
     if count == 0:
-        return pool, pool.take(slice(0))
+        return np.zeros(size, bool)
     rng = np.random.default_rng([seed % 2**64, *purpose.encode()])
-    labels = pool.labels if stratify else np.zeros(len(pool), np.int64)
-    group = np.unique(pool.hashes, return_inverse=True)[1] if twins else np.arange(len(pool))
-    group = rng.permutation(len(pool))[group]
+    group = np.arange(size) if hashes is None else np.unique(hashes, return_inverse=True)[1]
+    group = rng.permutation(size)[group]
 
     # Spread each class's groups evenly from 0 to 1: any stretch is then a stratified sample.
-    pair_label, pair_group = np.divmod(np.unique(labels * len(pool) + group), len(pool))
+    pair_label, pair_group = np.divmod(np.unique(labels * size + group), size)
     rank = np.arange(len(pair_label)) - np.searchsorted(pair_label, pair_label)
     spread = np.where(rank == 0, 0, (rank + 0.5) / np.bincount(pair_label)[pair_label])
-    place = np.ones(len(pool))
+    place = np.ones(size)
     np.minimum.at(place, pair_group, spread)
-    tie_break = rng.random(len(pool))
+    tie_break = rng.random(size)
 
     order = np.lexsort((tie_break[group], place[group]))
-    stays = np.isin(group, group[order[: len(pool) - count]])
-    if twins:  # however many copies there are, no class loses its last image
-        stays |= place[group] == 0
-    return pool.take(stays), pool.take(~stays)
+    drawn = ~np.isin(group, group[order[: size - count]])
+    return drawn if hashes is None else drawn & (place[group] > 0)
 
 
-def split_off_test(pool: Pool, seed: int, *, twins: bool = False) -> tuple[Pool, Pool]:
-    return divide(pool, round(len(pool) * TEST_SHARE), seed, "test", twins=twins)
+def divide(
+    pool: Pool, count: int, seed: int, purpose: str, *, stratify: bool = True
+) -> tuple[Pool, Pool]:
+    """The images that are left, and `count` drawn ones, both in the pool's order."""
+    labels = pool.labels if stratify else np.zeros(len(pool), np.int64)
+    drawn = draw(labels, count, seed, purpose, pool.hashes if pool.joins_twins else None)
+    return pool.take(~drawn), pool.take(drawn)
+
+
+def split_off_test(pool: Pool, seed: int) -> tuple[Pool, Pool]:
+    return divide(pool, round(len(pool) * TEST_SHARE), seed, "test")
+
+
+def sample(labels: np.ndarray, most: int | None, seed: int = 0) -> np.ndarray:
+    """The places of a stratified `most` images, or of all. Test sets keep the default seed."""
+    excess = 0 if most is None else max(len(labels) - most, 0)
+    return np.flatnonzero(~draw(labels, excess, seed, "subset"))
 
 
 def shorten(pool: Pool, subset: int | None, seed: int = 0) -> Pool:
-    """At most `subset` of the images. Test sets keep the default seed, so that runs compare."""
-    if subset is None:
-        return pool
-    if subset < FEWEST_TO_TRAIN:
+    return pool.take(sample(pool.labels, subset, seed))
+
+
+def check_counts(validation: int | None, subset: int | None) -> None:
+    if validation is not None and validation < 0:
+        raise HatchrunError(f"validation={validation} is negative. It is a number of images.")
+    if subset is not None and subset < FEWEST_TO_TRAIN:
         raise HatchrunError(
             f"task.subset={subset} is too few images. Use {FEWEST_TO_TRAIN} or more, "
             "or null for all of them."
         )
-    return divide(pool, max(len(pool) - subset, 0), seed, "subset")[0]
 
 
 def usual_validation(images: int) -> int:
     return min(MOST_HELD_OUT, images // 10)
 
 
-def hold_out(pool: Pool, validation: int, seed: int, *, twins: bool = False) -> tuple[Pool, Pool]:
-    """The images to train on, and `validation` held-out ones."""
-    if validation < 0:
-        raise HatchrunError(f"validation={validation} is negative. It is a number of images.")
-    most = most_to_hold_out(pool)
+def hold_out(pool: Pool, validation: int | None, default: int, seed: int) -> tuple[Pool, Pool]:
+    """The images to train on, and the held-out ones."""
+    # Leave one image a class, though a very short run that has no more may give up a tenth.
+    needed = max(len(np.unique(pool.labels)), FEWEST_TO_TRAIN)
+    most = max(len(pool) - needed, usual_validation(len(pool)))
+    if validation is None:
+        validation = min(default, most)
     if validation > most:
         raise HatchrunError(
             f"validation={validation} leaves too few of the {len(pool):,} training images to "
             f"train on. Use validation={most} or less."
         )
-    return divide(pool, validation, seed, "validation", twins=twins)
+    return divide(pool, validation, seed, "validation")
 
 
-def most_to_hold_out(pool: Pool) -> int:
-    """Leave one image a class. A very short run, with no more than that, may give up a tenth."""
-    needed = max(len(np.unique(pool.labels)), FEWEST_TO_TRAIN)
-    return max(len(pool) - needed, usual_validation(len(pool)))
-
-
-def assemble(
-    classes: list[str], train: Pool, held_out: Pool, test: Pool, seed: int, *, twins: bool = False
-) -> Splits:
+def assemble(classes: list[str], train: Pool, held_out: Pool, test: Pool, seed: int) -> Splits:
     # Not stratified: conformal coverage assumes that its images are a plain random sample.
-    tuning, conformal = divide(
-        held_out, len(held_out) // 2, seed, "halves", stratify=False, twins=twins
-    )
+    tuning, conformal = divide(held_out, len(held_out) // 2, seed, "halves", stratify=False)
     parts = train.images(), tuning.images(), conformal.images(), test.images()
     return Splits(classes, *parts, *train.mean_and_std())
