@@ -1,0 +1,79 @@
+"""Tables as CSV, LaTeX and terminal text. A name stays text in each, whatever it contains."""
+
+import textwrap
+from typing import Any
+
+import pandas as pd
+
+from hatchrun.report.layout import Table
+
+_TERMINAL_COLUMNS = 100
+_LATEX = str.maketrans(
+    {
+        **{character: "\\" + character for character in "&%$#_{}"},
+        **{character: f"{{{character}}}" for character in "[]*"},  # these are options after \\
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+        "×": r"$\times$",
+        "–": "--",
+        "\n": " ",
+    }
+)
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    def inert(cell: Any) -> Any:
+        # A spreadsheet runs such a cell as a formula, quoted or not.
+        is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{cell}" if is_formula else cell
+
+    cells = [[inert(cell) for cell in row] for row in frame.to_numpy(dtype=object)]
+    safe = pd.DataFrame(cells, columns=frame.columns, dtype=object)
+    return safe.to_csv(index=False, lineterminator="\n")
+
+
+def to_latex(table: Table) -> str:
+    def line(*cells: str) -> str:
+        return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
+
+    lines = [
+        rf"% {table.title}. Needs \usepackage{{booktabs}}.",
+        *(f"% {note.translate(_LATEX)}" for note in table.notes),
+        rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}",
+        r"\toprule",
+        line("Task", "Method", *table.headings),
+    ]
+    for task, rows in table.tasks.items():
+        lines.append(r"\midrule")
+        for i, row in enumerate(rows):
+            rest = line(row.label, *row.cells)
+            indent = r"\quad " if row.is_reference else ""
+            lines.append(f"{'' if i else task.translate(_LATEX)} & {indent}{rest}")
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def to_terminal(table: Table) -> str:
+    rows = [row for of_task in table.tasks.values() for row in of_task]
+    columns = zip(table.headings, *(row.cells for row in rows), strict=True)
+    widths = [max(map(len, column)) + 2 for column in columns]
+    longest = max(len(table.title), *(len(row.label) + 4 for row in rows))
+    room = min(longest, _TERMINAL_COLUMNS - sum(widths))
+
+    def lines(label: str, cells: list[str], indent: str = "") -> list[str]:
+        first, *rest = textwrap.wrap(
+            label, max(room, 20), initial_indent=indent, subsequent_indent=indent + "    "
+        ) or [""]
+        values = "".join(f"  {cell:<{w - 2}}" for cell, w in zip(cells, widths, strict=True))
+        return [(first.ljust(room) + values).rstrip(), *rest]
+
+    text = lines(table.title, table.headings)
+    for task, of_task in table.tasks.items():
+        text.append(task)
+        for row in of_task:
+            text += lines(row.label, row.cells, "    " if row.is_reference else "  ")
+    return "\n".join(text + [textwrap.fill(note, _TERMINAL_COLUMNS) for note in table.notes])

@@ -1,0 +1,177 @@
+"""Finding finished runs, and grouping those that differ only in their seed."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, TypeVar
+
+from hatchrun.errors import HatchrunError
+from hatchrun.files import digest
+from hatchrun.runfolder import RUN_FILE, Run, read_run
+
+T = TypeVar("T")
+
+METHODS = {
+    "vanilla": "Vanilla",
+    "mc_dropout": "MC-Dropout",
+    "snapshot": "Snapshot",
+    "deep_ens": "Deep Ens",
+    "hatch_a": "Hatch Ens A",
+    "hatch_b": "Hatch Ens B",
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One row of Table 1: the same experiment at one or more seeds."""
+
+    runs: list[Run]  # by seed
+    differences: dict[str, Any]  # its values of the settings that vary within its task
+    name_recipe: bool  # false where every run of its task has the paper's recipe
+
+    @property
+    def run(self) -> Run:
+        """The lowest seed's run, which speaks for all on anything but results."""
+        return self.runs[0]
+
+    def variant(self, method: str, with_size: bool = True) -> str:
+        """`method`, followed by whatever tells this setup from the others of its task."""
+        run = self.run
+        parts = [f"recipe={run.recipe}"] if self.name_recipe else []
+        parts += [f"{key.removeprefix('method.')}={v}" for key, v in self.differences.items()]
+        parts += ["shortened"] if run.shortened else []
+        size = f" ×{run.ensemble_size}" if with_size and run.method != "vanilla" else ""
+        return method + size + (f" ({', '.join(parts)})" if parts else "")
+
+    def label(self, with_size: bool = True) -> str:
+        return self.variant(METHODS.get(self.run.method, self.run.method), with_size)
+
+    def values(self, name: str) -> list[float]:
+        """A score or a cost, at each seed."""
+        return [(run.scores | run.cost)[name] for run in self.runs]
+
+    def mean(self, name: str) -> float:
+        return fmean(self.values(name))
+
+    def standard_error(self, name: str) -> float | None:
+        return stdev(self.values(name)) / len(self.runs) ** 0.5 if len(self.runs) > 1 else None
+
+    def curve(self, name: str) -> list[float]:
+        """The mean score of the first 1, 2, ... members."""
+        sizes = zip(*(run.by_size for run in self.runs), strict=True)
+        return [fmean(seed[name] for seed in size) for size in sizes]
+
+    @property
+    def cost_is_partial(self) -> bool:
+        """Whether it starts from a checkpoint that was trained elsewhere, at an unknown cost."""
+        return any(network["epochs"] == 0 for network in self.run.networks)
+
+
+def load(directory: Path, folders: Sequence[Path] | None) -> tuple[list[Setup], list[str]]:
+    """The setups in `folders`, or else under `directory`, and a message for each run skipped."""
+    runs, skipped = [], []
+    for folder in _find(directory) if folders is None else folders:
+        try:
+            runs.append(read_run(folder))
+        except HatchrunError as error:
+            skipped.append(str(error))
+    if not runs:
+        missing = f"No finished run under {directory}: a finished run's folder has a {RUN_FILE}."
+        raise HatchrunError("\n".join(skipped) or missing)
+    setups = []
+    for of_task in group(sorted(runs, key=_order), lambda run: run.task):
+        varying = _varying(of_task)
+        name_recipe = any(run.recipe != "paper" for run in of_task)
+        for same in group(of_task, lambda run: (run.ensemble_size, family(run))):
+            seeds = [_merge(copies) for copies in group(same, lambda run: run.seed)]
+            own = _settings(seeds[0])
+            differences = {key: shown(own[key]) for key in varying if key in own}
+            setups.append(Setup(seeds, differences, name_recipe))
+    return setups, skipped
+
+
+def group(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """The items with equal keys, in order of first appearance."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def family(run: Run) -> str:
+    """Equal for runs that differ in no more than their seed and ensemble size."""
+    return digest([run.task, run.method, run.recipe, run.shortened, _settings(run)])
+
+
+def comparable(setups: Iterable[Setup]) -> dict[str, list[Setup]]:
+    """Setups by task. A task that was run on several sets of images has a title for each."""
+    titled = {}
+    for of_task in group(setups, lambda setup: setup.run.task):
+        parts = group(of_task, lambda setup: str(setup.run.settings.get("data")))
+        for part in parts:
+            data = f" (data={part[0].differences.get('data')})" if len(parts) > 1 else ""
+            titled[part[0].run.task + data] = part
+    return titled
+
+
+def shown(value: Any) -> Any:
+    """A setting as one cell of a table. Reports get sent around, so paths lose their folders."""
+    if isinstance(value, int | float):
+        return value
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if re.fullmatch("[0-9a-f]{16,}", text):
+        return text[:8]
+    # The digest keeps two files of one name apart.
+    short = re.sub(r"""(?<![^\s"'=:(\[])(?:~|[A-Za-z]:)?[/\\][^"]*[/\\](?=[^"/\\])""", "", text)
+    return text if short == text else f"{short} #{digest(value)[:4]}"
+
+
+def _find(directory: Path) -> list[Path]:
+    found = []
+    for folder, subfolders, files in os.walk(directory):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        if RUN_FILE in files:
+            found.append(Path(folder))
+    return found
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    return {"ece_bins": run.ece_bins, "coverage": run.coverage, **run.settings}
+
+
+def _order(run: Run) -> tuple[Any, ...]:
+    rank = list(METHODS).index(run.method) if run.method in METHODS else len(METHODS)
+    settings = [
+        (key, 0, value, "") if isinstance(value, int | float) else (key, 1, 0, str(value))
+        for key, value in sorted(run.settings.items())
+    ]
+    recipe = run.recipe != "paper", run.recipe
+    return run.task, recipe, rank, run.method, settings, run.ensemble_size, run.seed, run.finished
+
+
+def _merge(copies: list[Run]) -> Run:
+    """The latest copy of a run, with the shift and OOD results of all that share its networks."""
+    latest = max(copies, key=lambda run: run.finished)
+    keys = [network["key"] for network in latest.networks]
+    same = [run for run in copies if [network["key"] for network in run.networks] == keys]
+    shift = {(r["source"], r["corruption"], r["severity"]): r for run in same for r in run.shift}
+    ood = {name: found for run in same for name, found in run.ood.items()}
+    return replace(latest, shift=list(shift.values()), ood=ood)
+
+
+def _varying(runs: list[Run]) -> list[str]:
+    """The settings worth a column: not those that merely follow from the method or the recipe."""
+    keys: set[str] = set()
+    for alike in group(runs, lambda run: (run.method, run.recipe)):
+        first = _settings(alike[0])
+        for other in map(_settings, alike[1:]):
+            keys |= {key for key in first | other if first.get(key, ...) != other.get(key, ...)}
+    for key in {"data", "ece_bins", "coverage"}.union(*(run.changed for run in runs)):
+        if len({str(own[key]) for own in map(_settings, runs) if key in own}) > 1:
+            keys.add(key)
+    return sorted(keys)

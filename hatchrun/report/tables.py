@@ -1,0 +1,162 @@
+"""The report's tables, as data frames. Each is indexed by its row's place in the setups."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hatchrun.report.paper import published
+from hatchrun.report.setups import Setup, family, shown
+from hatchrun.runfolder import Run
+
+METRICS = ["acc", "nll", "brier", "ece"]
+_SCORES = [
+    *METRICS,
+    *["calibrated_nll", "calibrated_ece", "temperature", "single_acc", "single_nll", "aurc"],
+    *["conformal_coverage", "conformal_set_size", "val_acc", "val_nll"],
+]
+_COSTS = [
+    *["epochs", "relative_cost", "seconds", "extra_cost", "train_multiply_adds"],
+    *["relative_multiply_adds", "prediction_parameters", "prediction_multiply_adds"],
+]
+_DIVERSITY = ["mean_jsd", "max_jsd"]
+PARTIAL_COST = "Leaves out the checkpoint's own training, whose cost is unknown."
+
+
+def tabulate(setups: list[Setup]) -> dict[str, pd.DataFrame]:
+    """Every table, by file name. `shift` and `ood` are empty without such results."""
+    table1 = _over_seeds(setups, lambda run: [run.scores], _SCORES).assign(
+        conformal_level=[setup.run.coverage for setup in setups],
+        conformal_note=[setup.run.conformal_note for setup in setups],
+    )
+    table2 = _over_seeds(
+        setups, lambda run: [run.cost], _COSTS, spread=["relative_cost", "seconds"]
+    )
+    table2 = table2.astype({"prediction_parameters": int, "prediction_multiply_adds": int}).assign(
+        cost_note=[PARTIAL_COST if setup.cost_is_partial else "" for setup in setups]
+    )
+    table3 = _over_seeds(setups, _diversity, _DIVERSITY)
+    shift = _over_seeds(
+        setups, lambda run: run.shift, METRICS, ["source", "corruption", "severity"]
+    )
+    return {
+        # The paper's Table 4 extends its Table 1 to other sizes.
+        "table1": _beside_paper(table1, setups, (1, 4), METRICS),
+        "table2": _beside_paper(table2, setups, (2,), ["relative_cost"]),
+        "table3": _beside_paper(table3, setups, (3,), _DIVERSITY),
+        "table4": _beside_paper(_table4(setups), setups, (4,), METRICS),
+        "frontier": _frontier(setups),
+        "shift": shift,
+        "ood": _over_seeds(setups, _detection, ["auroc", "aupr", "fpr95"], ["ood", "score"]),
+    }
+
+
+def _over_seeds(
+    setups: list[Setup],
+    rows_of: Callable[[Run], list[dict[str, Any]]],
+    values: list[str],
+    by: Sequence[str] = (),
+    spread: list[str] | None = None,
+) -> pd.DataFrame:
+    """Means of `values`, and deviations of `spread` (or of all), for each setup and `by`."""
+    records = [
+        {"setup": i, **row} for i, s in enumerate(setups) for run in s.runs for row in rows_of(run)
+    ]
+    rows = pd.DataFrame(records, columns=["setup", *by, *values])
+    grouped = rows.astype(dict.fromkeys(values, float)).groupby(["setup", *by], sort=False)
+    means, deviations = grouped[values].mean(), grouped[spread or values].std().add_suffix("_std")
+    scores = pd.concat([grouped.size().rename("seeds"), means, deviations], axis=1)
+    scores = scores.reset_index(list(by))
+    identity = pd.DataFrame(
+        {
+            key: [getattr(setup.run, key) for setup in setups]
+            for key in ("task", "method", "ensemble_size", "recipe", "shortened")
+        }
+    ).join(pd.DataFrame([setup.differences for setup in setups], dtype=object))
+    identity = identity.loc[scores.index].set_axis(scores.index)
+    return pd.concat([identity.iloc[:, :3], scores, identity.iloc[:, 3:]], axis=1)
+
+
+def _beside_paper(
+    table: pd.DataFrame, setups: list[Setup], numbers: tuple[int, ...], values: list[str]
+) -> pd.DataFrame:
+    sizes = zip(table.index, table["ensemble_size"], strict=True)
+    found = [published(setups[i].run, numbers, size) for i, size in sizes]
+    columns = [f"paper_{value}" for value in values]
+    return table.assign(**{key: [row.get(key, np.nan) for row in found] for key in columns})
+
+
+def _diversity(run: Run) -> list[dict[str, float]]:
+    pairs = np.array(run.jsd)[np.triu_indices(len(run.jsd), 1)]
+    return [{"mean_jsd": pairs.mean(), "max_jsd": pairs.max()} if len(pairs) else {}]
+
+
+def _detection(run: Run) -> list[dict[str, Any]]:
+    return [{"ood": shown(name), **row} for name in run.ood for row in run.ood[name]["scores"]]
+
+
+def _table4(setups: list[Setup]) -> pd.DataFrame:
+    def rows_of(run: Run) -> list[dict[str, float]]:
+        return [{"members": size, **row} for size, row in enumerate(run.by_size, 1)]
+
+    table = _over_seeds(setups, rows_of, METRICS, ["members"])
+    table["full_size"] = table["ensemble_size"]
+    table["ensemble_size"] = table.pop("members")
+    families = [family(setup.run) for setup in setups]
+    repeated = [
+        i
+        for i, setup in enumerate(setups)
+        if any(
+            f == families[i] and _starts(s, setup) for s, f in zip(setups, families, strict=True)
+        )
+    ]
+    return table.drop(index=repeated)
+
+
+def _starts(larger: Setup, smaller: Setup) -> bool:
+    """Whether at each of its seeds `smaller` is the first members of `larger`."""
+    size = len(smaller.run.by_size)
+    curves = {run.seed: [row["nll"] for row in run.by_size[:size]] for run in larger.runs}
+    return len(larger.run.by_size) > size and all(
+        run.seed in curves and np.allclose(curves[run.seed], [row["nll"] for row in run.by_size])
+        for run in smaller.runs
+    )
+
+
+def _frontier(setups: list[Setup]) -> pd.DataFrame:
+    costs = ["relative_cost", "extra_cost", "relative_multiply_adds", "seconds"]
+    table = _over_seeds(
+        setups, lambda run: [run.cost | run.scores], [*costs, "acc", "nll"], spread=["acc", "nll"]
+    ).drop(columns="budget", errors="ignore")
+    table.insert(2, "recipe", table.pop("recipe"))
+    table.insert(3, "budget", [setup.run.settings.get("budget", np.nan) for setup in setups])
+    equivalents, bounds = zip(*(_equivalent(setup, setups) for setup in setups), strict=True)
+    return table.assign(deep_ensemble_equivalent=equivalents, equivalent_bound=bounds)
+
+
+def _equivalent(setup: Setup, setups: list[Setup]) -> tuple[float, str]:
+    """How many paper-recipe networks give this NLL, and whether that is only a bound."""
+
+    def problem(run: Run) -> tuple[Any, ...]:
+        return run.task, run.settings.get("data"), run.unit_epochs
+
+    references = [
+        other
+        for other in setups
+        if (other.run.method, other.run.recipe) == ("deep_ens", "paper")
+        and problem(other.run) == problem(setup.run)
+    ]
+    if not references:
+        return np.nan, ""
+    largest = max(references, key=lambda s: (s.run.ensemble_size, -len(s.run.changed), len(s.runs)))
+    curve, nll = np.array(largest.curve("nll")), setup.mean("nll")
+    # Members are stored in float32, so a point of the curve itself can miss it by a rounding error.
+    if (equal := np.isclose(curve, nll)).any():
+        return float(equal.argmax() + 1), ""
+    if nll > curve[0]:
+        return 1.0, "at most"
+    if nll < curve.min():
+        return float(len(curve)), "at least"
+    after = int(np.argmax(curve < nll))  # a noisy curve may cross again; the first crossing counts
+    return after + float((curve[after - 1] - nll) / (curve[after - 1] - curve[after])), ""

@@ -1,0 +1,102 @@
+"""Made-up results that behave like an ensemble's, for testing what comes after training."""
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import log_softmax, logsumexp
+
+from hatchrun import metrics
+from hatchrun.results import NetworkSummary, Outputs, Result
+from hatchrun.runfolder import write_run
+
+
+def outputs(labels, classes, size, stream, skill=3.0):
+    """Members share some errors and have some of their own. Member i does not depend on `size`."""
+    shape = len(labels), classes
+    shared = skill * np.eye(classes)[labels] + np.random.default_rng(0).normal(size=shape)
+    own = [np.random.default_rng([*stream, i]).normal(size=shape) for i in range(size)]
+    members = log_softmax(2 * (shared + 0.7 * np.stack(own)), axis=2).astype("float32")
+    pooled = (logsumexp(members, axis=0) - np.log(size)).astype("float32")
+    information = metrics.entropy(np.exp(pooled)) - metrics.entropy(np.exp(members)).mean(0)
+    return Outputs(pooled, members, information)
+
+
+def network(name, epochs, **changes):
+    history = [
+        {
+            "epoch": e,
+            "loss": 1 / e,
+            "seconds": 0.5,
+            "val_acc": 0.9 - 0.3 / e,
+            "val_nll": 0.3 + 1 / e,
+        }
+        for e in range(1, epochs + 1)
+    ]
+    summary = NetworkSummary(name, name, True, False, {}, epochs, epochs / 2, 1000, 2000, history)
+    return replace(summary, **changes)
+
+
+def make_result(
+    method="hatch_b",
+    size=3,
+    seed=0,
+    settings=(),
+    images=200,
+    k=4,
+    skill=3.0,
+    extras=False,
+    **changes,
+):
+    """`extras` adds shift, OOD and test images. `changes` replace fields of the result."""
+    labels = np.arange(images) % k
+    stream = zlib.crc32(method.encode()), seed
+    test = outputs(labels, k, size, stream, skill)
+    held_out = outputs(labels[:80], k, size, (*stream, 1), skill).log_probs
+    hatched = method.startswith("hatch")
+    networks = [network("SeedNet", 10, is_member=False)] * hatched
+    networks += [network(f"member {i + 1}", 6 if hatched else 10) for i in range(size)]
+    result = Result(
+        task="digits",
+        method=method,
+        recipe="paper",
+        ensemble_size=size,
+        seed=seed,
+        settings={"data": "0123456789abcdef0123", "train.epochs": 10, **dict(settings)},
+        changed=[],
+        shortened=False,
+        classes=[f"class {i}" for i in range(k)],
+        labels=labels,
+        test=test,
+        single_log_probs=test.member_log_probs[0],
+        networks=networks,
+        unit_epochs=10,
+        unit_multiply_adds=1000,
+        train_images=900,
+        prediction_multiply_adds=2000 * size,
+        ece_bins=15,
+        coverage=0.9,
+        tuning=(held_out[:40], labels[:40]),
+        conformal=(held_out[40:], labels[40:80]),
+    )
+    if extras:
+        shift = [
+            {"corruption": name, "severity": severity, "source": "generated"}
+            | metrics.summary(
+                outputs(labels, k, size, stream, skill - harm * severity).log_probs, labels
+            )
+            for name, harm in [("contrast", 0.1), ("pixelate", 0.2), ("shot_noise", 0.4)]
+            for severity in range(1, 6)
+        ]
+        pictures = np.random.default_rng(0).integers(256, size=(images, 8, 8, 1), dtype="uint8")
+        foreign = "mnist", outputs(labels, k, size, stream, skill=0)
+        result = replace(result, shift=shift, ood=foreign, test_images=pictures)
+    return replace(result, **changes)
+
+
+def write_runs(directory, *results):
+    folders = [directory / f"run{i}" for i in range(len(results))]
+    for folder, result in zip(folders, results, strict=True):
+        folder.mkdir(parents=True)
+        write_run(folder, result)
+    return folders
