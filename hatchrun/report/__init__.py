@@ -1,10 +1,11 @@
 """Tables, figures and one page, from run folders alone."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from hatchrun.files import atomic, remove
-from hatchrun.report import formats, layout, setups, tables
+from hatchrun.files import atomic, digest, remove
+from hatchrun.report import canvas, figures, formats, layout, page, setups, tables
 
 
 def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
@@ -23,12 +24,29 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
     for name in ("table1", "table2", "table3", "table4"):
         _write(directory / f"{name}.tex", formats.to_latex(laid_out[name]))
 
+    colours = canvas.palette(setup.run.method for setup in found)
+    drawn: dict[str, list[page.Picture]] = {}
+    with canvas.styled():
+        for task, of_task in setups.comparable(found).items():
+            for name, figure, caption in figures.draw(of_task, colours):
+                pdf, svg = canvas.save(figure)
+                path = f"figures/{_file_name(task)}-{_file_name(name)}.pdf"
+                _write(directory / path, pdf)
+                drawn.setdefault(task, []).append(page.Picture(svg, caption, path))
+    _write(directory / "report.html", page.render(found, laid_out, drawn, len(skipped)))
+
     printed = [
         ("Table 1", frames["table1"], ["seeds", *tables.METRICS]),
         ("Cost", frames["table2"], layout.TRAINING_COSTS),
     ]
     text = [formats.to_terminal(layout.lay_out(*parts, found, typed=True)) for parts in printed]
     return "\n\n".join(text + [f"Skipped: {message}" for message in skipped])
+
+
+def _file_name(name: str) -> str:
+    """A name that every file system and LaTeX take. Different names stay different."""
+    plain = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:60]
+    return name if plain == name else f"{plain}_{digest(name)[:6]}"
 
 
 def _write(path: Path, content: str | bytes) -> None:

@@ -1,0 +1,345 @@
+"""The figures of one task. Each function yields as many as its runs have the results for."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+
+from hatchrun.report.canvas import WIDTH, panels, wrap
+from hatchrun.report.layout import GENERATED, HEADINGS
+from hatchrun.report.setups import METHODS, Setup, family, group, shown
+from hatchrun.report.tables import METRICS, PARTIAL_COST
+from hatchrun.runfolder import read_pictures
+
+_MAX_SERIES = 8  # more are not legible
+# Colour tells methods apart. These tell one method's setups apart, and serve in black and white.
+_MARKERS = "osD^vPX*"
+_DASHES = ["-", "--", ":", "-."]
+_HATCHES = ["", "////", "....", "xxxx", "\\\\\\\\", "----", "oo", "++"]
+_METRIC_NAMES = [HEADINGS[metric] for metric in METRICS]
+_COST_AXIS = "Training cost (one network = 1)"
+
+Drawn = Iterator[tuple[str, Figure, str]]  # a name, the figure, and its caption
+
+
+@dataclass(frozen=True)
+class Series:
+    setup: Setup
+    colour: str
+    variant: int  # its place among its method's series
+
+    @property
+    def line(self) -> dict[str, Any]:
+        dashes = _DASHES[self.variant % len(_DASHES)]
+        return {"color": self.colour, "marker": _MARKERS[self.variant], "linestyle": dashes}
+
+    @property
+    def fill(self) -> dict[str, Any]:
+        return {"facecolor": self.colour, "hatch": _HATCHES[self.variant], "edgecolor": "white"}
+
+
+def draw(setups: list[Setup], colours: dict[str, str]) -> Drawn:
+    yield from _nll_against_cost(setups, colours)
+    for plot, is_possible in [
+        (_cost_bars, lambda run: True),
+        (_sizes, lambda run: len(run.by_size) > 1),
+        (_convergence, lambda run: any(network["history"] for network in run.networks)),
+        (_jsd, lambda run: len(run.jsd) > 1),
+        (_reliability, lambda run: True),
+        (_risk_coverage, lambda run: True),
+        (_shift, lambda run: run.shift),
+        (_ood, lambda run: run.ood),
+        (_pictures, lambda run: True),
+    ]:
+        possible = [setup for setup in setups if any(map(is_possible, setup.runs))]
+        if series := _choose(possible, colours):
+            count = f" Drawn from {len(series)} of {len(possible)} setups."
+            for name, figure, caption in plot(series):
+                yield name, figure, caption + (count if len(series) < len(possible) else "")
+
+
+def _choose(setups: list[Setup], colours: dict[str, str]) -> list[Series]:
+    """The largest of each sweep over sizes; of those, each method's best, then the next best."""
+    families = group(setups, lambda setup: family(setup.run))
+    largest = [max(sizes, key=lambda setup: setup.run.ensemble_size) for sizes in families]
+    methods = group(sorted(largest, key=lambda s: s.mean("nll")), lambda s: s.run.method)
+    rank = {id(setup): place for method in methods for place, setup in enumerate(method)}
+    kept = {id(s) for s in sorted(largest, key=lambda s: rank[id(s)])[:_MAX_SERIES]}
+    return [
+        Series(setup, colours[setup.run.method], variant)
+        for method in group((s for s in largest if id(s) in kept), lambda s: s.run.method)
+        for variant, setup in enumerate(method)
+    ]
+
+
+def _line_legend(series: list[Series]) -> list[tuple[Line2D, str]]:
+    return [(Line2D([], [], **s.line), s.setup.label()) for s in series]
+
+
+def _whole_numbers(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+
+
+def _nll_against_cost(setups: list[Setup], colours: dict[str, str]) -> Drawn:
+    def sweep(setup: Setup) -> str:
+        return str({key: value for key, value in setup.differences.items() if key != "budget"})
+
+    kinds = group(setups, lambda s: (s.run.method, s.run.recipe, s.run.shortened))
+    legend = []
+    styles: list[dict[str, Any]] = []
+    for run in (kind[0].run for kind in kinds):
+        marker = _MARKERS[(run.recipe != "paper") + 2 * run.shortened]
+        styles.append({"color": colours[run.method], "marker": marker, "markersize": 4.5})
+        notes = [run.recipe] * setups[0].name_recipe + ["shortened"] * run.shortened
+        label = METHODS.get(run.method, run.method) + f" ({', '.join(notes)})" * bool(notes)
+        legend.append((Line2D([], [], linestyle="", **styles[-1]), label))
+    legend.append((Line2D([], [], linestyle="", marker="x", color="black"), "single network"))
+    figure, (axes,) = panels([""], 1, 2.4, _COST_AXIS, ["NLL"], legend, width=5.5)
+    for kind, style in zip(kinds, styles, strict=True):
+        for line in group(kind, sweep):
+            line.sort(key=lambda setup: setup.mean("relative_cost"))
+            cost, nll = ([s.mean(name) for s in line] for name in ("relative_cost", "nll"))
+            errors = [s.standard_error("nll") or 0 for s in line]
+            axes.errorbar(cost, nll, errors, linewidth=0.8, **style)
+        singles = {
+            (s.run.networks[0]["epochs"] / s.run.unit_epochs, s.mean("single_nll"))
+            for s in kind
+            if s.run.method != "vanilla"
+        }
+        axes.plot(*np.reshape(sorted(singles), (-1, 2)).T, "x", color=style["color"])
+    low, high = axes.dataLim.intervalx
+    if 0 < 15 * low < high:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    caption = (
+        "NLL against training cost; down and left is better. Lines join sizes or budgets, bars are "
+        "standard errors over seeds, and a cross is the single network an ensemble came from."
+    )
+    yield "nll_against_cost", figure, caption
+
+
+def _cost_bars(series: list[Series]) -> Drawn:
+    labels = [wrap(s.setup.label(), 2.1, lines=3) for s in series]
+    pitch = 0.14 + 0.11 * max(len(label.splitlines()) for label in labels)
+    figure, (axes,) = panels([""], 1, 0.1 + pitch * len(series), _COST_AXIS, left=2.3)
+    for row, s in enumerate(series):
+        networks = s.setup.run.networks
+        costs = np.array([n["epochs"] for n in networks]) / s.setup.run.unit_epochs
+        fills = [s.colour if n["is_member"] else "black" for n in networks]
+        bars = axes.barh(row, costs, 0.7, costs.cumsum() - costs, color=fills, edgecolor="white")
+        for bar, network in zip(bars, networks, strict=True):
+            bar.set_hatch("////" if network["existed"] else "")
+        axes.text(costs.sum(), row, f" {costs.sum():.2f}", va="center", size=7)
+    axes.set_yticks(range(len(series)), labels)
+    axes.set(ylim=(len(series) - 0.4, -0.6), xlim=(0, 1.08 * axes.get_xlim()[1]))
+    caption = (
+        "Training cost at the first seed, one block for each network. The SeedNet is black, and a "
+        "network that existed already is striped."
+    )
+    partial = any(s.setup.cost_is_partial for s in series)
+    yield "cost", figure, caption + f" {PARTIAL_COST}" * partial
+
+
+def _sizes(series: list[Series]) -> Drawn:
+    figure, grid = panels([""] * 4, 4, 1.3, "Members", _METRIC_NAMES, _line_legend(series))
+    for axes, metric in zip(grid, METRICS, strict=True):
+        for s in series:
+            curve = s.setup.curve(metric)
+            axes.plot(range(1, len(curve) + 1), curve, markersize=2.5, **s.line)
+        _whole_numbers(axes)
+    yield "ensemble_size", figure, "Test scores of each ensemble's first members, mean over seeds."
+
+
+def _convergence(series: list[Series]) -> Drawn:
+    epochs = [epoch for s in series for n in s.setup.run.networks for epoch in n["history"]]
+    held_out = all("val_acc" in epoch for epoch in epochs)
+    key, name = ("val_acc", "Held-out accuracy") if held_out else ("loss", "Training loss")
+    figure, grid = _panel_each(series, "Epoch", name)
+    for axes, s in zip(grid, series, strict=True):
+        axes.sharey(grid[0])
+        for network in s.setup.run.networks:
+            points = ([epoch[k] for epoch in network["history"]] for k in ("epoch", key))
+            colour = s.colour if network["is_member"] else "black"
+            marker = "." if len(network["history"]) < 4 else ""
+            axes.plot(*points, color=colour, linewidth=0.8, marker=marker)
+        _whole_numbers(axes)
+    yield "convergence", figure, "Each network's training at the first seed. The SeedNet is black."
+
+
+def _panel_each(series: list[Series], *labels: str, **options: Any) -> tuple[Figure, list[Axes]]:
+    columns = 2 if len(series) == 4 else 3
+    width = min(WIDTH, WIDTH / 2 * len(series))
+    titles = [s.setup.label() for s in series]
+    return panels(titles, columns, 1.5, labels[0], labels[1:], width=width, **options)
+
+
+def _jsd(series: list[Series]) -> Drawn:
+    matrices = [np.mean([run.jsd for run in s.setup.runs], axis=0) for s in series]
+    top = max(1e-6, *(matrix.max() for matrix in matrices))
+    figure, grid = _panel_each(series, "Member", "Member", aside=0.7)
+    for axes, matrix in zip(grid, matrices, strict=True):
+        members = np.arange(1, len(matrix) + 1)
+        mesh = axes.pcolormesh(members, members, matrix, cmap="cividis", vmin=0, vmax=top)
+        ticks = members[:: math.ceil(len(members) / 10)]
+        axes.set(xticks=ticks, yticks=ticks, ylim=(len(members) + 0.5, 0.5))
+        if len(members) <= 5:
+            for (i, j), value in np.ndenumerate(matrix):
+                if i < j:
+                    ink = "black" if value > 0.55 * top else "white"
+                    text = f"{value:.4f}".lstrip("0")
+                    axes.text(j + 1, i + 1, text, size=5.5, color=ink, ha="center", va="center")
+    box, inch = grid[0].get_position(), 1 / figure.get_figwidth()
+    bar = figure.add_axes((1 - 0.7 * inch, box.y0, 0.08 * inch, box.height))
+    figure.colorbar(mesh, cax=bar, label="JSD (nats)")
+    yield "jsd", figure, "Jensen-Shannon divergence between members, mean over images and seeds."
+
+
+def _reliability(series: list[Series]) -> Drawn:
+    kinds = list(dict.fromkeys(kind for s in series for kind in s.setup.run.reliability))
+    titles = [kind.capitalize() for kind in kinds]
+    legend = _line_legend(series)
+    figure, grid = panels(titles, 2, 2.1, "Confidence", ["Accuracy"], legend, 2.9 * len(kinds))
+    for axes, kind in zip(grid, kinds, strict=True):
+        axes.plot([0, 1], [0, 1], color="#BBBBBB", linewidth=0.8)
+        for s in series:
+            if seeds := [run.reliability[kind] for run in s.setup.runs if kind in run.reliability]:
+                columns = [[seed[k] for k in ("images", "confidence", "right")] for seed in seeds]
+                totals = np.sum(columns, axis=0)
+                images, confidence, right = totals[:, totals[0] > 0]
+                x, y = confidence / images, right / images
+                axes.plot(x, y, color=s.colour, linestyle=s.line["linestyle"], linewidth=0.8)
+                areas = 2 + 40 * np.sqrt(images / images.sum())
+                axes.scatter(x, y, areas, s.colour, marker=s.line["marker"], linewidths=0)
+    caption = (
+        "Reliability, pooled over seeds. Below the diagonal is overconfident. A small point stands "
+        "for few images, and is noisy."
+    )
+    yield "reliability", figure, caption
+
+
+def _risk_coverage(series: list[Series]) -> Drawn:
+    xlabel, legend = "Share of images answered", _line_legend(series)
+    figure, (axes,) = panels([""], 1, 1.9, xlabel, ["Error rate"], legend, width=5.5)
+    for s in series:
+        coverage = s.setup.run.risk_coverage["coverage"]
+        curves = (run.risk_coverage for run in s.setup.runs)
+        risk = np.mean([np.interp(coverage, c["coverage"], c["risk"]) for c in curves], axis=0)
+        axes.plot(coverage, risk, markevery=0.15, **s.line)
+    yield "risk_coverage", figure, "Errors left after declining the least confident images."
+
+
+def _shift(series: list[Series]) -> Drawn:
+    results = pd.DataFrame(
+        {"series": i, **row} for i, s in enumerate(series) for r in s.setup.runs for row in r.shift
+    )
+    legend = [(Patch(**s.fill), s.setup.label()) for s in series]
+    step = 0.8 / len(series)
+    for source, rows in results.groupby("source"):
+        is_generated = source == "generated"
+        origin = "generated corruptions, not the published benchmark" if is_generated else source
+        figure, grid = panels([""] * 4, 2, 1.6, f"Severity ({origin!s})", _METRIC_NAMES, legend)
+        means = rows.groupby(["series", "severity", "corruption"])[METRICS].mean()
+        quartiles = means.groupby(["series", "severity"]).quantile(np.linspace(0, 1, 5))
+        for axes, metric in zip(grid, METRICS, strict=True):
+            axes.xaxis.label.set_fontsize(7)
+            axes.use_sticky_edges = False
+            for i in sorted(set(rows["series"])):
+                s, boxes = series[i], quartiles.loc[i, metric].unstack()
+                offset = (i - (len(series) - 1) / 2) * step
+                x = boxes.index.to_numpy() + offset
+                low, first, median, third, high = boxes.to_numpy().T
+                axes.vlines(x, low, high, s.colour, linewidth=0.7, zorder=0)
+                axes.bar(x, third - first, 0.85 * step, first, linewidth=0, **s.fill)
+                axes.hlines(median, x - 0.425 * step, x + 0.425 * step, "black", linewidth=0.7)
+                axes.plot(offset, s.setup.mean(metric), markersize=2.5, **s.line)
+            severities = sorted(set(rows["severity"]) - {0})
+            axes.set_xticks([0, *severities], ["clean", *map(str, severities)])
+        caption = (
+            f"Test scores under {rows['corruption'].nunique()} corruptions, mean over seeds. Boxes "
+            "are quartiles over corruptions, and whiskers are extremes. "
+        )
+        yield (
+            f"shift_{source!s}",
+            figure,
+            caption + (GENERATED if is_generated else f"From {source!s}."),
+        )
+
+
+def _ood(series: list[Series]) -> Drawn:
+    for name in sorted({name for s in series for run in s.setup.runs for name in run.ood}):
+        found = [(s, [run.ood[name] for run in s.setup.runs if name in run.ood]) for s in series]
+        found = [(s, seeds) for s, seeds in found if seeds]
+        legend = [
+            (Patch(color="#AAAAAA"), "test images (filled)"),
+            (Patch(fill=False), f"foreign: {shown(name)}"),
+        ]
+        labels = "Entropy (nats)", "Share of images"
+        figure, grid = _panel_each([s for s, _ in found], *labels, legend=legend)
+        for axes, (s, seeds) in zip(grid, found, strict=True):
+            axes.sharey(grid[0])
+            test, foreign = (np.mean([seed[k] for seed in seeds], 0) for k in ("test", "foreign"))
+            axes.stairs(test, seeds[0]["entropy_edges"], fill=True, color=s.colour)
+            axes.stairs(foreign, seeds[0]["entropy_edges"], color="black")
+        caption = f"Entropy on test images and on {shown(name)}. Less overlap is better."
+        yield f"ood_{shown(name)}", figure, caption
+
+
+def _pictures(series: list[Series]) -> Drawn:
+    found = [(s.setup, read_pictures(s.setup.run)) for s in series]
+    if with_images := [(setup, pictures) for setup, pictures in found if "images" in pictures]:
+        yield from _uncertain(*min(with_images, key=lambda pair: pair[0].mean("nll")))
+    if with_maps := [(setup, pictures) for setup, pictures in found if "tsne" in pictures]:
+        yield from _tsne(with_maps)
+
+
+def _uncertain(setup: Setup, pictures: dict[str, np.ndarray]) -> Drawn:
+    columns, pitch, classes = 6, 1.2, setup.run.classes
+    height = pitch * math.ceil(len(pictures["images"]) / columns)
+    figure = Figure(figsize=(WIDTH, height * WIDTH / columns))
+    axes = figure.add_axes((0, 0, 1, 1))  # one set of axes is much quicker than twelve
+    examples = zip(pictures["images"], pictures["labels"], pictures["probs"], strict=True)
+    for i, (image, label, probs) in enumerate(examples):
+        x, y = i % columns + 0.5, i // columns * pitch + 0.08
+        half_height, half_width = 0.38 * np.array(image.shape[:2]) / max(image.shape[:2])
+        extent = x - half_width, x + half_width, y + 2 * half_height, y
+        colour = image[..., :3] if image.shape[-1] >= 3 else image[..., [0, 0, 0]]
+        axes.imshow(colour, extent=extent, interpolation="none", aspect="auto")
+        names = [classes[label], classes[probs.argmax()]]
+        true, guess = (name if len(name) <= 14 else name[:13] + "…" for name in names)
+        text = f"true: {true}\n{probs.max():.0%}: {guess}"
+        axes.text(x, y + 0.8, text, size=7, ha="center", va="top")
+    axes.set(xlim=(0, columns), ylim=(height, 0))
+    axes.set_axis_off()
+    caption = f"The test images of highest entropy under {setup.label()}, with its first guess."
+    yield "uncertain", figure, caption
+
+
+def _tsne(found: list[tuple[Setup, dict[str, np.ndarray]]]) -> Drawn:
+    columns = min(5, max(len(pictures["tsne"]) for _, pictures in found))
+    titles = [f"{setup.label()}, member {i + 1}" for setup, _ in found for i in range(columns)]
+    figure, grid = panels(titles, columns, 1.2, width=1.4 * columns, left=0.1, below=0.1)
+    for i, axes in enumerate(grid):
+        axes.set_axis_off()
+        pictures, member = found[i // columns][1], i % columns
+        if member < len(pictures["tsne"]):
+            fills = colormaps["tab10"](pictures["tsne_labels"] % 10)
+            x, y = pictures["tsne"][member].T
+            axes.scatter(x, y, 3, fills, linewidths=0, rasterized=True)
+        else:
+            axes.set_title("")
+    yield (
+        "tsne",
+        figure,
+        "t-SNE of members' last hidden features on test images, coloured by class.",
+    )
