@@ -17,6 +17,7 @@ from hatchrun.results import Result
 
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
+METRICS = ["acc", "nll", "brier", "ece"]
 _PICTURES_FILE = "pictures.npz"
 _UNCERTAIN_IMAGES = 12
 _HISTORY_COLUMNS = ["network", "epoch", "loss", "seconds", "val_acc", "val_nll"]
@@ -96,6 +97,9 @@ def read_run(folder: Path) -> Run:
         kind: Any = int | float if field.type is float else get_origin(field.type) or field.type
         if not isinstance(record.get(field.name), kind):
             raise HatchrunError(f"{path} is damaged: `{field.name}` is missing or malformed.")
+    for row in [record["scores"], *record["by_size"]]:
+        if not isinstance(row, dict) or not all(isinstance(row.get(m), float) for m in METRICS):
+            raise HatchrunError(f"{path} is damaged: it lacks some of its scores.")
     return Run(**{field.name: record[field.name] for field in fields(Run)})
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hatchrun.files import atomic, digest, remove
 from hatchrun.report import canvas, figures, formats, layout, page, setups, tables
+from hatchrun.runfolder import METRICS
 
 
 def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
@@ -36,7 +37,7 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
     _write(directory / "report.html", page.render(found, laid_out, drawn, len(skipped)))
 
     printed = [
-        ("Table 1", frames["table1"], ["seeds", *tables.METRICS]),
+        ("Table 1", frames["table1"], ["seeds", *METRICS]),
         ("Cost", frames["table2"], layout.TRAINING_COSTS),
     ]
     text = [formats.to_terminal(layout.lay_out(*parts, found, typed=True)) for parts in printed]

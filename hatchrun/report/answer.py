@@ -56,7 +56,11 @@ def _rivals(best: Setup, others: list[Setup]) -> list[str]:
         sentences.append(f"The cheapest of the tie is {described(named[-1])}.")
     cheaper = [s for s in others if s.mean("relative_cost") <= best.mean("relative_cost") / 2]
     if cheaper and cheaper[0] not in named:
+        named.append(cheaper[0])
         sentences.append(f"For half the cost or less, the best is {described(cheaper[0])}.")
+    baseline = next((s for s in (best, *others) if s.run.method == "deep_ens"), best)
+    if baseline is not best and baseline not in named:
+        sentences.append(f"The baseline is {described(baseline)}.")
     return sentences
 
 

@@ -51,7 +51,7 @@ _STYLE: Any = {
 # In inches. Margins are fixed because a layout pass would double the time.
 WIDTH = 7.0
 _LEFT, _RIGHT, _BELOW, _LINE = 0.62, 0.12, 0.45, 0.135
-_CHARACTERS_PER_INCH = 15
+_CHARACTERS_PER_INCH = 16
 
 
 def palette(methods: Iterable[str]) -> dict[str, str]:
@@ -95,7 +95,7 @@ def panels(
     titles = [wrap(title, inner + 2 * _RIGHT) for title in titles]
     above = 0.1 + _LINE * max(len(title.splitlines()) for title in titles)
     labels = [wrap(label, width - 0.8) for _, label in legend]
-    entry = max(map(len, labels), default=0) / _CHARACTERS_PER_INCH + 0.6
+    entry = max(map(len, labels), default=0) / _CHARACTERS_PER_INCH + 0.4
     across = max(1, int(width / entry))
     legend_lines = math.ceil(sum(len(label.splitlines()) for label in labels) / across)
     pitch = above + height + below
@@ -110,8 +110,8 @@ def panels(
         axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
         axes.xaxis.set_label_coords(0.5, -0.25 / height)
         axes.yaxis.set_label_coords(-(left - 0.15) / inner, 0.5)
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     return figure, figure.axes
 
 

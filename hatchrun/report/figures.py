@@ -17,8 +17,8 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from hatchrun.report.canvas import WIDTH, panels, wrap
 from hatchrun.report.layout import GENERATED, HEADINGS
 from hatchrun.report.setups import METHODS, Setup, family, group, shown
-from hatchrun.report.tables import METRICS, PARTIAL_COST
-from hatchrun.runfolder import read_pictures
+from hatchrun.report.tables import PARTIAL_COST
+from hatchrun.runfolder import METRICS, read_pictures
 
 _MAX_SERIES = 8  # more are not legible
 # Colour tells methods apart. These tell one method's setups apart, and serve in black and white.
@@ -99,7 +99,7 @@ def _nll_against_cost(setups: list[Setup], colours: dict[str, str]) -> Drawn:
     for run in (kind[0].run for kind in kinds):
         marker = _MARKERS[(run.recipe != "paper") + 2 * run.shortened]
         styles.append({"color": colours[run.method], "marker": marker, "markersize": 4.5})
-        notes = [run.recipe] * setups[0].name_recipe + ["shortened"] * run.shortened
+        notes = [f"recipe={run.recipe}"] * setups[0].name_recipe + ["shortened"] * run.shortened
         label = METHODS.get(run.method, run.method) + f" ({', '.join(notes)})" * bool(notes)
         legend.append((Line2D([], [], linestyle="", **styles[-1]), label))
     legend.append((Line2D([], [], linestyle="", marker="x", color="black"), "single network"))
@@ -140,7 +140,8 @@ def _cost_bars(series: list[Series]) -> Drawn:
         bars = axes.barh(row, costs, 0.7, costs.cumsum() - costs, color=fills, edgecolor="white")
         for bar, network in zip(bars, networks, strict=True):
             bar.set_hatch("////" if network["existed"] else "")
-        axes.text(costs.sum(), row, f" {costs.sum():.2f}", va="center", size=7)
+        total = costs.sum()
+        axes.annotate(f"{total:.2f}", (total, row), (3, -2.5), textcoords="offset points", size=7)
     axes.set_yticks(range(len(series)), labels)
     axes.set(ylim=(len(series) - 0.4, -0.6), xlim=(0, 1.08 * axes.get_xlim()[1]))
     caption = (
@@ -247,7 +248,7 @@ def _shift(series: list[Series]) -> Drawn:
     step = 0.8 / len(series)
     for source, rows in results.groupby("source"):
         is_generated = source == "generated"
-        origin = "generated corruptions, not the published benchmark" if is_generated else source
+        origin = "generated, not the published benchmark" if is_generated else source
         figure, grid = panels([""] * 4, 2, 1.6, f"Severity ({origin!s})", _METRIC_NAMES, legend)
         means = rows.groupby(["series", "severity", "corruption"])[METRICS].mean()
         quartiles = means.groupby(["series", "severity"]).quantile(np.linspace(0, 1, 5))

@@ -6,7 +6,8 @@ from typing import Any
 import pandas as pd
 
 from hatchrun.report.setups import Setup
-from hatchrun.report.tables import METRICS, PARTIAL_COST
+from hatchrun.report.tables import PARTIAL_COST
+from hatchrun.runfolder import METRICS
 
 SHORTENED = "Shortened runs used fewer epochs or images than the task has."
 GENERATED = "Corruptions marked as generated were made by hatchrun: not the published benchmark."

@@ -8,7 +8,8 @@ from importlib import resources
 from hatchrun.runfolder import Run
 
 # Settings that the paper varies or leaves open. `paper.csv` narrows the first two, table by table.
-_FREE = {"widening", "method.dropout", "method.stop", "validation", "coverage", "ece_bins"}
+_FREE = {"widening", "method.dropout", "method.stop", "validation"}
+_FREE |= {"report.ece_bins", "report.coverage"}
 _KEYS = ("task", "method", "ensemble_size", "widening", "method.dropout")
 # The paper trains on every image. Beyond this share held out, a run is a different experiment.
 _MAX_HELD_OUT = 0.2

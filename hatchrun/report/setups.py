@@ -39,17 +39,17 @@ class Setup:
         """The lowest seed's run, which speaks for all on anything but results."""
         return self.runs[0]
 
-    def variant(self, method: str, with_size: bool = True) -> str:
+    def variant(self, method: str) -> str:
         """`method`, followed by whatever tells this setup from the others of its task."""
         run = self.run
         parts = [f"recipe={run.recipe}"] if self.name_recipe else []
         parts += [f"{key.removeprefix('method.')}={v}" for key, v in self.differences.items()]
         parts += ["shortened"] if run.shortened else []
-        size = f" ×{run.ensemble_size}" if with_size and run.method != "vanilla" else ""
+        size = f" ×{run.ensemble_size}" if run.method != "vanilla" else ""
         return method + size + (f" ({', '.join(parts)})" if parts else "")
 
-    def label(self, with_size: bool = True) -> str:
-        return self.variant(METHODS.get(self.run.method, self.run.method), with_size)
+    def label(self) -> str:
+        return self.variant(METHODS.get(self.run.method, self.run.method))
 
     def values(self, name: str) -> list[float]:
         """A score or a cost, at each seed."""
@@ -141,7 +141,7 @@ def _find(directory: Path) -> list[Path]:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    return {"ece_bins": run.ece_bins, "coverage": run.coverage, **run.settings}
+    return {"report.ece_bins": run.ece_bins, "report.coverage": run.coverage, **run.settings}
 
 
 def _order(run: Run) -> tuple[Any, ...]:
@@ -171,7 +171,7 @@ def _varying(runs: list[Run]) -> list[str]:
         first = _settings(alike[0])
         for other in map(_settings, alike[1:]):
             keys |= {key for key in first | other if first.get(key, ...) != other.get(key, ...)}
-    for key in {"data", "ece_bins", "coverage"}.union(*(run.changed for run in runs)):
+    for key in {"data", "report.ece_bins", "report.coverage"}.union(*(run.changed for run in runs)):
         if len({str(own[key]) for own in map(_settings, runs) if key in own}) > 1:
             keys.add(key)
     return sorted(keys)

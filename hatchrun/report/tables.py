@@ -8,9 +8,8 @@ import pandas as pd
 
 from hatchrun.report.paper import published
 from hatchrun.report.setups import Setup, family, shown
-from hatchrun.runfolder import Run
+from hatchrun.runfolder import METRICS, Run
 
-METRICS = ["acc", "nll", "brier", "ece"]
 _SCORES = [
     *METRICS,
     *["calibrated_nll", "calibrated_ece", "temperature", "single_acc", "single_nll", "aurc"],
@@ -152,11 +151,13 @@ def _equivalent(setup: Setup, setups: list[Setup]) -> tuple[float, str]:
     largest = max(references, key=lambda s: (s.run.ensemble_size, -len(s.run.changed), len(s.runs)))
     curve, nll = np.array(largest.curve("nll")), setup.mean("nll")
     # Members are stored in float32, so a point of the curve itself can miss it by a rounding error.
-    if (equal := np.isclose(curve, nll)).any():
-        return float(equal.argmax() + 1), ""
-    if nll > curve[0]:
-        return 1.0, "at most"
-    if nll < curve.min():
+    equal = np.isclose(curve, nll)
+    reached = equal | (curve < nll)
+    if not reached.any():
         return float(len(curve)), "at least"
-    after = int(np.argmax(curve < nll))  # a noisy curve may cross again; the first crossing counts
+    after = int(reached.argmax())  # a noisy curve may cross again; the first crossing counts
+    if equal[after]:
+        return after + 1.0, ""
+    if after == 0:
+        return 1.0, "at most"
     return after + float((curve[after - 1] - nll) / (curve[after - 1] - curve[after])), ""
