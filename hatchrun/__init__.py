@@ -1,3 +1,36 @@
-"""Cheap neural-network ensembles."""
+"""Cheap neural-network ensembles: train one SeedNet, widen it into members, fine-tune, average."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hatchrun.errors import HatchrunError
+
+if TYPE_CHECKING:
+    from hatchrun import metrics
+    from hatchrun.api import ensemble, fit, hatch
+    from hatchrun.ensembles import Ensemble, load
+    from hatchrun.widening import widen
 
 __version__ = "0.1.0"
+__all__ = ["Ensemble", "HatchrunError", "ensemble", "fit", "hatch", "load", "metrics", "widen"]
+
+# Imported on first use, so that `hatchrun --help` does not wait for PyTorch.
+_HOMES = {
+    "Ensemble": "ensembles",
+    "ensemble": "api",
+    "fit": "api",
+    "hatch": "api",
+    "load": "ensembles",
+    "widen": "widening",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'hatchrun' has no attribute {name!r}")
+    module = importlib.import_module(f"hatchrun.{_HOMES.get(name, name)}")
+    return getattr(module, name, module)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -13,3 +13,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = list(known)
     nearest = difflib.get_close_matches(word, names, n=1, cutoff=0.5)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator has no exception class of its own, only these words."""
+    words = ("can't allocate memory", "out of memory", "not enough memory", "bad_alloc")
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)

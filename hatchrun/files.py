@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -43,6 +44,12 @@ def remove(path: Path) -> None:
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as draft:
         draft.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def inert(cell: Any) -> Any:
+    """A CSV cell that a spreadsheet will not run as a formula, as it would even in quotes."""
+    is_formula = isinstance(cell, str) and re.match(r"(?![+-]?[\d.]*$)[=+\-@\t\r]", cell)
+    return f"'{cell}" if is_formula else cell
 
 
 def file_digest(path: Path, algorithm: str = "sha256") -> str:

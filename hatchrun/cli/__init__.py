@@ -1,0 +1,60 @@
+"""The `hatchrun` command. Each subcommand imports what it needs, so that --help is instant."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import resources
+from typing import NoReturn
+
+from hatchrun import __version__
+from hatchrun.errors import HatchrunError, is_out_of_memory
+
+COMMANDS = ("predict", "export", "report", "store")
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, _interrupt)
+    # As in UTF-8 mode: class names and paths print the same in any locale.
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line, and return its exit status."""
+    name, rest = "train", arguments
+    if arguments and arguments[0] in COMMANDS:
+        name, rest = arguments[0], arguments[1:]
+    elif {"-h", "--help", "help"} & set(arguments):
+        print((resources.files(__package__) / "help.txt").read_text(encoding="utf-8"), end="")
+        return 0
+    elif "--version" in arguments:
+        print(f"hatchrun {__version__}")
+        return 0
+    try:
+        importlib.import_module("hatchrun.cli.logs").to_terminal()
+        return importlib.import_module(f"hatchrun.cli.{name}").main(rest)
+    except KeyboardInterrupt as stop:
+        print("\nStopped. The same command carries on from here.", file=sys.stderr)
+        return 128 + (stop.args[0] if stop.args else signal.SIGINT)
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (HatchrunError, OSError, MemoryError, RuntimeError) as error:
+        print(f"hatchrun: {_explain(error)}", file=sys.stderr)
+        return 1
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, HatchrunError):
+        return str(error)
+    if is_out_of_memory(error):
+        return "Out of memory. Close other programs, or lower task.image_size or the widths."
+    if isinstance(error, OSError):
+        return f"{error}. Mend that and repeat the command; nothing that was finished is lost."
+    raise error
+
+
+def _interrupt(number: int, _: object) -> None:
+    raise KeyboardInterrupt(number)

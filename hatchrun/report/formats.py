@@ -1,10 +1,10 @@
 """Tables as CSV, LaTeX and terminal text. A name stays text in each, whatever it contains."""
 
 import textwrap
-from typing import Any
 
 import pandas as pd
 
+from hatchrun.files import inert
 from hatchrun.report.layout import Table
 
 _TERMINAL_COLUMNS = 100
@@ -27,11 +27,6 @@ _LATEX = str.maketrans(
 
 
 def to_csv(frame: pd.DataFrame) -> str:
-    def inert(cell: Any) -> Any:
-        # A spreadsheet runs such a cell as a formula, quoted or not.
-        is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{cell}" if is_formula else cell
-
     cells = [[inert(cell) for cell in row] for row in frame.to_numpy(dtype=object)]
     safe = pd.DataFrame(cells, columns=frame.columns, dtype=object)
     return safe.to_csv(index=False, lineterminator="\n")

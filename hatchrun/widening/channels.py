@@ -121,7 +121,7 @@ class Channels:
             raise HatchrunError(f"uneven must be between 0 and 1; got {uneven}.")
         if _shapes(model) != self._shapes:
             raise HatchrunError("This model's structure is not that of the one that was traced.")
-        targets = self._targets(widths)
+        targets = self.targets(widths)
         wide = clone(model)
         if not targets:
             return wide
@@ -182,7 +182,7 @@ class Channels:
         varied = tree_map_only(Tensor, vary, self._inputs)
         return [self._inputs, varied] if constant else [self._inputs]
 
-    def _targets(self, widths: Mapping[str, int]) -> dict[str, int]:
+    def targets(self, widths: Mapping[str, int]) -> dict[str, int]:
         """The new width of each group that grows."""
         asked: dict[str, tuple[str, int]] = {}
         for name, width in sorted(widths.items()):

@@ -1,0 +1,2 @@
+# HatchEnsemble A: members hatched from one SeedNet, all with the same widths.
+name: hatch_a

@@ -1,0 +1,2 @@
+# One network.
+name: vanilla

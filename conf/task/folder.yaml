@@ -1,0 +1,8 @@
+# Your own images, in a folder for each class: task.path=DIR.
+defaults:
+  - override /recipe: fast
+
+name: folder
+model: convnet
+# No flips unless asked for: they would spoil text, digits and anything with a left and a right.
+crop: 0.0625

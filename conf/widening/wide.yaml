@@ -1,0 +1,4 @@
+# The paper's widths, raised until the fifth member's are multiples of 16, which hardware
+# computes as fast: LeNet 12-28, ... 16-32; ResNet-18 72, ... 80.
+name: wide
+lift: 16

@@ -1,0 +1,3 @@
+from hatchrun.cli import main
+
+main()

@@ -1,0 +1,101 @@
+"""A sweep's runs as the jobs of a Hydra launcher plugin: Slurm through submitit, or joblib."""
+
+import logging
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from hatchrun import machine, runner
+from hatchrun.cli import logs
+from hatchrun.errors import HatchrunError
+from hatchrun.files import remove
+from hatchrun.runfolder import RUN_FILE
+from hatchrun.runs import Run, plan_runs, workload_key
+from hatchrun.settings import Settings
+from hatchrun.store import Store
+
+REQUEUES = 1000  # the plugin's own default, 0, gives a job up at its first time limit
+FAILURE_FILE = "failure.txt"
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Travels to each job, and finishes the run that the job's config points to."""
+
+    sweep: list[Settings]
+    names: list[str]
+    folder: Path
+
+    def __call__(self, config: DictConfig) -> None:
+        logs.to_terminal()
+        machine.keep_freed_memory()
+        own, name = self.sweep[config.job], self.names[config.job]
+        try:
+            alike = [other for other in self.sweep if workload_key(other) == workload_key(own)]
+            runs, failures = plan_runs([own, *alike])
+            if not runs or runs[0].name != name:
+                raise HatchrunError(failures[0] if failures else "Its data or model has changed.")
+            store = Store(Path(own.store_dir))
+            failure = runner.execute(runs[:1], store, self.folder, spare=runs[1:]).get(name)
+        except (HatchrunError, OSError) as error:
+            failure = str(error)
+        if failure:  # left in a file, since a launcher hands nothing back once any job has died
+            (self.folder / name / FAILURE_FILE).write_text(failure, encoding="utf-8")
+
+
+def launch(runs: list[Run], launcher: DictConfig, folder: Path) -> dict[str, str]:
+    """Wait for every job. Return why each failed run did, by name."""
+    from hydra._internal.callbacks import Callbacks
+
+    sweep = [run.settings for run in runs]
+    if "n_jobs" in launcher and not sweep[0].workers:  # joblib's jobs share this machine's cores
+        jobs = min(len(runs), launcher.n_jobs if launcher.n_jobs > 0 else machine.cores())
+        sweep = [s.model_copy(update={"workers": max(1, machine.cores() // jobs)}) for s in sweep]
+    if launcher._target_.endswith("SlurmLauncher") and not shutil.which("sbatch"):
+        raise HatchrunError("hydra/launcher=submitit_slurm needs Slurm, and sbatch is not here.")
+    for run in runs:
+        (folder / run.name).mkdir(exist_ok=True)
+        remove(folder / run.name / FAILURE_FILE)
+        remove(folder / run.name / RUN_FILE)
+    job = _Job(sweep, [run.name for run in runs], folder.resolve())
+    print(f"Launching {len(runs)} jobs. Each run's run.log under {folder} follows it.", flush=True)
+    with hydra.initialize_config_module("hatchrun.conf", version_base="1.3"):
+        config = hydra.compose("launch", ["hydra/hydra_logging=disabled"], return_hydra_config=True)
+        with open_dict(config.hydra):
+            config.hydra.sweep.dir = str(folder.resolve() / ".jobs")
+            config.hydra.launcher = OmegaConf.to_container(launcher)
+            if config.hydra.launcher.get("max_num_timeout") == 0:
+                config.hydra.launcher.max_num_timeout = REQUEUES
+        HydraConfig.instance().set_config(config)
+        context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks())
+        plugin = Plugins.instance().instantiate_launcher(context, job, config)
+        trouble = "Its job ended early."
+        try:
+            plugin.launch([[f"job={index}"] for index in range(len(runs))], 0)
+        except Exception as error:  # each plugin has its own kinds
+            trouble = f"{trouble} {error}"
+            _wait_for_slurm(folder / ".jobs" / ".submitit")
+    logging.getLogger("hatchrun").disabled = False
+    failures = {}
+    for run in runs:
+        if not (folder / run.name / RUN_FILE).exists():
+            file = folder / run.name / FAILURE_FILE
+            failures[run.name] = file.read_text(encoding="utf-8") if file.exists() else trouble
+    return failures
+
+
+def _wait_for_slurm(jobs: Path) -> None:
+    """The plugin stops waiting at the first job that dies, while the others still run."""
+    for submitted in jobs.glob("*/*_submitted.pkl") if shutil.which("sbatch") else []:
+        import submitit
+
+        with suppress(submitit.core.utils.FailedJobError, OSError):
+            submitit.SlurmJob(jobs / "%j", submitted.parent.name).wait()

@@ -1,0 +1,18 @@
+"""Messages on standard error, clear of the progress bars."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(record.getMessage(), file=sys.stderr)
+
+
+def to_terminal() -> None:
+    root = logging.getLogger("hatchrun")
+    root.setLevel(logging.DEBUG)  # which a run's own log takes
+    root.propagate = False
+    root.handlers = [_Terminal(logging.INFO)]

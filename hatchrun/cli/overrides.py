@@ -1,0 +1,53 @@
+"""`key=value` arguments in Hydra's grammar, except that paths are taken as they are typed."""
+
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Transformer
+from hydra.errors import HydraException
+
+from hatchrun.cli import COMMANDS
+from hatchrun.cli.configs import GROUPS
+from hatchrun.errors import HatchrunError, suggest
+
+FOLDERS = ("data_dir", "store_dir", "output_dir")
+AS_TYPED = (*GROUPS, *FOLDERS, "task.name", "task.path", "task.checkpoint", "task.model", "ood")
+MAX_RUNS = 10_000
+
+
+def parse(argument: str, sweeping: bool) -> tuple[str, list[Any]]:
+    """A key, and the values that it takes in turn."""
+    key, equals, text = argument.partition("=")
+    if not equals:
+        hint = suggest(argument, COMMANDS) if argument.isalpha() else ""
+        hint = hint if hint.startswith("Did") else "Quote a value that has spaces."
+        raise HatchrunError(f"Expected KEY=VALUE, not {argument}. {hint}")
+    key = key.lstrip("+")
+    if key in AS_TYPED and not text.startswith(("'", '"')):
+        whole = not sweeping or key in FOLDERS or Path(text).expanduser().exists()
+        if key in GROUPS and "," in text and not Path(text).exists():
+            whole = False
+        values = [None if x == "null" else x for x in ([text] if whole else text.split(","))]
+    else:
+        values = _in_hydras_grammar(key, text)
+    if len(values) > 1 and not sweeping:
+        raise HatchrunError(f"{argument} lists several values. Add -m to run them all.")
+    return key, values
+
+
+def _in_hydras_grammar(key: str, text: str) -> list[Any]:
+    try:
+        override = OverridesParser.create().parse_override(f"key={text}")
+        if not override.is_sweep_override():
+            return [override.value()]
+        values = []
+        for value in override.sweep_iterator(Transformer.identity):
+            values.append(override._convert_value(value))
+            if len(values) > MAX_RUNS:
+                raise HatchrunError(f"{key}={text} makes more than {MAX_RUNS:,} runs.")
+        return values
+    except HydraException as error:
+        raise HatchrunError(
+            f"Cannot read {key}={text}. If it is text, quote it twice: \"{key}='{text}'\""
+        ) from error

@@ -1,0 +1,34 @@
+"""`hatchrun predict ENSEMBLE_DIR IMAGES... > out.csv`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hatchrun.cli.saved import open_ensemble, parser_for
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = parser_for(
+        "predict",
+        "Write a CSV row for each image: path, label, confidence, entropy, mutual_information. "
+        "An unreadable image is reported, the rest are scored, and the exit status is 1.",
+    )
+    parser.add_argument("images", metavar="IMAGES", type=Path, nargs="+", help="files or folders")
+    parser.add_argument("--probs", action="store_true", help="add every class's probability")
+    parser.add_argument(
+        "--coverage", type=float, help="add sets that hold the true class this often, such as 0.9"
+    )
+    parser.add_argument(
+        "--score", action="store_true", help="IMAGES hold class folders: also print the metrics"
+    )
+    parser.add_argument("--raw", action="store_true", help="do not apply the temperature")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    options = parser.parse_intermixed_args(arguments)
+
+    from hatchrun import machine
+    from hatchrun.predicting import Columns, write_predictions
+
+    machine.keep_freed_memory()
+    columns = Columns(options.probs, options.coverage, options.score, options.raw)
+    return int(
+        not write_predictions(open_ensemble(options, options.device), options.images, columns)
+    )

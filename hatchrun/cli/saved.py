@@ -1,0 +1,28 @@
+"""The arguments with which `predict` and `export` name a saved ensemble."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hatchrun.ensembles import Ensemble
+
+
+def parser_for(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"hatchrun {command}", description=description)
+    parser.add_argument("ensemble", metavar="ENSEMBLE_DIR", type=Path)
+    parser.add_argument("--model", metavar="module:function", help="builds a custom class")
+    return parser
+
+
+def open_ensemble(options: argparse.Namespace, device: str) -> "Ensemble":
+    from hatchrun.ensembles import load
+    from hatchrun.models.catalog import build
+    from hatchrun.saving import read_manifest
+
+    manifest, model = read_manifest(options.ensemble), None
+    if options.model:
+        model = build(
+            options.model, manifest.outputs, manifest.input_shape[0], manifest.input_shape[-1]
+        )
+    return load(options.ensemble, model, device)

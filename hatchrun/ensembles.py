@@ -1,0 +1,202 @@
+"""A trained ensemble: predicting, saving and loading."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from hatchrun import machine, pooling, saving, sealed
+from hatchrun.calibration import Calibration
+from hatchrun.data import find_images, read_image
+from hatchrun.errors import HatchrunError
+from hatchrun.models.checkpoint import load_exactly
+from hatchrun.models.describe import rebuild
+from hatchrun.models.probe import evaluating, fastest_layout, head_of, probe, without_head
+from hatchrun.models.reinit import clone
+from hatchrun.saving import Manifest
+from hatchrun.train.feeds import unit_range
+from hatchrun.widening import Channels
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Of a classifier, on the CPU. Entropy and mutual information are in nats."""
+
+    probs: Tensor  # [N, K]
+    entropy: Tensor  # [N]: all of the uncertainty
+    mutual_information: Tensor  # [N]: the part of it that is the members' disagreement
+    sets: Tensor | None = None  # [N, K] of bool, if a coverage was asked for
+
+    @property
+    def label(self) -> Tensor:
+        return self.probs.argmax(-1)
+
+    @property
+    def confidence(self) -> Tensor:
+        return self.probs.amax(-1)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of a regression, on the CPU, each shaped like the model's output."""
+
+    mean: Tensor
+    variance: Tensor  # between members; the data's own noise is not in it
+
+
+class Ensemble(nn.Module):
+    masks: Tensor | None
+
+    def __init__(
+        self, members: Iterable[nn.Module], manifest: Manifest, masks: Tensor | None = None
+    ) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.manifest = manifest
+        self.register_buffer("masks", masks)
+        example = manifest.example()
+        self._layout = [fastest_layout(member, example) for member in self.members][-1]
+        if manifest.sampled_head is not None:
+            self.trunk = without_head(self.members[0], manifest.sampled_head)
+        self.eval()
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    @property
+    def classes(self) -> list[str] | None:
+        return self.manifest.classes
+
+    @property
+    def calibration(self) -> Calibration | None:
+        stored = self.manifest.calibration
+        return None if stored is None else Calibration.from_json(stored)
+
+    @cached_property
+    def batch_size(self) -> int:
+        example = self._here(self.manifest.example())
+        return pooling.batch_size(probe(self.members[0], example), example.device)
+
+    def member_outputs(self, x: Tensor) -> Tensor:
+        """[members, N, ...] of logits or values. For MC-Dropout, each sample is a member."""
+        if self.manifest.scaling:
+            x = self.manifest.scaling(x)
+        if not torch.compiler.is_exporting():
+            x = x.contiguous(memory_format=self._layout)
+        if self.masks is None:
+            return torch.stack([member(x) for member in self.members])
+        head = head_of(self.members[0], self.manifest.sampled_head)
+        return pooling.sample_head(head, self.trunk(x), self.masks)
+
+    def forward(self, x: Tensor, temperature: float = 1.0) -> tuple[Tensor, ...]:
+        """Probabilities, entropy and mutual information; or a regression's mean and variance."""
+        outputs = self.member_outputs(x)
+        if self.manifest.calibration is None:
+            return outputs.mean(0), outputs.var(0, correction=0)
+        pooled, disagreement = pooling.pool(outputs)
+        log_probs = (pooled / temperature).log_softmax(-1)
+        entropy = pooling.entropy(log_probs)
+        return log_probs.exp(), entropy, torch.minimum(disagreement, entropy)
+
+    def predict(
+        self,
+        x: Any,
+        *,
+        coverage: float | None = None,
+        calibrated: bool = True,
+        batch_size: int | None = None,
+    ) -> Prediction | Estimate:
+        """Predict on a tensor, an array or a Dataset.
+
+        An ensemble from the command line takes float [N, C, H, W] between 0 and 1, uint8
+        [N, H, W, C], or image files and folders, and applies its own preprocessing.
+
+        Args:
+            coverage: Also give sets of classes that hold the true one this often.
+            calibrated: False gives the plain mean of the members' probabilities.
+        """
+        calibration = self.calibration
+        if coverage is not None:
+            if calibration is None or not calibrated:
+                raise HatchrunError("Prediction sets need a classifier's calibrated probabilities.")
+            calibration.check(coverage)
+        temperature = calibration.temperature if calibration and calibrated else 1.0
+        with evaluating(self):
+            parts = [
+                [output.cpu() for output in self(self._input(batch), temperature)]
+                for batch in self._batches(x, batch_size or self.batch_size)
+            ]
+        if not parts:
+            raise HatchrunError("There is nothing to predict on.")
+        outputs = [torch.cat(column) for column in zip(*parts, strict=True)]
+        if calibration is None:
+            return Estimate(*outputs)
+        if coverage is not None:
+            outputs.append(torch.from_numpy(calibration.sets(outputs[0].numpy(), coverage)))
+        return Prediction(*outputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        members = (sealed.detached(member.state_dict()) for member in self.members)
+        saving.write_ensemble(Path(path).expanduser(), self.manifest, members, self.masks)
+
+    def _batches(self, x: Any, size: int) -> Iterator[Tensor]:
+        if isinstance(x, str | os.PathLike):
+            x = [x]
+        if isinstance(x, Dataset | DataLoader):
+            for batch in x if isinstance(x, DataLoader) else DataLoader(x, size):
+                yield batch if isinstance(batch, Tensor) else batch[0]
+        elif isinstance(x, Sequence) and x and isinstance(x[0], str | os.PathLike):
+            if (geometry := self.manifest.geometry) is None:
+                raise HatchrunError("This ensemble was trained on tensors, so it takes tensors.")
+            files = list(find_images(x))
+            for start in range(0, len(files), size):
+                images = [read_image(file, geometry) for file in files[start : start + size]]
+                yield torch.from_numpy(np.stack(images))
+        else:
+            for start in range(0, len(x), size):
+                batch = x[start : start + size]
+                yield batch if isinstance(batch, Tensor) else torch.tensor(np.asarray(batch))
+
+    def _input(self, batch: Tensor) -> Tensor:
+        batch, shape = self._here(batch), self.manifest.input_shape
+        if self.manifest.geometry and batch.dtype == torch.uint8 and batch.ndim == 4:
+            batch = batch / 255 if list(batch.shape[1:]) == shape else unit_range(batch)
+        # Networks that pool can take other heights and widths, but no other axes or channels.
+        if batch.ndim != len(shape) + 1 or (batch.ndim != 3 and batch.shape[1] != shape[0]):
+            raise HatchrunError(f"Expected inputs of shape {['N', *shape]}, not {[*batch.shape]}.")
+        return batch.to(getattr(torch, self.manifest.input_dtype))
+
+    def _here(self, tensor: Tensor) -> Tensor:
+        return tensor.to(next(self.parameters()).device)
+
+
+def load(
+    path: str | os.PathLike[str], model: nn.Module | None = None, device: str = "cpu"
+) -> Ensemble:
+    """Open a saved ensemble. Nothing is unpickled, and no code that it names is run.
+
+    Args:
+        model: For a custom class, an instance as it was before widening. It is not changed.
+    """
+    folder = Path(path).expanduser()
+    manifest = saving.read_manifest(folder)
+    if model is not None and not isinstance(model, nn.Module):
+        raise HatchrunError("model must be an nn.Module: pass Net(), not Net.")
+    template = clone(rebuild(manifest.architecture) if model is None else model).cpu()
+    if manifest.input_dtype == "float64":
+        template.double()
+    channels = Channels(template, manifest.example()[:1]) if any(manifest.widths) else None
+    members = []
+    for index, widths in enumerate(manifest.widths):
+        member = channels.widen(template, widths) if channels else clone(template)
+        load_exactly(member, saving.read_member(folder, index), f"{folder} does not fit the model")
+        members.append(member)
+    masks = None if manifest.sampled_head is None else saving.read_masks(folder)
+    return Ensemble(members, manifest, masks).to(machine.devices(device)[0])

@@ -1,0 +1,94 @@
+"""A user's own architecture, named as `module:function` or `file.py:function`."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+from torch import nn
+
+from hatchrun.errors import HatchrunError, suggest
+from hatchrun.files import digest
+
+
+def call_builder(name: str, classes: int) -> nn.Module:
+    """Call the function or class, with the number of classes if it takes that."""
+    attribute = name.rpartition(":")[2]
+    try:
+        module = _module(name)
+        if not callable(builder := getattr(module, attribute, None)):
+            names = [key for key, value in vars(module).items() if callable(value)]
+            raise HatchrunError(f"{name}: there is no {attribute}. {suggest(attribute, names)}")
+        parameters = inspect.signature(builder).parameters
+        named = [key for key in ("num_classes", "n_classes", "classes") if key in parameters]
+        required = [p for p in parameters.values() if p.default is p.empty and "*" not in str(p)]
+        model = builder(**{named[0]: classes}) if named else builder(*[classes][: len(required)])
+    except HatchrunError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = "" if isinstance(error, ImportError) else f" ({place.filename}:{place.lineno})"
+        raise HatchrunError(
+            f"Could not build the model {name}: {type(error).__name__}: {error}{where}"
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise HatchrunError(f"{name} must return an nn.Module, not a {type(model).__name__}.")
+    return model
+
+
+def source_digest(name: str, model: nn.Module) -> str:
+    """Of the code, not the comments, of the user's modules that the model could be using."""
+    classes = {type(module).__module__ for module in model.modules()} - {"__main__"}
+    # An installed package counts only for the files that define the model's own classes.
+    pending = [_module(name), *(sys.modules[x] for x in classes if not x.startswith("torch."))]
+    trees: dict[str, str] = {}
+    while pending:
+        module = pending.pop()
+        if module.__name__ not in trees and (file := _source_file(module)):
+            tree = ast.parse(file.read_bytes())
+            trees[module.__name__] = ast.unparse(tree)
+            pending += filter(_is_local, _imported(tree, module))
+    return digest(sorted(trees.values()))
+
+
+def _module(name: str) -> ModuleType:
+    where = name.rpartition(":")[0]
+    folder = Path()
+    if where.endswith(".py"):
+        folder, where = Path(where).expanduser().parent, Path(where).stem
+    if str(folder.resolve()) not in sys.path:
+        sys.path.insert(0, str(folder.resolve()))
+    return importlib.import_module(where)
+
+
+def _imported(tree: ast.AST, module: ModuleType) -> Iterator[ModuleType]:
+    for node in ast.walk(tree):
+        names: list[str] = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and (module.__package__ or not node.level):
+            base = importlib.util.resolve_name(
+                "." * node.level + (node.module or ""), module.__package__
+            )
+            names = [base, *(f"{base}.{alias.name}" for alias in node.names)]
+        yield from (sys.modules[name] for name in names if name in sys.modules)
+
+
+def _source_file(module: ModuleType) -> Path | None:
+    file = Path(getattr(module, "__file__", None) or "")
+    return file if file.suffix == ".py" and file.is_file() else None
+
+
+def _is_local(module: ModuleType) -> bool:
+    file = _source_file(module)
+    installed = file and (
+        {"site-packages", "dist-packages"} & set(file.parts)
+        or file.is_relative_to(sysconfig.get_path("stdlib"))
+    )
+    return bool(file and not installed and module.__name__.partition(".")[0] != "hatchrun")

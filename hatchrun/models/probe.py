@@ -1,0 +1,106 @@
+"""What one forward pass tells about a network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.errors import HatchrunError
+from hatchrun.models.reinit import clone
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+WEIGHTED = (*CONVOLUTIONS, nn.Linear)
+
+
+@dataclass(frozen=True)
+class Probe:
+    output_shape: tuple[int, ...]  # for one input
+    multiply_adds: int  # in convolutions and linear layers, for one input
+    activations: int  # values that the layers put out, for one input
+    parameters: int
+    layers: list[str]  # the convolutions and linear layers, in the order they run
+    head: str | None  # the linear layer whose output is the network's
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients, with every module's own mode put back afterwards."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def probe(model: nn.Module, example: Tensor) -> Probe:
+    names = {module: name for name, module in model.named_modules()}
+    calls: list[tuple[nn.Module, Tensor]] = []
+
+    def note(module: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            calls.append((module, output))
+
+    hooks = [module.register_forward_hook(note) for module in names if not any(module.children())]
+    try:
+        with evaluating(model):
+            output = model(example)
+    except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
+        shape = list(example.shape[1:])
+        raise HatchrunError(f"The model fails on an input of shape {shape}: {error}") from error
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not isinstance(output, Tensor):
+        raise HatchrunError(f"The model must return a tensor, not a {type(output).__name__}.")
+    weighted = [(module, out) for module, out in calls if isinstance(module, WEIGHTED)]
+    head = [names[m] for m, out in weighted if out is output and isinstance(m, nn.Linear)]
+    return Probe(
+        output_shape=tuple(output.shape[1:]),
+        multiply_adds=sum(m.weight[0].numel() * out.numel() for m, out in weighted) // len(example),
+        activations=sum(out.numel() for _, out in calls) // len(example),
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        layers=list(dict.fromkeys(names[module] for module, _ in weighted)),
+        head=head[0] if head else None,
+    )
+
+
+def fastest_layout(model: nn.Module, example: Tensor) -> torch.memory_format:
+    """Move the model to channels_last if it can run so (`x.view(n, -1)` cannot), and say which."""
+    if example.ndim == 4:
+        pair = torch.cat([example[:1]] * 2).to(memory_format=torch.channels_last)
+        with suppress(RuntimeError), evaluating(model):
+            to_layout(model, torch.channels_last)(pair)
+            return torch.channels_last
+        to_layout(model, torch.contiguous_format)
+    return torch.contiguous_format
+
+
+def to_layout(model: nn.Module, layout: torch.memory_format) -> nn.Module:
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.to(memory_format=layout, copy=True)
+    return model
+
+
+def head_of(model: nn.Module, name: str | None) -> nn.Linear:
+    """The layer that a probe named as the head."""
+    head = None if name is None else model.get_submodule(name)
+    if not isinstance(head, nn.Linear):
+        raise HatchrunError(
+            "MC-Dropout and report.tsne need a model whose last operation is a Linear layer."
+        )
+    return head
+
+
+def without_head(model: nn.Module, head: str | None) -> nn.Module:
+    """A copy that puts out the features which the head would read."""
+    if head_of(model, head) is model:
+        return nn.Identity()
+    trunk = clone(model)
+    trunk.set_submodule(str(head), nn.Identity())
+    return trunk

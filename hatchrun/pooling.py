@@ -1,0 +1,46 @@
+"""From members' logits to one prediction, and MC-Dropout's samples."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.methods import Plan
+from hatchrun.models.probe import Probe, head_of
+from hatchrun.train.problem import Problem
+
+
+def pool(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The log of the mean probabilities of [members, N, K], and the mutual information."""
+    members = logits.log_softmax(-1)
+    pooled = members.logsumexp(0) - math.log(members.shape[0])
+    return pooled, (entropy(pooled) - entropy(members).mean(0)).clamp(min=0)
+
+
+def entropy(log_probs: Tensor) -> Tensor:
+    return -(log_probs.exp() * log_probs).sum(-1)
+
+
+def dropout_masks(plan: Plan, problem: Problem) -> Tensor | None:
+    """One mask for each of MC-Dropout's samples, shared by all images. None for other methods.
+
+    Each sample is then a network of its own, and no prediction depends on the rest of its batch.
+    """
+    if not plan.samples:
+        return None
+    network = plan.members[0]
+    features = head_of(problem.template, problem.probe.head).in_features
+    generator = torch.Generator().manual_seed(network.stream("masks"))
+    kept = torch.rand(plan.samples, features, generator=generator) >= network.dropout
+    return kept / (1 - network.dropout)
+
+
+def sample_head(head: nn.Module, features: Tensor, masks: Tensor) -> Tensor:
+    """[samples, N, K] from the trunk's [N, features]: only the last layer runs more than once."""
+    return head(features * masks[:, None])
+
+
+def batch_size(probe: Probe, device: torch.device) -> int:
+    """How many inputs to predict at once. On a CPU, few enough that a layer stays in cache."""
+    values = 2**25 if device.type == "cpu" else 2**29
+    return max(8, min(256, values // max(1, probe.activations)))

@@ -1,0 +1,176 @@
+"""How a recipe turns settings into networks: their epochs, rates, widths and starting weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Any
+
+from hatchrun.errors import HatchrunError
+from hatchrun.network import Network, Training
+from hatchrun.settings import Recipe, Settings, Start, preset, validate
+from hatchrun.widths import Layer, member_widths, shared_widths
+
+BUDGET_MEMBERS = 5  # `budget` is the cost of this many members; other sizes keep their epochs
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What planning needs to know of the model and the data."""
+
+    problem: str
+    train_size: int
+    tuning: str | None  # the digest of the held-out data that may stop training
+    weights: str  # where the first weights come from: "scratch", "pretrained" or "checkpoint"
+    layers: Callable[[], dict[str, Layer]]  # traces the model, so it is called only when needed
+
+
+@dataclass
+class Planner:
+    """Makes the networks that methods ask for, and notes which settings they depended on."""
+
+    settings: Settings
+    facts: Facts
+    used: set[str] = field(default_factory=set)
+
+    def use(self, key: str) -> Any:
+        self.used.add(key)
+        return attrgetter(key)(self.settings)
+
+    @property
+    def size(self) -> int:
+        return self.settings.ensemble_size
+
+    @property
+    def unit(self) -> float:
+        """`train.epochs`. Without a task's own figure, a small data set is given more passes."""
+        if epochs := self.settings.train.epochs or self.settings.task.epochs:
+            return epochs
+        few, many = (40, 200) if self.facts.weights == "scratch" else (10, 40)
+        return float(max(few, min(many, round(many * math.sqrt(500 / self.facts.train_size)))))
+
+    @property
+    def noise(self) -> float:
+        return (
+            self._start.noise if self.settings.method.noise is None else self.settings.method.noise
+        )
+
+    @property
+    def keep(self) -> float:
+        return self._start.keep if self.settings.method.keep is None else self.settings.method.keep
+
+    @property
+    def given(self) -> Network | None:
+        """The user's own trained network."""
+        if self.facts.weights != "checkpoint":
+            return None
+        return Network(self.facts.problem, "given", 0, 0, None)
+
+    def widths(self, index: int | None) -> dict[str, int]:
+        """The widths of member `index` of an ensemble B, or with None those of an ensemble A."""
+        if index is None:
+            return shared_widths(self.use("widening"), self._layers)
+        return member_widths(self.use("widening"), self._layers, index)
+
+    def single(self) -> Network:
+        """One network. Under a budget it has all of it, and the members' widths."""
+        if not self._budgeted:
+            return self._fresh(0, self.unit)
+        return self._widened(self._fresh(0, self._total), None)
+
+    def independent(self, index: int) -> Network:
+        """A Deep Ensemble's member. Under a budget it is the control for a HatchNet."""
+        if not self._budgeted:
+            return self._fresh(index, self.unit)
+        return self._widened(self._fresh(index, self._total / BUDGET_MEMBERS), index)
+
+    def seednet(self) -> tuple[Network, bool]:
+        """The SeedNet, and whether it is taken to exist already."""
+        if self.given:
+            return self.given, True
+        if self.use("method.seednet") == "paper":
+            train = self.settings.train.model_copy(update={"lr": None, "batch_size": None})
+            recipe = validate(Recipe, preset("recipe", "paper")[0])
+            paper = self.settings.model_copy(update={"recipe": recipe, "train": train})
+            return Planner(paper, self.facts).single(), True
+        share = self._start.seednet_share
+        return self._fresh(0, share * self._total if share else self.unit), False
+
+    def hatchnet(self, seednet: Network, index: int, widths: dict[str, int]) -> Network:
+        recipe, match = self.settings.recipe, self._match()
+        if share := self._start.seednet_share:
+            exists = self.given or self.settings.method.seednet == "paper"
+            epochs = self._total * (1 if exists else 1 - share) / BUDGET_MEMBERS
+        else:
+            epochs = self.unit * (1 if match else recipe.hatch_epochs)
+        training = self._training(epochs)
+        self.used |= {"method.noise", "method.keep"}
+        return Network(
+            self.facts.problem,
+            "hatchnet",
+            index,
+            self.settings.seed,
+            replace(training, lr=training.lr * recipe.hatch_lr, clip=recipe.hatch_clip),
+            seednet,
+            widths,
+            noise=self.noise,
+            keep=self.keep,
+            match=match,
+        )
+
+    @property
+    def _start(self) -> Start:
+        recipe = self.settings.recipe
+        return recipe.scratch if self.facts.weights == "scratch" else recipe.trained
+
+    @property
+    def _layers(self) -> dict[str, Layer]:
+        return self.facts.layers()
+
+    @property
+    def _budgeted(self) -> bool:
+        return self._start.seednet_share is not None
+
+    @property
+    def _total(self) -> float:
+        return (self.use("budget") or self.settings.task.budget) * self.unit
+
+    def _match(self) -> str | None:
+        if self.use("method.stop") != "match":
+            return None
+        if self.facts.tuning is None:
+            raise HatchrunError("method.stop=match needs held-out images: set validation above 0.")
+        if self.settings.recipe.schedule != "steps":
+            raise HatchrunError("method.stop=match waits for a drop in rate: use recipe=paper.")
+        return self.facts.tuning
+
+    def _fresh(self, index: int, epochs: float) -> Network:
+        training = self._training(epochs)
+        return Network(
+            self.facts.problem, "independent", index, self.settings.seed, training, self.given
+        )
+
+    def _widened(self, network: Network, index: int | None) -> Network:
+        if self.facts.weights != "scratch" or not (self.settings.widening.widths or self._layers):
+            return network
+        return replace(network, widths=self.widths(index), keep=0.0)
+
+    def _training(self, epochs: float) -> Training:
+        task, recipe, train = self.settings.task, self.settings.recipe, self.settings.train
+        # A small data set needs small batches to get enough steps out of an epoch.
+        fitting = max(16, 2 ** int(math.log2(self.facts.train_size / 32)))
+        batch_size = task.batch_size or min(128, fitting)
+        if recipe.batch_size:
+            batch_size = min(recipe.batch_size, fitting)
+        return Training(
+            epochs=round(epochs, 9),
+            batch_size=train.batch_size or batch_size,
+            optimizer=recipe.optimizer,
+            schedule=recipe.schedule,
+            lr=train.lr or self._start.lr or task.lr,
+            momentum=recipe.momentum,
+            weight_decay=recipe.weight_decay,
+            warmup=recipe.warmup,
+            clip=None,
+            precision=train.precision,
+        )

@@ -1,0 +1,95 @@
+"""A saved ensemble: a JSON manifest and a safetensors file for each member."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import Tensor
+
+from hatchrun import __version__, sealed
+from hatchrun.data.images import Geometry
+from hatchrun.errors import HatchrunError
+from hatchrun.files import atomic, write_json
+from hatchrun.sealed import Tensors
+from hatchrun.settings import MAX_MEMBERS, Width
+from hatchrun.train.feeds import Scaling
+
+MANIFEST_FILE = "manifest.json"
+MASKS_FILE = "dropout-masks.safetensors"
+FORMAT_VERSION = 1
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    format_version: int = FORMAT_VERSION
+    hatchrun: str = __version__
+    method: str
+    architecture: dict[str, Any]  # see models/describe.py
+    input_shape: list[int]
+    input_dtype: Literal["float32", "float64", "int64", "int32"] = "float32"
+    outputs: int
+    widths: list[dict[str, Width]] = Field(min_length=1, max_length=MAX_MEMBERS)  # by member
+    calibration: dict[str, Any] | None  # None for a regression
+    classes: list[str] | None = None
+    geometry: Geometry | None = None  # how an image file becomes an input
+    scaling: Scaling | None = None
+    sampled_head: str | None = None  # the layer before which MC-Dropout's masks apply
+
+    def example(self) -> Tensor:
+        return torch.zeros(2, *self.input_shape, dtype=getattr(torch, self.input_dtype))
+
+
+def write_ensemble(
+    folder: Path, manifest: Manifest, members: Iterable[Tensors], masks: Tensor | None
+) -> None:
+    """Replaces an ensemble that is already there, and nothing else."""
+    ours = {MANIFEST_FILE, MASKS_FILE, *(_member_file(index) for index in range(MAX_MEMBERS))}
+    if folder.is_file() or any(file.name not in ours for file in folder.glob("*")):
+        raise HatchrunError(f"{folder} holds something other than an ensemble. Use a new folder.")
+    with atomic(folder) as draft:
+        for index, weights in enumerate(members):
+            sealed.write(draft / _member_file(index), weights, {})
+        if masks is not None:
+            sealed.write(draft / MASKS_FILE, sealed.detached({"masks": masks}), {})
+        write_json(draft / MANIFEST_FILE, manifest.model_dump())
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        inside = [str(found.parent) for found in sorted(folder.glob(f"**/{MANIFEST_FILE}"))[:1]]
+        hint = f" Did you mean {inside[0]}?" if inside else ""
+        raise HatchrunError(f"{folder} is not a saved ensemble: it has no {MANIFEST_FILE}.{hint}")
+    try:
+        values = json.loads(path.read_bytes())
+        later = values["format_version"] > FORMAT_VERSION
+        if not later:
+            return Manifest.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise HatchrunError(f"{path} is damaged: {fault['loc'][0]}: {fault['msg']}.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise HatchrunError(f"{path} is damaged: {error!r}.") from error
+    raise HatchrunError(f"{path} has format {values['format_version']}, from a later hatchrun.")
+
+
+def read_member(folder: Path, index: int) -> Tensors:
+    return _read(folder / _member_file(index))
+
+
+def read_masks(folder: Path) -> Tensor:
+    return _read(folder / MASKS_FILE)["masks"]
+
+
+def _read(path: Path) -> Tensors:
+    if not path.is_file():
+        raise HatchrunError(f"The ensemble is incomplete: {path} is missing.")
+    return sealed.read(path)[0]
+
+
+def _member_file(index: int) -> str:
+    return f"member-{index + 1}.safetensors"

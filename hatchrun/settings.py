@@ -1,0 +1,216 @@
+"""Every setting, with its type, range and default. `docs/settings.md` says what each means."""
+
+import os
+from collections.abc import Iterator
+from importlib import resources
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from hatchrun.errors import HatchrunError, suggest
+
+MAX_MEMBERS = 100
+MAX_WIDTH = 65_536
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):  # Python would take it for 0 or 1
+        raise ValueError("it should be a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+Number = Annotated[float, BeforeValidator(_not_a_flag)]
+Name = Annotated[str, Field(min_length=1)]
+Location = Annotated[Name, AfterValidator(os.path.expanduser)]
+Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
+Width = Annotated[Whole, Field(ge=1, le=MAX_WIDTH)]
+Epochs = Annotated[Number, Field(gt=0, le=100_000)]
+Budget = Annotated[Number, Field(gt=0, le=100)]
+BatchSize = Annotated[Whole, Field(ge=2, le=65_536)]
+Rate = Annotated[Number, Field(gt=0, le=1e30)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+OpenShare = Annotated[Number, Field(gt=0, lt=1)]
+Noise = Annotated[Number, Field(ge=0, le=100)]
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+
+class Task(Group):
+    name: Name = "custom"
+    dataset: Literal["digits", "mnist", "fashion", "cifar10", "tiny_imagenet"] | None = None
+    path: Location | None = None
+    subset: Annotated[Whole, Field(ge=2)] | None = None
+    split_seed: Seed = 0
+    model: Name = "convnet"
+    pretrained: bool | None = None
+    checkpoint: Location | None = None
+    image_size: Annotated[Whole, Field(ge=4, le=1024)] | None = None
+    mean: list[Number] | None = None
+    std: list[Annotated[Number, Field(gt=0)]] | None = None
+    flip: bool = False
+    crop: Annotated[Number, Field(ge=0, le=0.5)] = 0.0
+    layers: Annotated[list[Name], Field(min_length=1)] | None = None
+    epochs: Epochs | None = None
+    batch_size: BatchSize | None = None
+    lr: Rate = 0.02
+    budget: Budget = 1.0
+
+
+class Method(Group):
+    name: Name = "hatch_b"
+    dropout: OpenShare = 0.2
+    samples: Annotated[Whole, Field(ge=1, le=4096)] = 256
+    noise: Noise | None = None
+    keep: Share | None = None
+    stop: Literal["budget", "match"] = "budget"
+    seednet: Literal["new", "paper"] = "new"
+
+
+class Widening(Group):
+    name: Name = "custom"
+    first: Annotated[Whole, Field(ge=0, le=MAX_WIDTH)] | None = None
+    step: Annotated[Whole, Field(ge=0, le=MAX_WIDTH)] | None = None
+    multiple: Annotated[Whole, Field(ge=1, le=1024)] = 1
+    lift: Annotated[Whole, Field(ge=1, le=1024)] = 1
+    widths: dict[str, Annotated[list[Width], Field(min_length=1)]] | None = None
+
+
+class Start(Group):
+    """The part of a recipe that depends on where the first weights come from."""
+
+    lr: Rate | None = None
+    noise: Noise = 4.0
+    keep: Share = 1.0
+    seednet_share: OpenShare | None = None
+
+
+class Recipe(Group):
+    name: Name = "custom"
+    optimizer: Literal["sgd", "muon"] = "sgd"
+    schedule: Literal["steps", "linear", "cosine"] = "steps"
+    batch_size: BatchSize | None = None
+    momentum: Annotated[Number, Field(gt=0, lt=1)] = 0.9
+    weight_decay: Share = 5e-4
+    warmup: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    hatch_lr: Annotated[Number, Field(gt=0, le=10)] = 0.5
+    hatch_epochs: Annotated[Number, Field(gt=0, le=10)] = 0.6
+    hatch_clip: Rate | None = None
+    scratch: Start = Start()
+    trained: Start = Start()
+
+
+class Train(Group):
+    epochs: Epochs | None = None
+    batch_size: BatchSize | None = None
+    lr: Rate | None = None
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: bool | None = None
+
+
+class Report(Group):
+    ece_bins: Annotated[Whole, Field(ge=1, le=1000)] = 15
+    coverage: OpenShare = 0.9
+    images: bool | None = None
+    tsne: bool = False
+
+
+class Settings(Group):
+    task: Task = Task()
+    method: Method = Method()
+    widening: Widening = Widening()
+    recipe: Recipe = Recipe()
+    train: Train = Train()
+    report: Report = Report()
+    ensemble_size: Annotated[Whole, Field(ge=1, le=MAX_MEMBERS)] = 5
+    seed: Seed = 0
+    budget: Budget | None = None
+    validation: Annotated[Whole, Field(ge=0)] | None = None
+    shift: bool = False
+    shift_source: Literal["auto", "published", "generated"] = "auto"
+    ood: Name | None = None
+    data_dir: Location = "data"
+    store_dir: Location = "outputs/store"
+    output_dir: Location | None = None
+    device: Name = "auto"
+    workers: Annotated[Whole, Field(ge=1, le=1024)] | None = None
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.method.name == "mc_dropout" and self.method.samples < self.ensemble_size:
+            raise ValueError("method.samples must be at least ensemble_size: raise it.")
+        if self.task.path and self.task.dataset:
+            raise ValueError(f"task={self.task.name} does not read task.path. Use task=folder.")
+        if self.task.image_size and self.task.dataset:
+            raise ValueError("task.image_size is for task=folder; a data set keeps its own size.")
+        return self
+
+
+G = TypeVar("G", bound=Group)
+
+
+def validate(kind: type[G], values: dict[str, Any]) -> G:
+    """Check `values`, and explain the first fault in one line."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        raise unknown_key(key)
+    reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if fault["type"] == "model_type":
+        reason = "it is a group of settings"
+    raise HatchrunError(f"{key}={fault['input']} is not allowed: {reason}." if key else reason)
+
+
+def unknown_key(key: str) -> HatchrunError:
+    known = [*dict(flatten(Settings().model_dump())), "task", "method", "widening", "recipe"]
+    # `epochs=3` is nearer to `train.epochs` than any count of letters would say.
+    alike = [name for name in known if name.endswith(f".{key}")]
+    return HatchrunError(
+        f"There is no setting {key}. {suggest(alike[-1] if alike else key, known)}"
+    )
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings by dotted key. A widening's table of widths stays one value."""
+    for key, value in values.items():
+        if isinstance(value, dict) and key != "widths":
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def presets(group: str) -> list[str]:
+    """The names of the built-in YAML files of a group, such as "task"."""
+    files = (resources.files("hatchrun.conf") / group).iterdir()
+    return sorted(file.name.removesuffix(".yaml") for file in files)
+
+
+def preset(group: str, name: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """A built-in file's values, and its choices for other groups, read without Hydra."""
+    if name not in presets(group):
+        raise HatchrunError(f"There is no {group} {name}. {suggest(name, presets(group))}")
+    values = yaml.safe_load(
+        (resources.files("hatchrun.conf") / group / f"{name}.yaml").read_bytes()
+    )
+    choices = [entry for entry in values.pop("defaults", []) if isinstance(entry, dict)]
+    return values, {k.removeprefix("override /"): v for c in choices for k, v in c.items()}

@@ -1,0 +1,154 @@
+"""Batches for training and evaluation, from arrays or from a torch Dataset."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from hatchrun.data.images import Images
+from hatchrun.machine import cores
+
+Batch = tuple[Tensor, Tensor]
+
+# Values gathered, augmented and scaled in one go: a cache's worth on a CPU, and on a GPU enough
+# that launching those kernels costs nothing beside the steps.
+CHUNK = {"cpu": 2**19, "cuda": 2**25}
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Standardises each channel of images whose values lie between 0 and 1."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        mean, std = self.tensors(images.device)
+        return (images - mean) / std
+
+    def tensors(self, device: torch.device) -> tuple[Tensor, ...]:
+        return torch.tensor([self.mean, self.std], device=device).view(2, -1, 1, 1).unbind()
+
+
+def unit_range(pixels: Tensor) -> Tensor:
+    """uint8 [N, H, W, C] as float [N, C, H, W] between 0 and 1, in channels_last order."""
+    return pixels.permute(0, 3, 1, 2) / 255
+
+
+def augment(pixels: Tensor, offsets: Tensor, flips: Tensor, padding: int) -> Tensor:
+    """Pad [N, H, W, C] with black, cut each image out at its offset, and mirror some."""
+    count, height, width, _ = pixels.shape
+    if padding:
+        padded = torch.nn.functional.pad(pixels, (0, 0, padding, padding, padding, padding))
+        windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
+        pixels = windows[torch.arange(count, device=pixels.device), offsets[:, 0], offsets[:, 1]]
+    return torch.where(flips.view(-1, 1, 1, 1), pixels.flip(2), pixels)
+
+
+@dataclass(frozen=True)
+class ArrayFeed:
+    """Inputs in one array: pixels, which have a `scaling`, or tensors ready for the network."""
+
+    inputs: Images | Tensor
+    targets: Tensor
+    scaling: Scaling | None = None
+    padding: int = 0
+    flip: bool = False
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    @classmethod
+    def of(cls, images: Images, scaling: Scaling, padding: int = 0, flip: bool = False) -> Self:
+        return cls(images, torch.tensor(images.labels), scaling, padding, flip)
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def to(self, device: torch.device) -> Self:
+        """A feed that delivers to `device`, and lives there if it fits with room to spare."""
+        inputs = self.inputs
+        if device.type == "cuda" and len(self) * inputs[0].nbytes < _free_memory(device) / 3:
+            inputs = torch.as_tensor(inputs[:]).to(device)
+        return replace(self, inputs=inputs, targets=self.targets.to(device), device=device)
+
+    def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]:
+        """The samples in `order`. With a seed, they are augmented."""
+        augmenting = seed is not None and (self.padding > 0 or self.flip)
+        if augmenting:  # drawn on the CPU, so that every device sees the same images
+            random = np.random.default_rng(seed)
+            offsets = self._here(random.integers(2 * self.padding + 1, size=(len(order), 2)))
+            flips = self._here(random.random(len(order)) < 0.5 * self.flip)
+        rows = self._here(order)
+        if self.scaling:  # copied once: each copy to a GPU waits for the steps before it
+            mean, std = self.scaling.tensors(self.device)
+        chunk = size * max(1, CHUNK[self.device.type] // (size * math.prod(self.inputs[0].shape)))
+        for start in range(0, len(order), chunk):
+            part = slice(start, start + chunk)
+            if isinstance(self.inputs, Images):
+                x = self._here(self.inputs[order[part].numpy()])
+            else:
+                index = rows if self.inputs.device == rows.device else order
+                x = self._here(self.inputs.index_select(0, index[part]))
+            if augmenting:
+                x = augment(x, offsets[part], flips[part], self.padding)
+            if self.scaling:
+                x = unit_range(x).sub_(mean).div_(std)
+            yield from zip(x.split(size), self.targets[rows[part]].split(size), strict=True)
+
+    def _here(self, values: Tensor | np.ndarray) -> Tensor:
+        return torch.as_tensor(values).to(self.device)
+
+
+def _free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0]
+
+
+@dataclass(frozen=True)
+class DatasetFeed:
+    """Some rows of a Dataset, read anew every epoch so that random transforms stay random."""
+
+    dataset: Dataset[Any]
+    rows: Tensor
+    dtype: torch.dtype  # of the model, which floating-point inputs and targets are cast to
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, device=device)
+
+    def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]:
+        loader = DataLoader(
+            self.dataset,
+            batch_sampler=[batch.tolist() for batch in self.rows[order].split(size)],
+            num_workers=self._readers(),
+            generator=torch.Generator().manual_seed(seed or 0),
+        )
+        for x, y, *_ in loader:
+            x, y = as_samples(x, y, self.dtype)
+            yield x.to(self.device), y.to(self.device)
+
+    def _readers(self) -> int:
+        """A CPU worker reads for itself. A GPU needs readers, if they can be forked."""
+        context = torch.multiprocessing
+        forks = (context.get_start_method(True) or context.get_all_start_methods()[0]) == "fork"
+        wanted = self.device.type == "cuda" and forks and not context.current_process().daemon
+        return min(4, cores()) if wanted else 0
+
+
+Feed = ArrayFeed | DatasetFeed
+
+
+def in_order(feed: Feed, size: int) -> Iterator[Batch]:
+    return feed.batches(torch.arange(len(feed)), size)
+
+
+def as_samples(x: Tensor, y: Tensor, dtype: torch.dtype) -> Batch:
+    """Floating-point values in the model's type, and class labels as a vector of int64."""
+    x = x if x.dtype in (torch.int32, torch.int64) else x.to(dtype)  # indices, for an embedding
+    return x, y.to(dtype) if y.is_floating_point() else y.long().squeeze(tuple(range(1, y.ndim)))

@@ -1,0 +1,96 @@
+"""A network to train, and how: choices that are made once, from it and the machine alone."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from hatchrun.machine import cores, has_bf16
+from hatchrun.network import Network, Training
+from hatchrun.train.problem import Problem
+
+# Multiply-adds of a forward pass on one batch, from which each of these pays.
+BF16_FROM = {"cpu": 2e7, "cuda": 1e9}
+THREADS_FROM = 2e9
+COMPILE_FROM = 5e14  # over a whole run: about 20 CIFAR epochs of ResNet-18
+MAX_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Execution:
+    threads: int
+    bf16: bool
+    compiled: bool
+    pad_to: int  # convolutions are padded with zero channels to a multiple of this
+    pad_all: bool  # on a GPU all of them are; on a CPU only narrow ones that lack a few channels
+
+    def resuming(self, begun: "Execution") -> "Execution":
+        """As it began, on the same kind of device. On another, only the padding has to stay."""
+        if begun.pad_all == self.pad_all:
+            return replace(begun, threads=min(begun.threads, cores()))
+        return replace(self, pad_to=begun.pad_to, pad_all=begun.pad_all)
+
+
+@dataclass(frozen=True)
+class Job:
+    network: Network
+    problem: Problem
+    label: str  # what messages call it
+
+    @property
+    def training(self) -> Training:
+        assert self.network.training
+        return self.network.training
+
+    @property
+    def epoch_steps(self) -> int:
+        return math.ceil(len(self.problem.train) / self.training.batch_size)
+
+    @property
+    def batch_size(self) -> int:
+        """All batches are the same size, so none is a lone image and one CUDA graph serves."""
+        return math.ceil(len(self.problem.train) / self.epoch_steps)
+
+    @property
+    def steps(self) -> int:
+        return max(1, round(self.training.epochs * self.epoch_steps))
+
+    @property
+    def step_work(self) -> int:
+        return max(1, self.problem.probe.multiply_adds) * self.batch_size
+
+    @property
+    def memory(self) -> int:
+        """Roughly the bytes that training it takes: activations, four sets of weights, PyTorch."""
+        probe = self.problem.probe
+        return 6 * probe.activations * self.batch_size + 24 * probe.parameters + 2**28
+
+    def execution(self, device: torch.device, compiled: bool | None) -> Execution:
+        gpu = device.type == "cuda"
+        bf16 = self.training.precision == "bf16"
+        if self.training.precision == "auto":
+            # A regression's outputs need more than bfloat16's three digits.
+            helps = self.step_work >= BF16_FROM[device.type] and self.problem.classifies
+            bf16 = helps and has_bf16(device) and self.problem.example.dtype != torch.float64
+        threads = 1
+        if not gpu and self.step_work >= THREADS_FROM:
+            # The number of threads changes rounding, so it cannot depend on what else is waiting.
+            # A first network or a snapshot has the machine to itself; others expect to be five.
+            network = self.network
+            first = network.index == 0 and network.role != "hatchnet"
+            alone = first or network.role == "snapshot"
+            threads = min(MAX_THREADS, cores() if alone else max(1, cores() // 5))
+        if compiled is None:
+            compiled = gpu and self.step_work * self.steps >= COMPILE_FROM
+        return Execution(threads, bf16, compiled, 16 if gpu and bf16 else 8, pad_all=gpu)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job as a worker receives it."""
+
+    job: Job
+    execution: Execution
+    parent_weights: bytes | None  # in the safetensors format
+    checkpoint: Path | None

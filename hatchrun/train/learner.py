@@ -1,0 +1,175 @@
+"""The training loop: one network, advanced a step at a time so that several can take turns."""
+
+import copy
+import math
+import random
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hatchrun import sealed
+from hatchrun.errors import HatchrunError
+from hatchrun.models.probe import evaluating, probe
+from hatchrun.store import Record, read_or_discard
+from hatchrun.train.feeds import Batch, in_order
+from hatchrun.train.job import Execution, Order
+from hatchrun.train.lanes import lane_for
+from hatchrun.train.optim import DROPS, rate_at
+from hatchrun.train.start import restored, starting_model
+from hatchrun.train.stepper import Stepper
+
+SAVE_EVERY = 4.0  # seconds of training that may go unsaved, where epochs are shorter than that
+
+
+class Learner:
+    def __init__(self, order: Order, device: torch.device) -> None:
+        self.job, self.checkpoint = order.job, order.checkpoint
+        network, problem = self.job.network, self.job.problem
+        self.train_feed, self.tuning_feed = problem.feeds(device)
+        self.step = 0
+        self.seconds = 0.0  # its share of the device's time
+        self.history: list[dict[str, float]] = []
+        self.finished = False
+        self.target: float | None = None  # the held-out accuracy at which it may stop
+        self._waited = self._waited_at_epoch = self._waited_at_save = 0.0
+        self._batches: Iterator[Batch] | None = None
+        self._saver, self._saving = ThreadPoolExecutor(1), Future[None]()
+        self._saving.set_result(None)
+
+        saved = read_or_discard(self.checkpoint) if self.checkpoint else None
+        self.execution = order.execution
+        if saved:
+            self.execution = order.execution.resuming(Execution(**saved[1]["execution"]))
+        torch.set_num_threads(self.execution.threads)
+        parent = None
+        if network.parent and order.parent_weights:
+            parent = restored(problem, network.parent, safetensors.torch.load(order.parent_weights))
+        self.lane = lane_for(device)
+        with self.lane.active():
+            if network.match and parent:
+                seednet = copy.deepcopy(parent).to(device)
+                self.target = self._validate(seednet, torch.contiguous_format)["val_acc"]
+            self.model = starting_model(problem, network, parent)
+            self.stepper = Stepper(self.model, self.job, self.execution, device)
+            rates = [rate_at(self.job.training, n, self.job.steps) for n in range(self.job.steps)]
+            self.rates = torch.tensor(rates, device=device)
+            if saved:
+                self._resume(*saved)
+
+    def advance(self) -> None:
+        """Take one step. Nothing is read back from the device until the epoch ends."""
+        with self.lane.active():
+            if self._batches is None:
+                self._batches = self._begin_epoch()
+            self.stepper.optimiser.rate.copy_(self.rates[self.step])
+            self.lane.run(self.stepper, *next(self._batches))
+            self.step += 1
+            if self.step % self.job.epoch_steps == 0 or self.step == self.job.steps:
+                self._end_epoch()
+
+    def charge(self, seconds: float, sharers: int) -> None:
+        self.seconds += seconds / sharers
+        self._waited += seconds
+
+    def result(self) -> tuple[sealed.Tensors, Record]:
+        """The weights at their true widths, and how training went."""
+        self._saving.result()
+        self._saver.shutdown()
+        with self.lane.active():
+            self.stepper.copy_to(self.model)
+        weights = sealed.detached(self.model.state_dict())
+        if not all(value.isfinite().all() for _, value in self.model.named_parameters()):
+            raise self._diverged()
+        measured = probe(self.model, self.job.problem.example)
+        epochs = self.job.training.epochs
+        return weights, Record(
+            epochs if self.step == self.job.steps else self.step / self.job.epoch_steps,
+            self.seconds,
+            measured.parameters,
+            measured.multiply_adds,
+            self.history,
+            asdict(self.execution),
+        )
+
+    def _begin_epoch(self) -> Iterator[Batch]:
+        # Every draw follows from the network and the epoch, so a checkpoint needs no random state.
+        network, epoch = self.job.network, self.step // self.job.epoch_steps
+        self.lane.seed(network.stream("layers", epoch))
+        random.seed(network.stream("python", epoch))  # a Dataset's transforms may use these two
+        np.random.seed(network.stream("numpy", epoch) % 2**32)
+        order = np.random.default_rng(network.stream("order", epoch)).permutation(
+            len(self.train_feed)
+        )
+        size = self.job.batch_size
+        order = np.resize(order, size * self.job.epoch_steps)  # the last batch is topped up
+        self.stepper.total_loss.zero_()
+        return self.train_feed.batches(torch.from_numpy(order), size, network.stream("crop", epoch))
+
+    def _end_epoch(self) -> None:
+        self._batches = None
+        steps = (self.step - 1) % self.job.epoch_steps + 1
+        loss = self.stepper.total_loss.item() / steps
+        if not math.isfinite(loss):
+            raise self._diverged()
+        row = {"epoch": self.step / self.job.epoch_steps, "loss": loss, "seconds": self.seconds}
+        with self.stepper.autocast():
+            self.history.append(row | self._validate(self.stepper.model, self.stepper.layout))
+        may_stop = self.target is not None and self.step >= DROPS[0] * self.job.steps
+        matched = may_stop and self.history[-1]["val_acc"] >= (self.target or 0)
+        self.finished = matched or self.step == self.job.steps
+        # Save now if the end of the next epoch would be too late.
+        epoch_time, self._waited_at_epoch = self._waited - self._waited_at_epoch, self._waited
+        if not self.finished and self._waited + epoch_time - self._waited_at_save >= SAVE_EVERY:
+            self._save()
+
+    def _validate(self, model: torch.nn.Module, layout: torch.memory_format) -> dict[str, float]:
+        if not self.tuning_feed or not self.job.problem.classifies:
+            return {}
+        with evaluating(model):
+            batches = [
+                (model(x.contiguous(memory_format=layout)), y)
+                for x, y in in_order(self.tuning_feed, self.job.batch_size)
+            ]
+        logits, labels = (torch.cat(part) for part in zip(*batches, strict=True))
+        return {
+            "val_acc": (logits.argmax(1) == labels).double().mean().item(),
+            "val_nll": torch.nn.functional.cross_entropy(logits.double(), labels).item(),
+        }
+
+    def _diverged(self) -> HatchrunError:
+        network, lr = self.job.network, self.job.training.lr
+        noise = f", or method.noise (now {network.noise:g})" if network.noise else ""
+        epoch = math.ceil(self.step / self.job.epoch_steps)
+        if self.checkpoint:
+            self._saving.result()
+            self.checkpoint.unlink(missing_ok=True)
+        return HatchrunError(
+            f"The loss became NaN or infinite in epoch {epoch}. "
+            f"The learning rate ({lr:g}) is probably too high: lower train.lr{noise}."
+        )
+
+    def _save(self) -> None:
+        if self.checkpoint is None:
+            return
+        self._saving.result()  # raises if the last one met a full disk
+        self._waited_at_save = self._waited
+        progress = {
+            "step": self.step,
+            "seconds": self.seconds,
+            "history": list(self.history),
+            "execution": asdict(self.execution),
+        }
+        # Only the copy holds training up. Hashing and writing go on behind it.
+        state = sealed.detached(self.stepper.state())
+        self._saving = self._saver.submit(sealed.write, self.checkpoint, state, progress)
+
+    def _resume(self, state: dict[str, Tensor], progress: dict[str, Any]) -> None:
+        self.stepper.load(state)
+        self.step, self.seconds = progress["step"], progress["seconds"]
+        self.history = progress["history"]

@@ -1,0 +1,94 @@
+"""Learning-rate schedules and optimisers.
+
+All their state is in tensors that exist from the start, the rate included, so that a step can be
+captured in a CUDA graph and a checkpoint is a flat list.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim.sgd import sgd
+
+from hatchrun.network import Training
+
+DROPS = (0.45, 0.675, 0.9)  # the paper divides the rate by ten at these shares of a run
+REST_RATE = 1.25  # under Muon, the rate of the other parameters in units of its own
+
+
+def rate_at(training: Training, step: int, steps: int) -> float:
+    rise = min(1.0, (step + 1) / max(1.0, training.warmup * steps))
+    done = step / steps
+    if training.schedule == "steps":
+        fall = 0.1 ** sum(done >= drop for drop in DROPS)
+    elif training.schedule == "cosine":
+        fall = (1 + math.cos(math.pi * done)) / 2
+    else:
+        fall = min(1.0, (1 - done) / (1 - training.warmup))
+    return training.lr * rise * fall
+
+
+def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bring a matrix's singular values near 1 by Newton-Schulz steps (Jordan et al. 2024)."""
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = (matrix.T if tall else matrix).to(dtype)
+    x = x / x.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.T if tall else x
+
+
+class Optimiser:
+    """SGD with momentum; or Muon for the hidden weights, with SGD for the rest.
+
+    `torch.optim.Muon` is the tests' reference but cannot serve here: it takes no convolutions,
+    reads its rate back from the GPU at each step, and uses bfloat16 on CPUs that emulate it.
+    """
+
+    def __init__(
+        self, model: nn.Module, training: Training, hidden: Sequence[str], dtype: torch.dtype
+    ) -> None:
+        self.training, self.dtype = training, dtype
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.muon = training.optimizer == "muon"
+        weights = {getattr(model.get_submodule(name), "weight", None) for name in hidden}
+        self.hidden = {p for p in self.parameters if self.muon and p in weights}
+        self.momenta = {p: torch.zeros_like(p) for p in self.parameters}
+        self.rate = torch.zeros((), device=self.parameters[0].device)
+
+    @property
+    def state(self) -> list[Tensor]:
+        return list(self.momenta.values())
+
+    @torch.no_grad()
+    def step(self) -> None:
+        training = self.training
+        grads = {p: p.grad for p in self.parameters if p.grad is not None}
+        if training.clip:
+            nn.utils.clip_grad_norm_(grads, training.clip, foreach=True)
+        rest = [p for p in grads if p not in self.hidden]
+        sgd(
+            list[Tensor](rest),
+            [grads[p] for p in rest],
+            [self.momenta[p] for p in rest],
+            fused=True,
+            lr=self.rate * REST_RATE if self.muon else self.rate,
+            momentum=training.momentum,
+            weight_decay=0.0 if self.muon else training.weight_decay,
+            nesterov=self.muon,
+            dampening=0.0,
+            maximize=False,
+        )
+        for parameter, grad in grads.items():
+            if parameter in self.hidden:
+                self._muon(parameter, grad)
+
+    def _muon(self, weight: nn.Parameter, grad: Tensor) -> None:
+        momentum = self.momenta[weight].lerp_(grad, 1 - self.training.momentum)
+        # With its input channels last, a channels_last weight flattens without a copy.
+        ahead = grad.lerp_(momentum, self.training.momentum).movedim(1, -1)
+        update = orthogonalise(ahead.flatten(1), self.dtype).reshape(ahead.shape).movedim(-1, 1)
+        weight.mul_(1 - self.rate * self.training.weight_decay)
+        weight.addcmul_(update.to(weight.dtype), self.rate, value=-1)

@@ -1,0 +1,75 @@
+"""An architecture with the data and the loss that it learns from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from hatchrun.models.probe import Probe, probe
+from hatchrun.train.feeds import ArrayFeed, Feed
+from hatchrun.widening import Channels
+from hatchrun.widths import Layer
+
+AUTOMATIC_LAYERS = 3  # how many layers are widened when nobody says which
+
+
+@dataclass(frozen=True)
+class Problem:
+    key: str
+    template: nn.Module  # the architecture, holding the user's weights if there are any
+    build: Callable[[int], nn.Module]  # a new network from a seed
+    example: Tensor
+    train: Feed
+    tuning: Feed | None  # held out
+    loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy
+    classifies: bool = True
+    _placed: dict[torch.device, tuple[Feed, Feed | None]] = field(default_factory=dict, init=False)
+    _tried: set[frozenset[str]] = field(default_factory=set, init=False)
+
+    @cached_property
+    def probe(self) -> Probe:
+        return probe(self.template, self.example)
+
+    @cached_property
+    def channels(self) -> Channels:
+        return Channels(self.template, self.example)
+
+    def layers(self, names: list[str] | None) -> dict[str, Layer]:
+        """The named layers, or else the widenable ones nearest the input."""
+        if names is None:
+            names = list(self.channels.widenable)[:AUTOMATIC_LAYERS]
+        steps = {name: self.channels.step(name) for name in names}
+        return {n: Layer(len(self.template.get_parameter(f"{n}.weight")), steps[n]) for n in names}
+
+    def check_widths(self, widths: dict[str, int]) -> None:
+        """Try widening these layers once; after that, only the numbers need a look."""
+        self.channels.targets(widths)
+        if frozenset(widths) not in self._tried:
+            self.channels.widen(self.template, widths)
+            self._tried.add(frozenset(widths))
+
+    def feeds(self, device: torch.device) -> tuple[Feed, Feed | None]:
+        """The training and held-out data on `device`: one copy for all its networks."""
+        if device not in self._placed:
+            tuning = self.tuning.to(device) if self.tuning else None
+            self._placed[device] = self.train.to(device), tuning
+        return self._placed[device]
+
+    def release(self) -> None:
+        self._placed.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Arrays go by multiprocessing's pickler, which shares their memory. The rest goes by
+        # cloudpickle, which can carry a class or function that a notebook defined.
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        arrays = {name: value for name, value in values.items() if isinstance(value, ArrayFeed)}
+        rest = {name: value for name, value in values.items() if name not in arrays}
+        return _unpack, (cloudpickle.dumps(rest), arrays)
+
+
+def _unpack(rest: bytes, arrays: dict[str, Any]) -> Problem:
+    return Problem(**cloudpickle.loads(rest), **arrays)

@@ -1,0 +1,107 @@
+"""One optimiser step, on a copy of the network laid out for the device."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.errors import HatchrunError
+from hatchrun.machine import has_bf16
+from hatchrun.models.probe import CONVOLUTIONS, fastest_layout, head_of
+from hatchrun.models.reinit import clone
+from hatchrun.sealed import Tensors
+from hatchrun.train.job import Execution, Job
+from hatchrun.train.optim import Optimiser
+from hatchrun.widening import pad, unpad
+
+log = logging.getLogger(__name__)
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Stepper:
+    def __init__(
+        self, model: nn.Module, job: Job, execution: Execution, device: torch.device
+    ) -> None:
+        problem, self.device, self.bf16 = job.problem, device, execution.bf16
+        self.model = _padded(model, problem.example, execution).to(device).train()
+        loss = problem.loss
+        self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
+        self.layout = fastest_layout(self.model, problem.example.to(device))
+        if job.network.dropout:
+            rate = job.network.dropout
+            head_of(self.model, problem.probe.head).register_forward_pre_hook(
+                lambda head, inputs: nn.functional.dropout(inputs[0], rate, head.training)
+            )
+        low = has_bf16(device) and job.training.precision != "fp32"
+        self.optimiser = Optimiser(
+            self.model,
+            job.training,
+            hidden=problem.probe.layers[1:-1],
+            dtype=torch.bfloat16 if low else torch.float32,
+        )
+        self.total_loss = torch.zeros((), device=device)
+        self.forward = _compiled_forward() if execution.compiled else _forward
+
+    def __call__(self, x: Tensor, y: Tensor) -> None:
+        for parameter in self.optimiser.parameters:
+            parameter.grad = None
+        with self.autocast():
+            loss = self.forward(self.model, self.loss, x.contiguous(memory_format=self.layout), y)
+        loss.backward()
+        self.optimiser.step()
+        self.total_loss += loss.detach()
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
+
+    def state(self) -> Tensors:
+        """The model's tensors and the optimiser's."""
+        weights = {f"model.{key}": value for key, value in self.model.state_dict().items()}
+        return weights | {f"optimiser.{i}": x for i, x in enumerate(self.optimiser.state)}
+
+    @torch.no_grad()
+    def load(self, state: Tensors) -> None:
+        for key, tensor in self.state().items():
+            tensor.copy_(state[key])
+
+    def copy_to(self, model: nn.Module) -> None:
+        unpad(self.model, model)
+
+
+def _forward(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
+    return loss(model(x), y)
+
+
+@cache
+def _compiled_forward() -> Callable[[nn.Module, Loss, Tensor, Tensor], Tensor]:
+    """One compiled function for the process, so that members of one shape share its code."""
+    import torch._dynamo
+
+    config = torch._dynamo.config
+    # At the limit PyTorch would stop compiling, and a result would depend on what came before.
+    config.recompile_limit = config.accumulated_recompile_limit
+    config.suppress_errors = True  # without a compiler, or on code it cannot take, run uncompiled
+    return torch.compile(_forward, dynamic=False)
+
+
+def _padded(model: nn.Module, example: Tensor, execution: Execution) -> nn.Module:
+    """A copy whose convolutions fill the hardware's vectors, where that is worth the extra work."""
+    multiple = execution.pad_to
+
+    def gains(width: int) -> bool:
+        missing = -width % multiple
+        return missing > 0 if execution.pad_all else 0 < missing <= multiple / 2 and width < 32
+
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, CONVOLUTIONS) and gains(module.out_channels)
+    ]
+    try:
+        return pad(model, example, multiple, layers) if layers else clone(model)
+    except HatchrunError as error:
+        log.debug(f"Training without padding: {error}")
+        return clone(model)

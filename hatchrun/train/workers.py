@@ -1,0 +1,122 @@
+"""A host in this process, or in a process of its own, behind the same three calls."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from hatchrun.machine import keep_freed_memory
+from hatchrun.train.host import Host, Report
+from hatchrun.train.job import Order
+
+
+class Worker:
+    """Trains in the caller's process, when its reports are asked for."""
+
+    connection: Connection | None = None
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._host = Host(device)
+        self._orders: list[Order] = []
+
+    def give_turn(self, orders: list[Order]) -> None:
+        self._orders = orders
+
+    def reports(self) -> list[Report]:
+        return self._host.turn(self._orders)
+
+    def close(self) -> None:
+        self._host.learners.clear()
+
+
+class ProcessWorker(Worker):
+    """Its process starts with its first turn, so that a fork inherits those orders uncopied."""
+
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device, self._threads = device, threads
+        self._process: Any = None
+
+    def give_turn(self, orders: list[Order]) -> None:
+        if self.connection:
+            with suppress(OSError):  # if it has died, `reports` says so
+                self.connection.send(orders)
+            return
+        context: Any = multiprocessing.get_context("fork" if self._may_fork() else "spawn")
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs, self.device, orders), daemon=True
+        )
+        with _starting_worker():
+            self._process.start()
+        theirs.close()
+
+    def reports(self) -> list[Report]:
+        """Raises ChildProcessError if the process has died."""
+        assert self.connection
+        try:
+            return self.connection.recv()
+        except (EOFError, OSError) as error:
+            self._process.join()
+            raise ChildProcessError(f"exit code {self._process.exitcode}") from error
+
+    def close(self) -> None:
+        if self.connection and self._process.pid:
+            self._process.kill()
+            self._process.join()
+            self.connection.close()
+
+    def _may_fork(self) -> bool:
+        """Forking is instant, but neither OpenMP's threads nor a GPU's survive it."""
+        wanted = multiprocessing.get_start_method(allow_none=True) != "spawn"
+        safe = sys.platform == "linux" and self._threads == 1 and not torch.cuda.is_available()
+        return wanted and safe
+
+
+@contextmanager
+def _starting_worker() -> Iterator[None]:
+    """Keep a spawned worker from running the user's script again: cloudpickle brings its parts."""
+    main = sys.modules["__main__"]
+    stand_in = types.ModuleType("__main__")
+    stand_in.__dict__.update(vars(main), __spec__=None, __file__=None)
+    # Threads that spin while they wait stall each other whenever something else takes a core.
+    spin = "GOMP_SPINCOUNT" not in os.environ
+    sys.modules["__main__"] = stand_in
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        if spin:
+            del os.environ["GOMP_SPINCOUNT"]
+
+
+def _serve(connection: Connection, device: torch.device, orders: list[Order]) -> None:
+    torch.set_num_threads(1)
+    # Ctrl-C and Slurm's warning reach every process. They are the parent's to act on.
+    for name in ("SIGINT", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    keep_freed_memory()
+    host = Host(device)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            connection.send(host.turn(orders))
+            orders = connection.recv()
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
