@@ -50,7 +50,7 @@ class ProcessWorker(Worker):
             with suppress(OSError):  # if it has died, `reports` says so
                 self.connection.send(orders)
             return
-        context: Any = multiprocessing.get_context("fork" if self._may_fork() else "spawn")
+        context = self._context()
         self.connection, theirs = context.Pipe()
         self._process = context.Process(
             target=_serve, args=(theirs, self.device, orders), daemon=True
@@ -74,17 +74,22 @@ class ProcessWorker(Worker):
             self._process.join()
             self.connection.close()
 
-    def _may_fork(self) -> bool:
-        """Forking is instant, but neither OpenMP's threads nor a GPU's survive it."""
-        wanted = multiprocessing.get_start_method(allow_none=True) != "spawn"
-        safe = sys.platform == "linux" and self._threads == 1 and not torch.cuda.is_available()
-        return wanted and safe
+    def _context(self) -> Any:
+        if sys.platform != "linux" or multiprocessing.get_start_method(allow_none=True) == "spawn":
+            return multiprocessing.get_context("spawn")
+        if self._threads == 1 and not torch.cuda.is_available():
+            return multiprocessing.get_context("fork")
+        # Neither OpenMP's threads nor a GPU's survive a fork. A server that has started none
+        # imports PyTorch once for all workers.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])
+        return context
 
 
 @contextmanager
 def _starting_worker() -> Iterator[None]:
     """Keep a spawned worker from running the user's script again: cloudpickle brings its parts."""
-    main = sys.modules["__main__"]
+    main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
     stand_in = types.ModuleType("__main__")
     stand_in.__dict__.update(vars(main), __spec__=None, __file__=None)
     # Threads that spin while they wait stall each other whenever something else takes a core.
@@ -95,6 +100,7 @@ def _starting_worker() -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = main
+        multiprocessing.set_start_method(method, force=True)  # spawning fixes it, if it was unset
         if spin:
             del os.environ["GOMP_SPINCOUNT"]
 

@@ -1,0 +1,25 @@
+import argparse
+
+from benchmark import quality, throughput, waits
+from hatchrun import machine
+
+parser = argparse.ArgumentParser("scripts/bench", description="Time hatchrun on an idle machine.")
+parser.add_argument(
+    "part",
+    nargs="?",
+    default="throughput",
+    choices=["throughput", "quality", "waits"],
+    help="the same ensemble with each tool (default); time to a Deep Ensemble's NLL; or the rest",
+)
+parser.add_argument("--tasks", nargs="+", default=[*throughput.WORK], choices=[*throughput.WORK])
+parser.add_argument("--rounds", type=int, default=2, help="how often the tools take turns")
+parser.add_argument("--scale", type=float, default=1.0, help="multiplies the images trained on")
+parser.add_argument("--loader-workers", type=int, default=min(12, machine.cores() // 2))
+parser.add_argument("--data-dir", default="data")
+parser.add_argument("--device", default="auto")
+options = parser.parse_args()
+
+device = machine.devices(options.device)[0]
+options.device = str(device)
+print(", ".join(f"{name} {value}" for name, value in machine.environment([device]).items()))
+{"throughput": throughput, "quality": quality, "waits": waits}[options.part].main(options)
