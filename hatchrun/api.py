@@ -168,9 +168,8 @@ def _problem(model: nn.Module, data: Any, weights: str, o: Options) -> tuple[Pro
         _check_labels(targets, measured.output_shape, "train_data")
         feed, held_out = _hold_out(feed, weights, dtype, o)
     elif not o.get("loss"):
-        head = None if measured.head is None else template.get_submodule(measured.head)
-        rewritable = weights == "scratch" and getattr(head, "bias", None) is not None
-        loss = ScaledError(targets, measured.output_shape, standardise=rewritable)
+        head = None if measured.head is None else head_of(template, measured.head)
+        loss = ScaledError(targets, measured.output_shape, head)
     tuning = conformal = None
     if held_out:
         _check_labels(
@@ -210,7 +209,7 @@ def _check_labels(labels: Tensor, output_shape: tuple[int, ...], name: str) -> N
 def _assemble(method: str, plan: methods.Plan, problem: Problem, shelf: Shelf) -> Ensemble:
     members = [restored(problem, network, shelf.weights(network)) for network in plan.members]
     head = problem.probe.head
-    if isinstance(problem.loss, ScaledError) and problem.loss.standardise:
+    if isinstance(problem.loss, ScaledError) and problem.loss.standardised:
         for member in members:
             problem.loss.restore_units(head_of(member, head))
     manifest = Manifest(
@@ -223,7 +222,10 @@ def _assemble(method: str, plan: methods.Plan, problem: Problem, shelf: Shelf) -
         calibration=Calibration().to_json() if problem.classifies else None,
         sampled_head=head if plan.samples else None,
     )
-    return Ensemble(members, manifest, pooling.dropout_masks(plan, problem))
+    masks = None
+    if plan.samples:
+        masks = pooling.dropout_masks(plan.members[0], plan.samples, head_of(members[0], head))
+    return Ensemble(members, manifest, masks)
 
 
 def _held_out(trained: Ensemble, feed: Feed | None, device: torch.device) -> HeldOut | None:

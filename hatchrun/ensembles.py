@@ -162,7 +162,7 @@ class Ensemble(nn.Module):
         else:
             for start in range(0, len(x), size):
                 batch = x[start : start + size]
-                yield batch if isinstance(batch, Tensor) else torch.tensor(np.asarray(batch))
+                yield batch if isinstance(batch, Tensor) else torch.tensor(np.array(batch))
 
     def _input(self, batch: Tensor) -> Tensor:
         batch, shape = self._here(batch), self.manifest.input_shape
@@ -189,7 +189,10 @@ def load(
     manifest = saving.read_manifest(folder)
     if model is not None and not isinstance(model, nn.Module):
         raise HatchrunError("model must be an nn.Module: pass Net(), not Net.")
-    template = clone(rebuild(manifest.architecture) if model is None else model).cpu()
+    try:
+        template = rebuild(manifest.architecture) if model is None else clone(model).cpu()
+    except (KeyError, TypeError, AttributeError) as error:
+        raise HatchrunError(f"The architecture in {folder} is damaged: {error!r}.") from error
     if manifest.input_dtype == "float64":
         template.double()
     channels = Channels(template, manifest.example()[:1]) if any(manifest.widths) else None

@@ -77,6 +77,11 @@ class Evaluator:
             features=self._features(run) if settings.report.tsne else None,
         )
 
+    def masks(self, run: Run) -> Tensor | None:
+        """MC-Dropout's; other methods have none."""
+        network, samples = run.plan.members[0], run.plan.samples
+        return pooling.dropout_masks(network, samples, self._head(network)) if samples else None
+
     def shift_rows(self, runs: list[Run]) -> dict[Run, list[dict[str, object]]]:
         """Each slice is loaded once for all runs, and each network sees it once."""
         rows: dict[Run, list[dict[str, object]]] = {run: [] for run in runs}
@@ -111,7 +116,7 @@ class Evaluator:
 
     @torch.no_grad()
     def _outputs(self, run: Run, raw: Callable[[Network], Tensor]) -> Outputs:
-        members, masks = run.plan.members, pooling.dropout_masks(run.plan, self.problem)
+        members, masks = run.plan.members, self.masks(run)
         if masks is None:
             batches = iter(torch.stack([raw(member) for member in members]).split(4096, dim=1))
         else:
@@ -139,7 +144,7 @@ class Evaluator:
         test = self.workload.splits.test
         first = Images(test.pixels, test.rows[:TSNE_IMAGES], test.labels[:TSNE_IMAGES], "")
         features = [self._forward(member, first, True) for member in run.plan.members]
-        if (masks := pooling.dropout_masks(run.plan, self.problem)) is not None:
+        if (masks := self.masks(run)) is not None:
             features = [features[0] * mask for mask in masks[: run.size]]
         return [each.numpy() for each in features]
 

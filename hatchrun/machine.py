@@ -71,7 +71,8 @@ def environment(chosen: list[torch.device]) -> dict[str, str]:
     return {
         "hatchrun": __version__,
         "python": platform.python_version(),
-        **{package: version(package) for package in ("torch", "torchvision", "numpy")},
+        "torch": torch.__version__,
+        **{package: version(package) for package in ("torchvision", "numpy")},
         "system": f"{platform.system()} {platform.machine()}",
         "device": describe(chosen),
     }

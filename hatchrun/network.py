@@ -19,7 +19,7 @@ class Training:
     momentum: float
     weight_decay: float
     warmup: float  # the share of the steps over which the rate rises from zero
-    clip: float | None  # the largest gradient norm
+    clip: float | None  # the largest norm of SGD's gradient
     precision: str
 
 

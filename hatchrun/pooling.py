@@ -5,9 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from hatchrun.methods import Plan
-from hatchrun.models.probe import Probe, head_of
-from hatchrun.train.problem import Problem
+from hatchrun.models.probe import Probe
+from hatchrun.network import Network
 
 
 def pool(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,17 +20,13 @@ def entropy(log_probs: Tensor) -> Tensor:
     return -(log_probs.exp() * log_probs).sum(-1)
 
 
-def dropout_masks(plan: Plan, problem: Problem) -> Tensor | None:
-    """One mask for each of MC-Dropout's samples, shared by all images. None for other methods.
+def dropout_masks(network: Network, samples: int, head: nn.Linear) -> Tensor:
+    """One mask for each of MC-Dropout's samples, shared by all images.
 
     Each sample is then a network of its own, and no prediction depends on the rest of its batch.
     """
-    if not plan.samples:
-        return None
-    network = plan.members[0]
-    features = head_of(problem.template, problem.probe.head).in_features
     generator = torch.Generator().manual_seed(network.stream("masks"))
-    kept = torch.rand(plan.samples, features, generator=generator) >= network.dropout
+    kept = torch.rand(samples, head.in_features, generator=generator) >= network.dropout
     return kept / (1 - network.dropout)
 
 

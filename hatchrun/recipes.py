@@ -110,7 +110,9 @@ class Planner:
             "hatchnet",
             index,
             self.settings.seed,
-            replace(training, lr=training.lr * recipe.hatch_lr, clip=recipe.hatch_clip),
+            replace(
+                training, lr=training.lr * recipe.hatch_lr, clip=recipe.hatch_clip or recipe.clip
+            ),
             seednet,
             widths,
             noise=self.noise,
@@ -171,6 +173,6 @@ class Planner:
             momentum=recipe.momentum,
             weight_decay=recipe.weight_decay,
             warmup=recipe.warmup,
-            clip=None,
+            clip=recipe.clip,
             precision=train.precision,
         )

@@ -11,29 +11,36 @@ from hatchrun.errors import HatchrunError
 class ScaledError(nn.Module):
     """Mean squared error in standard deviations of the targets.
 
-    With `standardise`, the network learns standardised targets, and `restore_units` then rewrites
-    its last layer. A network that is already trained keeps putting out the targets' own units.
+    A `head` that can be rewritten is changed to put out standardised values, so that the usual
+    rates suit it. `restore_units` changes a trained member's back.
     """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, targets: Tensor, output_shape: tuple[int, ...], standardise: bool) -> None:
+    def __init__(
+        self, targets: Tensor, output_shape: tuple[int, ...], head: nn.Linear | None
+    ) -> None:
         super().__init__()
         if targets[0].numel() != math.prod(output_shape):
             raise HatchrunError(
                 f"Float targets mean regression, but each has {targets[0].numel()} values and the "
                 f"model puts out {math.prod(output_shape)}. For class labels, use y.long()."
             )
-        self.standardise = standardise
         columns = targets.reshape(-1, output_shape[-1] if output_shape else 1)
         std = columns.std(0)
         self.register_buffer("mean", columns.mean(0))
         self.register_buffer("std", torch.where(std > 0, std, 1.0))
+        self.standardised = False
+        if head is not None and head.bias is not None and head.weight.requires_grad:
+            self.standardised = True
+            with torch.no_grad():
+                head.weight.div_(self.std[:, None])
+                head.bias.sub_(self.mean).div_(self.std)
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         targets = targets.reshape(outputs.shape)
-        if self.standardise:
+        if self.standardised:
             return (outputs - (targets - self.mean) / self.std).square().mean()
         return ((outputs - targets) / self.std).square().mean()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import yaml
 
-from hatchrun import machine, pooling, runfolder, saving
+from hatchrun import machine, runfolder, saving
 from hatchrun.calibration import Calibration
 from hatchrun.errors import HatchrunError
 from hatchrun.evaluate import Evaluator
@@ -71,7 +71,7 @@ def _finish(runs: list[Run], evaluator: Evaluator, output_dir: Path) -> dict[str
     for run in runs:
         try:
             result = evaluator.result(run, shift[run])
-            _save_ensemble(run, result, evaluator.store, output_dir / run.name / "ensemble")
+            _save_ensemble(run, result, evaluator, output_dir / run.name / "ensemble")
             runfolder.write_run(output_dir / run.name, result)
             log.debug("Finished.", extra={"run": run.name})
         except HatchrunError as error:
@@ -79,7 +79,7 @@ def _finish(runs: list[Run], evaluator: Evaluator, output_dir: Path) -> dict[str
     return failures
 
 
-def _save_ensemble(run: Run, result: Result, store: Store, folder: Path) -> None:
+def _save_ensemble(run: Run, result: Result, evaluator: Evaluator, folder: Path) -> None:
     problem, geometry, plan = run.workload.problem, run.workload.geometry, run.plan
     classes = len(result.classes)
     manifest = saving.Manifest(
@@ -96,8 +96,8 @@ def _save_ensemble(run: Run, result: Result, store: Store, folder: Path) -> None
         scaling=run.workload.scaling,
         sampled_head=problem.probe.head if plan.samples else None,
     )
-    members = (store.weights(member) for member in plan.members)
-    saving.write_ensemble(folder, manifest, members, pooling.dropout_masks(plan, problem))
+    members = (evaluator.store.weights(member) for member in plan.members)
+    saving.write_ensemble(folder, manifest, members, evaluator.masks(run))
 
 
 class _RunLogs(logging.Handler):

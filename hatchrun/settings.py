@@ -110,6 +110,7 @@ class Recipe(Group):
     momentum: Annotated[Number, Field(gt=0, lt=1)] = 0.9
     weight_decay: Share = 5e-4
     warmup: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    clip: Rate | None = None
     hatch_lr: Annotated[Number, Field(gt=0, le=10)] = 0.5
     hatch_epochs: Annotated[Number, Field(gt=0, le=10)] = 0.6
     hatch_clip: Rate | None = None
@@ -213,4 +214,4 @@ def preset(group: str, name: str) -> tuple[dict[str, Any], dict[str, str]]:
         (resources.files("hatchrun.conf") / group / f"{name}.yaml").read_bytes()
     )
     choices = [entry for entry in values.pop("defaults", []) if isinstance(entry, dict)]
-    return values, {k.removeprefix("override /"): v for c in choices for k, v in c.items()}
+    return values, {k.rpartition(".")[2]: v for c in choices for k, v in c.items()}

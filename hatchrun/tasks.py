@@ -164,7 +164,9 @@ def _problem(
     try:
         outputs = problem.probe.output_shape
     except HatchrunError as error:
-        raise HatchrunError(f"{error} Check task.model and task.image_size.") from error
+        raise HatchrunError(
+            f"Check task.model={task.model} and task.image_size. {error}"
+        ) from error
     if outputs != (classes,):
         raise HatchrunError(
             f"task.model={task.model} gives outputs of shape {list(outputs)}, but there are "

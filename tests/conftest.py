@@ -1,9 +1,12 @@
+import logging
 import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from hatchrun.cli import run
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -14,3 +17,26 @@ torch.set_num_threads(1)
 def real_data():
     """Where the full suite finds the real data sets, or downloads them to."""
     return Path(os.environ.get("HATCHRUN_TEST_DATA", "data")).resolve()
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs hatchrun in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        returned = run([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert returned == status, printed.err
+        return printed
+
+    yield call
+    logger = logging.getLogger("hatchrun")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Figures take most of a small run's time, and have tests of their own."""
+    monkeypatch.setattr("hatchrun.report.figures.draw", lambda *_: [])

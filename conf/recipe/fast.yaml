@@ -1,6 +1,6 @@
 # Short Muon runs within a budget. docs/recipes.md has the measurements behind each choice.
 defaults:
-  - override /widening: wide
+  - override /widening@_global_.widening: wide
 
 name: fast
 optimizer: muon
@@ -8,6 +8,7 @@ schedule: linear
 batch_size: 256
 weight_decay: 0.05
 warmup: 0.05
+clip: 2.0
 hatch_lr: 1.0
 scratch:
   lr: 0.04

@@ -1,6 +1,6 @@
 # Your own images, in a folder for each class: task.path=DIR.
 defaults:
-  - override /recipe: fast
+  - override /recipe@_global_.recipe: fast
 
 name: folder
 model: convnet

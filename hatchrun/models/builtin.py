@@ -11,7 +11,7 @@ def _named(**layers: nn.Module) -> nn.Sequential:
 
 
 def lenet(classes: int, channels: int, size: int) -> nn.Module:
-    side = (size // 2 - 4) // 2
+    side = max(1, (size // 2 - 4) // 2)
     # Pooling before ReLU is the same function on a quarter of the values.
     return _named(
         conv1=nn.Conv2d(channels, 6, 5, padding=2),

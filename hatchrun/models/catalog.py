@@ -40,10 +40,7 @@ def names_weights(name: str) -> bool:
 def build(name: str, classes: int, channels: int, size: int) -> nn.Module:
     """A network with random weights, drawn from the global generator."""
     if name in BUILTIN:
-        try:
-            return BUILTIN[name](classes, channels, size)
-        except RuntimeError as error:
-            raise HatchrunError(f"{name} cannot take images of size {size}: {error}") from error
+        return BUILTIN[name](classes, channels, size)
     if is_custom(name):
         return call_builder(name, classes)
     if name.startswith(TIMM):

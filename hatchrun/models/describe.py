@@ -67,11 +67,13 @@ def _guesses(model: nn.Module, classes: int) -> Iterator[Description]:
         yield named(f"{catalog.TIMM}{architecture}", classes, 3, 0)
     elif home.startswith("torchvision.models."):
         size = sum(parameter.numel() for parameter in model.parameters())
-        for name in sys.modules["torchvision.models"].list_models(sys.modules[home]):
-            with torch.device("meta"):  # costs nothing, where building a large one takes seconds
-                shell = catalog.build(name, classes, 3, 0) if "regnet" not in name else model
-            if sum(parameter.numel() for parameter in shell.parameters()) == size:
-                yield named(name, classes, 3, 0)
+        zoo = sys.modules["torchvision.models"]
+        family = [x for x in zoo.list_models(zoo) if zoo.get_model_builder(x).__module__ == home]
+
+        def mismatch(name: str) -> int:
+            return abs(zoo.get_model_weights(name).DEFAULT.meta["num_params"] - size)
+
+        yield from (named(name, classes, 3, 0) for name in sorted(family, key=mismatch)[:3])
 
 
 def _layers(module: nn.Module) -> Description:

@@ -66,9 +66,9 @@ class Optimiser:
     def step(self) -> None:
         training = self.training
         grads = {p: p.grad for p in self.parameters if p.grad is not None}
-        if training.clip:
-            nn.utils.clip_grad_norm_(grads, training.clip, foreach=True)
         rest = [p for p in grads if p not in self.hidden]
+        if training.clip:  # Muon's steps have a fixed size already
+            nn.utils.clip_grad_norm_(rest, training.clip, foreach=True)
         sgd(
             list[Tensor](rest),
             [grads[p] for p in rest],

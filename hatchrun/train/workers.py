@@ -1,5 +1,6 @@
 """A host in this process, or in a process of its own, behind the same three calls."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -8,6 +9,7 @@ import threading
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -16,6 +18,8 @@ import torch
 from hatchrun.machine import keep_freed_memory
 from hatchrun.train.host import Host, Report
 from hatchrun.train.job import Order
+
+log = logging.getLogger("hatchrun")
 
 
 class Worker:
@@ -63,10 +67,13 @@ class ProcessWorker(Worker):
         """Raises ChildProcessError if the process has died."""
         assert self.connection
         try:
-            return self.connection.recv()
+            reports, messages = self.connection.recv()
         except (EOFError, OSError) as error:
             self._process.join()
             raise ChildProcessError(f"exit code {self._process.exitcode}") from error
+        for level, message in messages:
+            log.log(level, message)
+        return reports
 
     def close(self) -> None:
         if self.connection and self._process.pid:
@@ -114,10 +121,13 @@ def _serve(connection: Connection, device: torch.device, orders: list[Order]) ->
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     keep_freed_memory()
-    host = Host(device)
+    host, unsent = Host(device), BufferingHandler(sys.maxsize)
+    log.handlers, log.propagate = [unsent], False  # the parent tells the user
     with suppress(EOFError, ConnectionError):
         while True:
-            connection.send(host.turn(orders))
+            reports = host.turn(orders)
+            connection.send((reports, [(x.levelno, x.getMessage()) for x in unsent.buffer]))
+            unsent.flush()
             orders = connection.recv()
 
 

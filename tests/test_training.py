@@ -1,0 +1,255 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import planned
+from torch import nn
+from torchvision.transforms.v2 import functional as vision
+
+from hatchrun.store import Shelf
+from hatchrun.train import host, scheduler
+from hatchrun.train.feeds import augment
+from hatchrun.train.job import Execution, Job, Order
+from hatchrun.train.learner import Learner
+from hatchrun.train.optim import Optimiser, rate_at
+from hatchrun.train.planned import jobs_of
+from hatchrun.train.progress import Ticket, seconds_left
+from hatchrun.train.start import restored, starting_model
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+PLAIN = Execution(threads=1, bf16=False, compiled=False, pad_to=1, pad_all=False)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def first_job(*arguments, **changes):
+    run = planned("method=vanilla", *arguments)
+    return Job(replace(run.plan.members[0], **changes), run.workload.problem, "test")
+
+
+def learn(job, execution, device=CPU):
+    with host.borrowed_process():
+        learner = Learner(Order(job, execution, None, None), device)
+        while not learner.finished:
+            learner.advance()
+    return learner
+
+
+def trained(run, devices=(CPU,), **options):
+    shelf = Shelf()
+    jobs = jobs_of(run.plan, run.workload.problem, shelf)
+    assert scheduler.train(jobs, shelf, list(devices), **options) == {}
+    return shelf
+
+
+def textbook_losses(job):
+    """torch.optim's SGD and step schedule on the same batches, with nothing done for speed."""
+    network, training = job.network, job.training
+    model = starting_model(job.problem, network, None)
+    sgd = torch.optim.SGD(model.parameters(), training.lr, momentum=0.9, weight_decay=5e-4)
+    drops = [int(np.ceil(share * job.steps)) for share in (0.45, 0.675, 0.9)]
+    schedule = torch.optim.lr_scheduler.MultiStepLR(sgd, drops)
+    for epoch in range(int(training.epochs)):
+        order = np.random.default_rng(network.stream("order", epoch)).permutation(1295)
+        order, losses = torch.tensor(np.resize(order, job.epoch_steps * job.batch_size)), []
+        for x, y in job.problem.train.batches(order, job.batch_size):
+            sgd.zero_grad()
+            losses.append(nn.functional.cross_entropy(model(x.contiguous()), y))
+            losses[-1].backward()
+            sgd.step()
+            schedule.step()
+        yield torch.stack(losses).mean().item()
+
+
+@pytest.mark.parametrize("model", ["digitnet", "convnet"])
+@pytest.mark.parametrize(
+    ("changes", "device", "tolerance"),
+    [
+        ({}, CPU, 0.01),
+        ({"pad_to": 16, "pad_all": True}, CPU, 0.01),
+        ({"bf16": True}, CPU, 0.1),
+        pytest.param({"compiled": True}, CPU, 0.01, marks=pytest.mark.full),
+        pytest.param({}, GPU, 0.05, marks=needs_gpu),
+        pytest.param({"bf16": True, "pad_to": 16, "pad_all": True}, GPU, 0.1, marks=needs_gpu),
+        pytest.param({"bf16": True, "compiled": True}, GPU, 0.1, marks=needs_gpu),
+    ],
+)
+def test_each_fast_path_follows_the_plain_loss_curve(model, changes, device, tolerance):
+    typed = ["train.epochs=3", "train.lr=0.02", f"task.model={model}"]
+    job = first_job(*typed, widths={"conv1": 35}, keep=0.0)
+    learner = learn(job, replace(PLAIN, **changes), device)
+    weights, record = learner.result()
+    losses = [row["loss"] for row in record.history]
+    assert losses == pytest.approx(list(textbook_losses(job)), rel=tolerance)
+    assert losses[-1] < losses[0]
+    assert len(weights["conv1.weight"]) == 35
+    assert learner.stepper.model.conv1.out_channels == (48 if "pad_to" in changes else 35)
+    assert device == CPU or learner.lane.graph
+
+
+def test_padding_stays_zero_under_muon():
+    job = first_job("recipe=fast", "train.epochs=2")
+    padded = learn(job, replace(PLAIN, pad_to=64, pad_all=True)).stepper.model
+    width = job.network.widths["conv2"]
+    assert padded.conv2.weight[:width].any()
+    assert not padded.conv2.weight[width:].any()
+
+
+def test_muon_takes_torchs_steps():
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Conv2d(4, 8, 3, bias=False))
+    theirs = nn.Parameter(ours[0].weight.detach().flatten(1).clone())
+    start, training = theirs.detach().clone(), first_job("recipe=fast").training
+    optimiser = Optimiser(ours, training, ["0"], torch.bfloat16)
+    optimiser.rate.fill_(0.04)
+    muon = torch.optim.Muon([theirs], 0.04, training.weight_decay, training.momentum)
+    for _ in range(5):
+        theirs.grad = torch.randn_like(theirs)
+        ours[0].weight.grad = theirs.grad.view(8, 4, 3, 3).clone()
+        optimiser.step()
+        muon.step()
+    assert (ours[0].weight.flatten(1) - theirs).norm() < 0.02 * (theirs - start).norm()
+
+
+def test_schedules():
+    paper, fast = first_job().training, first_job("recipe=fast").training
+    rates = [rate_at(paper, step, 200) / paper.lr for step in (0, 89, 90, 134, 135, 179, 180)]
+    assert rates == pytest.approx([1, 1, 0.1, 0.1, 0.01, 0.01, 0.001])
+    rates = [rate_at(fast, step, 200) / fast.lr for step in (0, 9, 10, 105, 200)]
+    assert rates == pytest.approx([0.1, 1, 1, 0.5, 0])
+
+
+@given(st.integers(0, 4), st.integers(0, 2**32 - 1))
+def test_batched_augmentation_is_torchvisions(padding, seed):
+    generator = torch.Generator().manual_seed(seed)
+    pixels = torch.randint(256, (5, 6, 7, 3), generator=generator, dtype=torch.uint8)
+    offsets = torch.randint(2 * padding + 1, (5, 2), generator=generator)
+    flips = torch.rand(5, generator=generator) < 0.5
+    results = augment(pixels, offsets, flips, padding)
+    for image, (top, left), flip, result in zip(pixels, offsets, flips, results, strict=True):
+        expected = vision.crop(vision.pad(image.permute(2, 0, 1), [padding]), top, left, 6, 7)
+        assert torch.equal(result.permute(2, 0, 1), expected.flip(2) if flip else expected)
+
+
+def test_only_training_batches_are_augmented_and_anew_for_each_seed():
+    feed = planned("task.flip=true", "task.crop=0.125").workload.problem.train
+    plain, again, one, other = (
+        next(feed.batches(torch.arange(64), 64, seed))[0] for seed in (None, None, 0, 1)
+    )
+    assert torch.equal(plain, again)
+    assert not torch.equal(one, plain)
+    assert not torch.equal(one, other)
+
+
+def test_a_last_batch_of_one_image_does_not_reach_batchnorm():
+    job = first_job("task.model=convnet", "train.epochs=1", "train.batch_size=647")
+    assert len(job.problem.train) % 647 == 1
+    assert learn(job, PLAIN).step == 3
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=needs_gpu)])
+@pytest.mark.parametrize("method", ["hatch_b", "mc_dropout"])
+def test_a_network_does_not_depend_on_what_trains_beside_it(monkeypatch, method, device):
+    run = planned(f"method={method}", "train.epochs=2", "ensemble_size=1", "task.flip=true")
+    alone = trained(run, [device], workers=1).weights(run.plan.members[0])
+
+    monkeypatch.setattr(scheduler, "WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(host, "TURN", 0.005)
+    shelf, jobs = Shelf(), []
+    for seed in (1, 0):
+        other = planned(f"method={method}", "train.epochs=2", f"seed={seed}", "task.flip=true")
+        jobs += jobs_of(other.plan, other.workload.problem, shelf)
+    assert scheduler.train(jobs, shelf, [device]) == {}
+    torch.testing.assert_close(shelf.weights(run.plan.members[0]), alone, rtol=0, atol=0)
+
+
+@needs_gpu
+def test_a_network_that_cannot_be_captured_still_trains():
+    job = first_job("train.epochs=3")
+
+    def reading_back(logits, labels):
+        return nn.functional.cross_entropy(logits, labels) * (1 + 0 * logits.sum().item())
+
+    learner = learn(replace(job, problem=replace(job.problem, loss=reading_back)), PLAIN, GPU)
+    assert learner.lane.graph is None
+    assert learner.history[-1]["val_acc"] > 0.8
+
+
+def test_without_noise_a_hatchnet_starts_as_its_seednet():
+    run = planned("task.model=convnet", "train.epochs=1", "method.noise=0", "ensemble_size=1")
+    member, problem = run.plan.members[0], run.workload.problem
+    seednet = restored(problem, member.parent, trained(run).weights(member.parent)).eval()
+    hatched = starting_model(problem, member, copy.deepcopy(seednet))
+    x = torch.randn(4, 1, 8, 8)
+    assert hatched.conv1.out_channels > seednet.conv1.out_channels
+    torch.testing.assert_close(hatched(x), seednet(x))
+
+
+@pytest.mark.parametrize(
+    ("typed", "separate"), [("seed=0", True), ("recipe=fast", True), ("method.noise=0", False)]
+)
+def test_copies_separate_under_the_defaults(typed, separate):
+    run = planned("train.epochs=2", "ensemble_size=1", typed)
+    filters = trained(run).weights(run.plan.members[0])["conv1.weight"].flatten(1)
+    assert (torch.pdist(filters).min() > 0.1 * filters.norm(dim=1).mean()) == separate
+
+
+def test_match_stops_at_the_seednets_accuracy_but_not_before_the_first_drop():
+    run = planned("method.stop=match", "train.epochs=10", "ensemble_size=3")
+    shelf = trained(run)
+    target = shelf.record(run.plan.networks["SeedNet"]).history[-1]["val_acc"]
+    records = [shelf.record(member) for member in run.plan.members]
+    for record in records:
+        matched = [r["epoch"] for r in record.history if r["val_acc"] >= target and r["epoch"] > 4]
+        assert record.epochs == (matched or [10])[0] == record.history[-1]["epoch"]
+    assert min(record.epochs for record in records) < 10
+
+
+def test_a_snapshot_goes_on_from_the_one_before():
+    run = planned("method=snapshot", "recipe=fast", "train.epochs=5", "ensemble_size=2")
+    (first, second), problem = run.plan.members, run.workload.problem
+    weights = trained(run).weights(first)
+    order = Order(Job(second, problem, ""), PLAIN, safetensors.torch.save(weights), None)
+    torch.testing.assert_close(dict(Learner(order, CPU).model.state_dict()), weights)
+
+
+def test_fewer_train_at_once_when_memory_runs_out(monkeypatch, tmp_path):
+    run, advance = planned("method=deep_ens", "train.epochs=1", "ensemble_size=3"), Learner.advance
+
+    def room_for_one(self):  # forked workers inherit this
+        if not (tmp_path / "retrying").exists():
+            torch.empty(2**60, dtype=torch.uint8)
+        advance(self)
+
+    def give_turns(self, original=scheduler.Scheduler._give_turns):
+        if self.limit == 1:
+            (tmp_path / "retrying").touch()
+        original(self)
+
+    monkeypatch.setattr(scheduler, "WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(Learner, "advance", room_for_one)
+    monkeypatch.setattr(scheduler.Scheduler, "_give_turns", give_turns)
+    shelf = trained(run, workers=3)
+    assert all(shelf.record(member) for member in run.plan.members)
+
+
+def test_a_network_too_large_to_train_alone_fails_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(Learner, "advance", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    (message,) = scheduler.train([first_job("train.epochs=1")], Shelf(), [CPU]).values()
+    assert "memory" in message
+    assert "train.batch_size" in message
+
+
+def test_the_estimate_covers_networks_that_have_not_started():
+    run = planned("train.epochs=10", "ensemble_size=4")
+    tickets = [Ticket(job, PLAIN, True) for job in jobs_of(run.plan, run.workload.problem, Shelf())]
+    for member in tickets[1:]:
+        member.after = tickets[:1]
+    assert seconds_left(tickets, 2) is None
+    tickets[0].note(1, 9.0)
+    tickets[0].note(21, 29.0)  # a second a step, and 21 steps an epoch
+    assert seconds_left(tickets, 2) == pytest.approx(21 * (9 + 4 * 6 / 2))
