@@ -142,7 +142,7 @@ def _settings(method: str, size: int, epochs: float, o: Options) -> Settings:
 
 def _plan(settings: Settings, facts: Facts) -> methods.Plan:
     """With the unit of cost set so that each member trains for the epochs asked."""
-    training = methods.plan(Planner(settings, facts)).members[0].training
+    training = methods.plan(Planner(settings, facts)).members[-1].training
     asked = settings.train.epochs or 1
     unit = asked * asked / training.epochs if training else asked
     scaled = settings.model_copy(

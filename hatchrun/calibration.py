@@ -12,7 +12,8 @@ HeldOut = tuple[np.ndarray, np.ndarray]  # pooled log-probabilities [N, K], and 
 
 # The deviation of a normal prior on ln T. Without it, a few images that are all right drive T to 0
 # and a few that are all wrong drive it to infinity. Its weight does not grow with the images.
-_PRIOR_DEVIATION = 0.5
+# It is tighter below T = 1, since sharpening on thin evidence costs more than softening does.
+_SOFTER_DEVIATION, _SHARPER_DEVIATION = 0.5, 0.2
 _MAX_TEMPERATURE = 100.0
 _ROUNDING = 1e-9  # 0.9 / (1 - 0.9) is a little above 9 in floating point
 
@@ -83,7 +84,8 @@ def _fit_temperature(log_probs: np.ndarray, labels: np.ndarray) -> float:
         middle = (low + high) / 2
         temperature = math.exp(middle)
         expected_total = (np.exp(_log_softmax(logits / temperature)) * logits).sum()
-        slope = (true_total - expected_total) / temperature + middle / _PRIOR_DEVIATION**2
+        deviation = _SOFTER_DEVIATION if middle > 0 else _SHARPER_DEVIATION
+        slope = (true_total - expected_total) / temperature + middle / deviation**2
         low, high = (low, middle) if slope > 0 else (middle, high)
     return math.exp(low)
 

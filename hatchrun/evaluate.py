@@ -37,6 +37,7 @@ class Evaluator:
 
     def result(self, run: Run, shift: list[dict[str, object]]) -> Result:
         settings, plan, splits = run.settings, run.plan, self.workload.splits
+        self._models.clear()  # the last run's, which a long sweep would pile up
         networks = [self._summary(run, name, network) for name, network in plan.networks.items()]
         single = next(iter(plan.networks.values()))
         multiply_adds = sum(network.multiply_adds for network in networks if network.is_member)

@@ -97,7 +97,7 @@ class Start(Group):
     """The part of a recipe that depends on where the first weights come from."""
 
     lr: Rate | None = None
-    noise: Noise = 4.0
+    noise: Noise = 1.0
     keep: Share = 1.0
     seednet_share: OpenShare | None = None
 

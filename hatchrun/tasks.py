@@ -17,13 +17,12 @@ from hatchrun.models import catalog
 from hatchrun.models.checkpoint import load_checkpoint
 from hatchrun.models.custom import source_digest
 from hatchrun.models.probe import head_of, probe
-from hatchrun.models.reinit import clone
+from hatchrun.models.reinit import clone, seeded
 from hatchrun.recipes import Facts
 from hatchrun.sealed import tensors_digest
 from hatchrun.settings import Settings, Task
 from hatchrun.train.feeds import ArrayFeed, Scaling, unit_range
 from hatchrun.train.problem import Problem
-from hatchrun.train.start import seeded
 
 BUILTIN_SIZE, OTHER_SIZE = 64, 224  # a folder's images are not made larger than these by default
 PUBLISHED_MIN_SIZE = 32  # such networks halve an image five times

@@ -26,7 +26,7 @@ def test_with_many_images_the_temperature_minimises_nll(temperature):
         bounds=(0.1, 10),
     )
     fitted = Calibration.fit((log_probs, labels), None)
-    assert fitted.temperature == pytest.approx(best.x, rel=0.005)
+    assert fitted.temperature == pytest.approx(best.x, rel=0.01)
     assert fitted.temperature == pytest.approx(temperature, rel=0.05)
     assert fitted.apply(log_probs) == pytest.approx(log_softmax(log_probs / fitted.temperature, 1))
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hatchrun.errors import HatchrunError
 from hatchrun.models import catalog
 from hatchrun.models.probe import evaluating
-from hatchrun.train.start import seeded
+from hatchrun.models.reinit import seeded
 
 Description = dict[str, Any]
 

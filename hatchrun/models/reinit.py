@@ -2,11 +2,21 @@
 
 import copy
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from hatchrun.errors import HatchrunError
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the CPU's generator inside the block, and leave the caller's draws as they were."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def clone(model: nn.Module) -> nn.Module:
@@ -36,10 +46,9 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
         tensor.data = tensor.data.cpu().contiguous()
     kept = [(tensor, tensor.detach().clone()) for tensor in _frozen(fresh)]
     trainable = {name: value for name, value in parameters.items() if value.requires_grad}
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with seeded(seed), torch.no_grad():
         for parameter in trainable.values():
             parameter.fill_(torch.nan)  # whatever is still NaN afterwards was not reset
-        torch.default_generator.manual_seed(seed)
         _reset(fresh, set())
         missed = [name for name, value in fresh.named_parameters() if value.isnan().any()]
         if missed:

@@ -38,7 +38,7 @@ class Learner:
         self.finished = False
         self.target: float | None = None  # the held-out accuracy at which it may stop
         self._waited = self._waited_at_epoch = self._waited_at_save = 0.0
-        self._batches: Iterator[Batch] | None = None
+        self._batches: Iterator[tuple[Tensor, Batch]] | None = None
         self._saver, self._saving = ThreadPoolExecutor(1), Future[None]()
         self._saving.set_result(None)
 
@@ -57,8 +57,6 @@ class Learner:
                 self.target = self._validate(seednet, torch.contiguous_format)["val_acc"]
             self.model = starting_model(problem, network, parent)
             self.stepper = Stepper(self.model, self.job, self.execution, device)
-            rates = [rate_at(self.job.training, n, self.job.steps) for n in range(self.job.steps)]
-            self.rates = torch.tensor(rates, device=device)
             if saved:
                 self._resume(*saved)
 
@@ -67,8 +65,9 @@ class Learner:
         with self.lane.active():
             if self._batches is None:
                 self._batches = self._begin_epoch()
-            self.stepper.optimiser.rate.copy_(self.rates[self.step])
-            self.lane.run(self.stepper, *next(self._batches))
+            rate, batch = next(self._batches)
+            self.stepper.optimiser.rate.copy_(rate)
+            self.lane.run(self.stepper, *batch)
             self.step += 1
             if self.step % self.job.epoch_steps == 0 or self.step == self.job.steps:
                 self._end_epoch()
@@ -97,7 +96,8 @@ class Learner:
             asdict(self.execution),
         )
 
-    def _begin_epoch(self) -> Iterator[Batch]:
+    def _begin_epoch(self) -> Iterator[tuple[Tensor, Batch]]:
+        """The epoch's batches, each with its rate."""
         # Every draw follows from the network and the epoch, so a checkpoint needs no random state.
         network, epoch = self.job.network, self.step // self.job.epoch_steps
         self.lane.seed(network.stream("layers", epoch))
@@ -109,7 +109,10 @@ class Learner:
         size = self.job.batch_size
         order = np.resize(order, size * self.job.epoch_steps)  # the last batch is topped up
         self.stepper.total_loss.zero_()
-        return self.train_feed.batches(torch.from_numpy(order), size, network.stream("crop", epoch))
+        steps = range(self.step, self.step + self.job.epoch_steps)
+        rates = [rate_at(self.job.training, step, self.job.steps) for step in steps]
+        batches = self.train_feed.batches(torch.tensor(order), size, network.stream("crop", epoch))
+        return zip(torch.tensor(rates, device=self.stepper.device), batches, strict=True)
 
     def _end_epoch(self) -> None:
         self._batches = None

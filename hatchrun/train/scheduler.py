@@ -97,7 +97,8 @@ class Scheduler:
 
     def advance(self) -> bool:
         """Start what can start, hand out turns and hear from a worker. False once all is done."""
-        self._admit()
+        if self._admit():
+            return True
         if not self._running():
             if not any(ticket.wanted for ticket in self.waiting.values()):
                 return False
@@ -121,45 +122,44 @@ class Scheduler:
     def _running(self) -> list[Ticket]:
         return [ticket for seat in self.seats for ticket in seat.tickets.values()]
 
-    def _admit(self) -> None:
-        if len(self._running()) >= self.limit:
-            return
-        for ticket in sorted(self.waiting.values(), key=lambda t: (not t.wanted, t.urgency)):
-            network = ticket.job.network
-            if self.shelf.record(network):  # another command has trained it
-                self._settle(ticket)
-            elif failed := [t for t in ticket.after if t.key in self.failures]:
+    def _admit(self) -> bool:
+        """Start the networks that there is room for. True if a second look may find more."""
+        for ticket in list(self.waiting.values()):
+            if failed := [each for each in ticket.after if each.key in self.failures]:
                 self._settle(ticket, self.failures[failed[0].key])
-            elif all(t.over for t in ticket.after) and self._has_room(ticket):
-                if self.shelf.claim(ticket.key):
-                    self._seat(ticket)
-                elif ticket.wanted and not ticket.announced:
+        ready = [t for t in self.waiting.values() if all(each.over for each in t.after)]
+        to_come = sum(ticket.threads for ticket in ready if ticket.wanted)
+        for ticket in sorted(ready, key=lambda t: (not t.wanted, t.urgency)):
+            if not self._has_room(ticket, to_come):
+                break
+            to_come -= ticket.threads
+            if not self.shelf.claim(ticket.key):
+                if ticket.wanted and not ticket.announced:
                     ticket.announced = True
                     _tell(ticket, "is being trained by another command")
+            elif self.shelf.record(ticket.job.network):  # another command has trained it
+                self.shelf.release(ticket.key)
+                self._settle(ticket)
+                return True
+            else:
+                self._seat(ticket)
+        return False
 
-    def _has_room(self, ticket: Ticket) -> bool:
+    def _has_room(self, ticket: Ticket, to_come: int) -> bool:
         running = self._running()
         if not ticket.wanted:
-            return not running and any(t.wanted for t in self.waiting.values())
+            return not running and any(each.wanted for each in self.waiting.values())
         if not running:
             return True
-        if len(running) >= self.limit:
+        needed = sum(each.job.memory for each in [*running, ticket])
+        if len(running) >= self.limit or needed > self.memory:
             return False
-        if sum(t.job.memory for t in [*running, ticket]) > self.memory:
-            return False
-        if self.gpu:
-            return True
         # Taking turns costs memory and cache, so it is kept for the end, where it evens the load.
-        to_come = [t for t in self.waiting.values() if t.wanted and all(a.over for a in t.after)]
-        in_use = sum(t.threads for t in running)
-        return in_use < self.lanes or in_use + sum(t.threads for t in to_come) < 2 * self.lanes
+        in_use = sum(each.threads for each in running)
+        return self.gpu or in_use < self.lanes or in_use + to_come < 2 * self.lanes
 
     def _seat(self, ticket: Ticket) -> None:
         network = ticket.job.network
-        if self.shelf.record(network):  # finished elsewhere between the look and the claim
-            self.shelf.release(ticket.key)
-            self._settle(ticket)
-            return
         seat = self._free_seat(ticket)
         seat.tickets[ticket.key] = self.waiting.pop(ticket.key)
         ticket.running = True

@@ -1,25 +1,14 @@
 """The weights that a network starts from."""
 
-import copy
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from hatchrun.models.probe import WEIGHTED
-from hatchrun.models.reinit import reinitialise
+from hatchrun.models.reinit import clone, reinitialise
 from hatchrun.network import Network
 from hatchrun.train.problem import Problem
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the CPU's generator inside the block, and leave the caller's draws as they were."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def restored(problem: Problem, network: Network, weights: dict[str, Tensor]) -> nn.Module:
@@ -27,7 +16,7 @@ def restored(problem: Problem, network: Network, weights: dict[str, Tensor]) -> 
     if network.widths:
         model = problem.channels.widen(problem.template, network.widths)
     else:
-        model = copy.deepcopy(problem.template)
+        model = clone(problem.template)
     model.load_state_dict(weights)
     return model
 
