@@ -46,7 +46,7 @@ class Calibration:
             raise HatchrunError(
                 f"Too few held-out images for sets at coverage {coverage:g}: that needs at least "
                 f"{needed} besides those that set the temperature, and there are "
-                f"{len(self.scores)}. Hold out more with `validation`, or lower the coverage."
+                f"{len(self.scores)}. Hold out more (`validation`, `validation_data`), or lower it."
             )
 
     def sets(self, calibrated_probs: np.ndarray, coverage: float) -> np.ndarray:

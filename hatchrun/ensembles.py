@@ -1,20 +1,17 @@
 """A trained ensemble: predicting, saving and loading."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
 
-from hatchrun import machine, pooling, saving, sealed
+from hatchrun import inputs, machine, pooling, saving, sealed
 from hatchrun.calibration import Calibration
-from hatchrun.data import find_images, read_image
 from hatchrun.errors import HatchrunError
 from hatchrun.models.checkpoint import load_exactly
 from hatchrun.models.describe import rebuild
@@ -91,9 +88,12 @@ class Ensemble(nn.Module):
         if not torch.compiler.is_exporting():
             x = x.contiguous(memory_format=self._layout)
         if self.masks is None:
-            return torch.stack([member(x) for member in self.members])
-        head = head_of(self.members[0], self.manifest.sampled_head)
-        return pooling.sample_head(head, self.trunk(x), self.masks)
+            outputs = torch.stack([member(x) for member in self.members])
+        else:
+            head = head_of(self.members[0], self.manifest.sampled_head)
+            outputs = pooling.sample_head(head, self.trunk(x), self.masks)
+        # A model that ends in `squeeze()` drops the batch axis of a lone input.
+        return outputs.reshape(outputs.shape[0], x.shape[0], *self.manifest.output_shape)
 
     def forward(self, x: Tensor, temperature: float = 1.0) -> tuple[Tensor, ...]:
         """Probabilities, entropy and mutual information; or a regression's mean and variance."""
@@ -129,10 +129,8 @@ class Ensemble(nn.Module):
             calibration.check(coverage)
         temperature = calibration.temperature if calibration and calibrated else 1.0
         with evaluating(self):
-            parts = [
-                [output.cpu() for output in self(self._input(batch), temperature)]
-                for batch in self._batches(x, batch_size or self.batch_size)
-            ]
+            batches = inputs.batches(x, batch_size or self.batch_size, self.manifest.geometry)
+            parts = [self._predict_batch(batch, temperature) for batch in batches]
         if not parts:
             raise HatchrunError("There is nothing to predict on.")
         outputs = [torch.cat(column) for column in zip(*parts, strict=True)]
@@ -144,41 +142,36 @@ class Ensemble(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         members = (sealed.detached(member.state_dict()) for member in self.members)
-        saving.write_ensemble(Path(path).expanduser(), self.manifest, members, self.masks)
+        manifest = self.manifest.marked(lambda: self.members[0])
+        saving.write_ensemble(Path(path).expanduser(), manifest, members, self.masks)
 
-    def _batches(self, x: Any, size: int) -> Iterator[Tensor]:
-        if isinstance(x, str | os.PathLike):
-            x = [x]
-        if isinstance(x, Dataset | DataLoader):
-            for batch in x if isinstance(x, DataLoader) else DataLoader(x, size):
-                yield batch if isinstance(batch, Tensor) else batch[0]
-        elif isinstance(x, Sequence) and x and isinstance(x[0], str | os.PathLike):
-            if (geometry := self.manifest.geometry) is None:
-                raise HatchrunError("This ensemble was trained on tensors, so it takes tensors.")
-            files = list(find_images(x))
-            for start in range(0, len(files), size):
-                images = [read_image(file, geometry) for file in files[start : start + size]]
-                yield torch.from_numpy(np.stack(images))
-        else:
-            for start in range(0, len(x), size):
-                batch = x[start : start + size]
-                yield batch if isinstance(batch, Tensor) else torch.tensor(np.array(batch))
-
-    def _input(self, batch: Tensor) -> Tensor:
-        batch, shape = self._here(batch), self.manifest.input_shape
-        if self.manifest.geometry and batch.dtype == torch.uint8 and batch.ndim == 4:
-            batch = batch / 255 if list(batch.shape[1:]) == shape else unit_range(batch)
-        # Networks that pool can take other heights and widths, but no other axes or channels.
-        if batch.ndim != len(shape) + 1 or (batch.ndim != 3 and batch.shape[1] != shape[0]):
-            raise HatchrunError(f"Expected inputs of shape {['N', *shape]}, not {[*batch.shape]}.")
-        return batch.to(getattr(torch, self.manifest.input_dtype))
+    def _predict_batch(self, batch: Tensor, temperature: float) -> list[Tensor]:
+        manifest, shape = self.manifest, self.manifest.input_shape
+        inputs.check_finite(batch, "x")
+        batch = self._here(batch)
+        if batch.dtype == torch.uint8 and manifest.input_dtype.startswith("float"):
+            if manifest.geometry is None:
+                raise HatchrunError("x is uint8. Pass floats, scaled as they were in training.")
+            if batch.ndim == 4:
+                batch = batch / 255 if list(batch.shape[1:]) == shape else unit_range(batch)
+        # Other sizes are the model's affair: many take any height, width or length.
+        expected = f"Expected inputs like {['N', *shape]}, not {[*batch.shape]}."
+        if batch.ndim != len(shape) + 1:
+            raise HatchrunError(expected)
+        try:
+            outputs = self(batch.to(getattr(torch, manifest.input_dtype)), temperature)
+        except RuntimeError as error:
+            if list(batch.shape[1:]) == shape:
+                raise
+            raise HatchrunError(f"{expected} {error}") from error
+        return [output.cpu() for output in outputs]
 
     def _here(self, tensor: Tensor) -> Tensor:
         return tensor.to(next(self.parameters()).device)
 
 
 def load(
-    path: str | os.PathLike[str], model: nn.Module | None = None, device: str = "cpu"
+    path: str | os.PathLike[str], model: nn.Module | None = None, device: str | torch.device = "cpu"
 ) -> Ensemble:
     """Open a saved ensemble. Nothing is unpickled, and no code that it names is run.
 
@@ -195,11 +188,13 @@ def load(
         raise HatchrunError(f"The architecture in {folder} is damaged: {error!r}.") from error
     if manifest.input_dtype == "float64":
         template.double()
+    probe(template, manifest.example())  # which also gives lazy layers their shapes
     channels = Channels(template, manifest.example()[:1]) if any(manifest.widths) else None
     members = []
     for index, widths in enumerate(manifest.widths):
         member = channels.widen(template, widths) if channels else clone(template)
         load_exactly(member, saving.read_member(folder, index), f"{folder} does not fit the model")
         members.append(member)
+    manifest.check_mark(members[0])
     masks = None if manifest.sampled_head is None else saving.read_masks(folder)
-    return Ensemble(members, manifest, masks).to(machine.devices(device)[0])
+    return Ensemble(members, manifest, masks).to(machine.devices(str(device))[0])

@@ -14,13 +14,13 @@ from hatchrun.calibration import HeldOut
 from hatchrun.data import Images, Shift
 from hatchrun.errors import HatchrunError
 from hatchrun.files import digest
-from hatchrun.models.probe import evaluating, fastest_layout, head_of, without_head
+from hatchrun.models.probe import fastest_layout, head_of, without_head
 from hatchrun.network import Network
 from hatchrun.results import NetworkSummary, Outputs, Result
 from hatchrun.runs import Run
 from hatchrun.store import Record, Store
 from hatchrun.tasks import Workload
-from hatchrun.train.feeds import ArrayFeed, in_order
+from hatchrun.train.feeds import ArrayFeed, outputs_on
 from hatchrun.train.start import restored
 
 TSNE_IMAGES = 2000
@@ -158,19 +158,17 @@ class Evaluator:
         return kept["outputs"]
 
     def _forward(self, network: Network, images: Images, features: bool) -> Tensor:
-        model, layout = self._model(network)
+        model, layout = self.model(network)
         if features:
             model = without_head(model, self.problem.probe.head)
         feed = ArrayFeed.of(images, self.workload.scaling).to(self.device)
         size = pooling.batch_size(self.problem.probe, self.device)
-        with evaluating(model):
-            outputs = [model(x.contiguous(memory_format=layout)) for x, _ in in_order(feed, size)]
-        joined = torch.cat(outputs).cpu().contiguous()
+        joined = outputs_on(model, layout, feed, size)[0].cpu().contiguous()
         if not joined.isfinite().all():
             raise HatchrunError("A network's outputs are NaN or infinite. Lower train.lr.")
         return joined
 
-    def _model(self, network: Network) -> tuple[nn.Module, torch.memory_format]:
+    def model(self, network: Network) -> tuple[nn.Module, torch.memory_format]:
         if network.key not in self._models:
             model = restored(self.problem, network, self.store.weights(network))
             layout = fastest_layout(model, self.problem.example)
@@ -178,7 +176,7 @@ class Evaluator:
         return self._models[network.key]
 
     def _head(self, network: Network) -> nn.Linear:
-        return copy.deepcopy(head_of(self._model(network)[0], self.problem.probe.head)).cpu()
+        return copy.deepcopy(head_of(self.model(network)[0], self.problem.probe.head)).cpu()
 
     def _record(self, network: Network) -> Record:
         record = self.store.record(network)

@@ -1,50 +1,84 @@
-"""A squared error that trains alike whatever the targets' units."""
+"""Regression that trains alike whatever the targets' units."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from hatchrun.errors import HatchrunError
 
+Loss = Callable[[Tensor, Tensor], Tensor]
 
-class ScaledError(nn.Module):
-    """Mean squared error in standard deviations of the targets.
+REACH = (0.02, 100.0)  # the sizes of target that an untrained network learns to put out unaided
 
-    A `head` that can be rewritten is changed to put out standardised values, so that the usual
-    rates suit it. `restore_units` changes a trained member's back.
+
+class ScaledLoss(nn.Module):
+    """A loss relative to that of predicting the mean. By default, each column's squared error.
+
+    The `head`, if there is one, is rewritten to put out standardised values, so that the usual
+    rates suit it. `restore_units` rewrites a trained member's back.
     """
 
-    mean: Tensor
+    shift: Tensor
+    scale: Tensor
     std: Tensor
 
-    def __init__(
-        self, targets: Tensor, output_shape: tuple[int, ...], head: nn.Linear | None
-    ) -> None:
+    def __init__(self, loss: Loss | None, targets: Tensor, head: nn.Linear | None) -> None:
         super().__init__()
-        if targets[0].numel() != math.prod(output_shape):
-            raise HatchrunError(
-                f"Float targets mean regression, but each has {targets[0].numel()} values and the "
-                f"model puts out {math.prod(output_shape)}. For class labels, use y.long()."
-            )
-        columns = targets.reshape(-1, output_shape[-1] if output_shape else 1)
-        std = columns.std(0)
-        self.register_buffer("mean", columns.mean(0))
+        self.loss, self.rewrites, self.baseline = loss, head is not None, 1.0
+        columns = targets.reshape(-1, targets.shape[-1] if targets.ndim > 1 else 1)
+        mean, std = columns.mean(0), columns.std(0)
         self.register_buffer("std", torch.where(std > 0, std, 1.0))
-        self.standardised = False
-        if head is not None and head.bias is not None and head.weight.requires_grad:
-            self.standardised = True
+        shift, scale = torch.zeros_like(mean), torch.ones_like(mean)
+        if head is not None:
             with torch.no_grad():
-                head.weight.div_(self.std[:, None])
-                head.bias.sub_(self.mean).div_(self.std)
+                if head.bias is None:
+                    scale = self.std.hypot(mean)
+                else:
+                    shift, scale = mean, self.std
+                    head.bias.sub_(shift).div_(scale)
+                head.weight.div_(scale[:, None])
+        self.register_buffer("shift", shift)
+        self.register_buffer("scale", scale)
+        if loss is not None:
+            baseline = abs(float(loss(mean.expand_as(columns).reshape_as(targets), targets)))
+            self.baseline = baseline if 0 < baseline < math.inf else 1.0
 
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        targets = targets.reshape(outputs.shape)
-        if self.standardised:
-            return (outputs - (targets - self.mean) / self.std).square().mean()
-        return ((outputs - targets) / self.std).square().mean()
+        outputs, targets = outputs * self.scale + self.shift, targets.reshape(outputs.shape)
+        if self.loss is None:
+            return ((outputs - targets) / self.std).square().mean()
+        return self.loss(outputs, targets) / self.baseline
 
     @torch.no_grad()
     def restore_units(self, head: nn.Linear) -> None:
-        head.weight.mul_(self.std[:, None])
-        head.bias.mul_(self.std).add_(self.mean)
+        head.weight.mul_(self.scale[:, None])
+        if head.bias is not None:
+            head.bias.mul_(self.scale).add_(self.shift)
+
+
+def regression_loss(
+    loss: Loss | None,
+    targets: Tensor,
+    shape: tuple[int, ...],
+    head: nn.Linear | None,
+    trained: bool,
+) -> Loss:
+    """The loss for a model whose output on one input has this `shape`."""
+    if targets[0].numel() != math.prod(shape):
+        if loss is not None:  # such as a likelihood, from a mean and a variance for each target
+            return loss
+        raise HatchrunError(
+            f"Float targets mean regression, but each has {targets[0].numel()} values and the "
+            f"model puts out {math.prod(shape)}. For class labels, use y.long()."
+        )
+    if head is not None and not head.weight.requires_grad:
+        head = None
+    size = targets.square().mean().sqrt()
+    if head is None and not trained and not REACH[0] <= size <= REACH[1]:
+        raise HatchrunError(
+            f"Targets of size {size:.3g} are out of an untrained network's reach. Scale them to "
+            "about 1, or end the model with a Linear layer, which hatchrun can scale for you."
+        )
+    return ScaledLoss(loss, targets.reshape(-1, *shape), head)

@@ -88,7 +88,7 @@ def _save_ensemble(run: Run, result: Result, evaluator: Evaluator, folder: Path)
             run.settings.task.model, classes, geometry.channels, geometry.size
         ),
         input_shape=list(problem.example.shape[1:]),
-        outputs=classes,
+        output_shape=[classes],
         widths=[member.widths for member in plan.members],
         calibration=Calibration.fit(result.tuning, result.conformal).to_json(),
         classes=result.classes,
@@ -96,6 +96,7 @@ def _save_ensemble(run: Run, result: Result, evaluator: Evaluator, folder: Path)
         scaling=run.workload.scaling,
         sampled_head=problem.probe.head if plan.samples else None,
     )
+    manifest = manifest.marked(lambda: evaluator.model(plan.members[0])[0])
     members = (evaluator.store.weights(member) for member in plan.members)
     saving.write_ensemble(folder, manifest, members, evaluator.masks(run))
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from hatchrun.errors import HatchrunError
+from hatchrun.inputs import as_tensor, check_finite
 from hatchrun.train.feeds import ArrayFeed, Batch, DatasetFeed, Feed, as_samples
 
 LOOKED_AT = 512  # samples of a Dataset that are read to learn what it holds
@@ -18,9 +18,11 @@ LOOKED_AT = 512  # samples of a Dataset that are read to learn what it holds
 def feed_of(data: Any, name: str, dtype: torch.dtype) -> Feed:
     if type(data) is TensorDataset:
         data = data.tensors[:2]
+    elif type(data) is Subset and type(data.dataset) is TensorDataset:  # from random_split
+        data = data.dataset[list(data.indices)][:2]
     if isinstance(data, Sequence) and len(data) == 2:
         feed: Feed = _pair(data, name, dtype)
-    elif isinstance(data, Sized) and hasattr(data, "__getitem__") and not _is_array(data):
+    elif isinstance(data, Sized) and hasattr(data, "__getitem__") and not hasattr(data, "shape"):
         feed = DatasetFeed(data, torch.arange(len(data)), dtype)  # type: ignore[arg-type]
     else:
         hint = " Pass the loader's .dataset." if isinstance(data, DataLoader) else ""
@@ -30,38 +32,30 @@ def feed_of(data: Any, name: str, dtype: torch.dtype) -> Feed:
     return feed
 
 
-def _is_array(data: Any) -> bool:
-    return isinstance(data, Tensor | np.ndarray)
-
-
 def _pair(data: Sequence[Any], name: str, dtype: torch.dtype) -> ArrayFeed:
-    try:
-        x, y = (a if isinstance(a, Tensor) else torch.tensor(np.asarray(a)) for a in data)
-    except (TypeError, ValueError) as error:
-        raise HatchrunError(f"{name} must hold numbers; number classes from 0. {error}") from error
+    x = as_tensor(data[0], f"The inputs in {name}")
+    y = as_tensor(data[1], f"The targets in {name}, with classes numbered from 0,")
     if x.ndim < 2 or y.ndim < 1 or len(x) != len(y):
         raise HatchrunError(
             f"{name} needs x of shape [N, ...] and N targets, not {[*x.shape]} and {[*y.shape]}."
         )
-    x, y = as_samples(x.detach().cpu(), y.detach().cpu(), dtype)
-    for part, values in (("inputs", x), ("targets", y)):
-        # The extremes are NaN if any value is, and cost no memory to find.
-        if not torch.stack(values.aminmax()).isfinite().all():
-            raise HatchrunError(f"{name} has NaN or infinite {part}. Remove or fill them.")
+    x, y = as_samples(x.cpu(), y.cpu(), dtype)
+    check_finite(x, name)
+    check_finite(y, name)
     return ArrayFeed(x, y)
 
 
 def look(feed: Feed, name: str) -> Batch:
     """One input, and the targets: all of them from arrays, and a spread of them from a Dataset."""
     if isinstance(feed, ArrayFeed):
-        return torch.as_tensor(feed.inputs[:1]), feed.targets
+        return torch.as_tensor(feed.inputs[:1]).contiguous(), feed.targets
     spread = torch.linspace(0, len(feed) - 1, min(len(feed), LOOKED_AT)).long()
     try:
         batches = [(x[:1].clone(), y) for x, y in feed.batches(spread, 32)]
     except (TypeError, AttributeError, RuntimeError, ValueError) as error:
         raise HatchrunError(
-            f"{name} must give (tensor, target) pairs of one shape; images need a transform that "
-            f"ends in a tensor. {error}"
+            f"{name} must give pairs of a tensor, always of one shape, and a numeric target. "
+            f"Images need a transform such as ToTensor. ({error})"
         ) from error
     return batches[0][0], torch.cat([y for _, y in batches])
 

@@ -1,18 +1,20 @@
 """A saved ensemble: a JSON manifest and a safetensors file for each member."""
 
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from torch import Tensor
+from torch import Tensor, nn
 
 from hatchrun import __version__, sealed
 from hatchrun.data.images import Geometry
 from hatchrun.errors import HatchrunError
 from hatchrun.files import atomic, write_json
+from hatchrun.models.probe import evaluating
 from hatchrun.sealed import Tensors
 from hatchrun.settings import MAX_MEMBERS, Width
 from hatchrun.train.feeds import Scaling
@@ -31,25 +33,53 @@ class Manifest(BaseModel):
     architecture: dict[str, Any]  # see models/describe.py
     input_shape: list[int]
     input_dtype: Literal["float32", "float64", "int64", "int32"] = "float32"
-    outputs: int
+    output_shape: list[int]
     widths: list[dict[str, Width]] = Field(min_length=1, max_length=MAX_MEMBERS)  # by member
     calibration: dict[str, Any] | None  # None for a regression
     classes: list[str] | None = None
     geometry: Geometry | None = None  # how an image file becomes an input
     scaling: Scaling | None = None
     sampled_head: str | None = None  # the layer before which MC-Dropout's masks apply
+    mark: list[float] | None = None  # the first member's outputs on `example`
 
     def example(self) -> Tensor:
-        return torch.zeros(2, *self.input_shape, dtype=getattr(torch, self.input_dtype))
+        """Two made-up inputs: a real one would give the training data away."""
+        counts = torch.arange(1, 2 * math.prod(self.input_shape) + 1).view(2, *self.input_shape)
+        values = counts.double().sin() if "float" in self.input_dtype else counts % 2
+        return values.to(getattr(torch, self.input_dtype))
+
+    def marked(self, first_member: Callable[[], nn.Module]) -> Self:
+        """With a custom class's `mark`, by which the model passed to `load` is recognised."""
+        if "custom" not in self.architecture:
+            return self
+        return self.model_copy(update={"mark": self._outputs(first_member()).tolist()})
+
+    def check_mark(self, first_member: nn.Module) -> None:
+        if self.mark is None:
+            return
+        mark = torch.tensor(self.mark)
+        if (self._outputs(first_member) - mark).abs().max() > 0.01 * mark.abs().max():
+            raise HatchrunError(
+                "The weights fit this model, but it computes something else with them than the "
+                f"{self.architecture.get('custom')} that was trained. Pass that model."
+            )
+
+    def _outputs(self, member: nn.Module) -> Tensor:
+        with evaluating(member):
+            x = self.example().to(next(member.parameters()).device)
+            return member(x).flatten()[:64].float().cpu()
 
 
 def write_ensemble(
     folder: Path, manifest: Manifest, members: Iterable[Tensors], masks: Tensor | None
 ) -> None:
     """Replaces an ensemble that is already there, and nothing else."""
+    folder = folder.resolve()
     ours = {MANIFEST_FILE, MASKS_FILE, *(_member_file(index) for index in range(MAX_MEMBERS))}
-    if folder.is_file() or any(file.name not in ours for file in folder.glob("*")):
-        raise HatchrunError(f"{folder} holds something other than an ensemble. Use a new folder.")
+    present = {file.name for file in folder.glob("*")} - {".DS_Store", "Thumbs.db"}
+    replaceable = not present or (_member_file(0) in present and present <= ours)
+    if folder.is_file() or folder == Path.cwd() or not replaceable:
+        raise HatchrunError(f"Saving would replace {folder} and what is in it. Use a new folder.")
     with atomic(folder) as draft:
         for index, weights in enumerate(members):
             sealed.write(draft / _member_file(index), weights, {})

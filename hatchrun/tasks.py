@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from hatchrun.data import Geometry, Splits, find_images, load_dataset, load_folder
 from hatchrun.errors import HatchrunError
@@ -92,7 +92,7 @@ def _geometry(
     if catalog.is_custom(task.model):
         with seeded(0):
             layers = catalog.build(task.model, 2, 0, 0).modules()
-        channels = next((m.in_channels for m in layers if isinstance(m, nn.Conv2d)), 3)
+        channels = next((m.in_channels for m in layers if isinstance(m, nn.Conv2d)), 3) or 3
         most = OTHER_SIZE
         if channels not in (1, 3):
             raise HatchrunError(f"{task.model} reads {channels} channels; images have 1 or 3.")
@@ -128,7 +128,7 @@ def _problem(
 ) -> Problem:
     classes = len(splits.classes)
     example = scaling(unit_range(torch.tensor(splits.train[:1]))).contiguous()
-    build = partial(_new, task.model, classes, geometry)
+    build = partial(_new, task.model, classes, geometry, example)
     if weights == "pretrained" and catalog.is_published(task.model):
         with seeded(0):
             template = catalog.pretrained(task.model, classes)
@@ -174,9 +174,12 @@ def _problem(
     return problem
 
 
-def _new(name: str, classes: int, geometry: Geometry, seed: int) -> nn.Module:
+def _new(name: str, classes: int, geometry: Geometry, example: Tensor, seed: int) -> nn.Module:
     with seeded(seed):
-        return catalog.build(name, classes, geometry.channels, geometry.size)
+        model = catalog.build(name, classes, geometry.channels, geometry.size)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            probe(model, example)
+    return model
 
 
 def _with_new_head(template: nn.Module, head: str | None, seed: int) -> nn.Module:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import load_digits
@@ -117,6 +118,106 @@ def test_regression_in_any_units(scale, shape):
     assert (hatched.mean.flatten() - y.flatten()).square().mean() < 0.05 * y.var()
 
 
+class Ending(nn.Module):
+    def __init__(self, end, outputs=1):
+        super().__init__()
+        self.body, self.end = mlp(3, outputs), end
+
+    def forward(self, x):
+        return self.end(self.body(x))
+
+
+@pytest.mark.parametrize(
+    ("model", "loss", "scale"),
+    [
+        (Ending(torch.squeeze), None, 1000),
+        (Ending(torch.relu_), None, 1),
+        (nn.Sequential(*mlp()[:2], nn.Linear(32, 1, bias=False)), None, 1000),
+        (mlp(), nn.MSELoss(), 1000),
+        (mlp(), nn.functional.l1_loss, 1e-3),
+    ],
+)
+def test_regression_however_the_model_ends_and_whatever_the_loss(model, loss, scale):
+    x = torch.randn(400, 3, generator=torch.Generator().manual_seed(0))
+    y = (x[:, 0] + 4) * scale
+    ensemble = hatchrun.fit(model, (x, y), ensemble_size=2, epochs=15, loss=loss)
+    assert (ensemble.predict(x, batch_size=399).mean.flatten() - y).square().mean() < 0.05 * y.var()
+
+
+def test_models_that_would_learn_the_wrong_thing_are_refused():
+    x = torch.randn(50, 3)
+    with pytest.raises(HatchrunError, match="Scale them"):
+        hatchrun.fit(Ending(nn.Softplus()), (x, x[:, 0] + 5000))
+    with pytest.raises(HatchrunError, match="softmax"):
+        hatchrun.fit(Ending(nn.Softmax(1), 3), (x, x.argmax(1)))
+
+
+def test_a_frozen_backbone_stays_as_it_is():
+    backbone = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8)).requires_grad_(False)
+    backbone[1].running_mean.fill_(0.3)
+    x = torch.randn(100, 3)
+    for train in (hatchrun.fit, hatchrun.hatch):
+        ensemble = train(nn.Sequential(backbone, mlp(8, 3)), (x, x.argmax(1)), epochs=1)
+        torch.testing.assert_close(ensemble.members[0][0].state_dict(), backbone.state_dict())
+
+
+def test_other_methods_keep_the_architecture():
+    member = hatchrun.fit(Custom(), TRAIN, "deep_ens", 1, epochs=1).members[0]
+    assert repr(member) == repr(Custom())
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.out = nn.Embedding(9, 8), nn.Linear(8, 2)
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1)
+
+    def forward(self, x):
+        return self.out(self.encoder(self.embed(x), src_key_padding_mask=x == 0).mean(1))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_transformer_with_a_padding_mask(tmp_path):
+    x = torch.randint(1, 9, (200, 4), generator=torch.Generator().manual_seed(0))
+    y = (x == 1).any(1)
+    hatchrun.fit(Tokens(), (x, y), ensemble_size=2).save(tmp_path)
+    ensemble = hatchrun.load(tmp_path, Tokens())
+    assert metrics.accuracy(ensemble.predict(x).probs, y.long()) > 0.9
+    assert ensemble.predict(x[:, :3]).probs.shape == (200, 2)
+
+
+def test_a_table_of_numbers_and_flags():
+    frame = pd.DataFrame({"a": np.linspace(-1, 1, 200), "b": 1, "c": np.arange(200) % 2 == 0})
+    found = hatchrun.fit(mlp(3, 2), (frame, frame.c), ensemble_size=1).predict(frame[::-1])
+    assert found.label.tolist() == frame.c[::-1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("x", "expected"),
+    [
+        (X * torch.nan, "NaN"),
+        (X.byte(), "uint8"),
+        (X[0], "Expected inputs"),
+        (X.permute(0, 2, 3, 1), "Expected inputs"),
+        ((X, Y), "numbers"),
+        ([], "nothing"),
+        ("photo.png", "tensors"),
+    ],
+)
+def test_predict_refuses_what_it_would_get_wrong(fitted, x, expected):
+    with pytest.raises(HatchrunError, match=expected):
+        fitted.predict(x)
+
+
+def test_the_wrong_model_of_the_right_shape_is_refused(tmp_path):
+    x = torch.randn(50, 3)
+    hatchrun.hatch(nn.DataParallel(Ending(torch.tanh, 3)), (x, x.argmax(1)), 1).save(tmp_path)
+    assert len(hatchrun.load(tmp_path, Ending(torch.tanh, 3), torch.device("cpu"))) == 1
+    with pytest.raises(HatchrunError, match="computes something else"):
+        hatchrun.load(tmp_path, Ending(torch.sigmoid, 3))
+
+
 def test_inputs_that_nobody_standardised():
     x = torch.randn(600, 3, generator=torch.Generator().manual_seed(0)) * 100
     model = nn.Sequential(nn.Linear(3, 32), nn.ReLU(), nn.Linear(32, 2))
@@ -202,11 +303,12 @@ def test_a_torchvision_model_loads_by_itself(tmp_path):
     assert torch.equal(hatchrun.load(tmp_path).predict(x).probs, ensemble.predict(x).probs)
 
 
-def test_saving_never_replaces_other_files(fitted, tmp_path):
-    (tmp_path / "thesis.tex").write_text("years of work")
+@pytest.mark.parametrize("name", ["thesis.tex", "manifest.json"])
+def test_saving_never_replaces_other_files(fitted, tmp_path, name):
+    (tmp_path / name).write_text("years of work")
     with pytest.raises(HatchrunError, match="new folder"):
         fitted.save(tmp_path)
-    assert (tmp_path / "thesis.tex").exists()
+    assert (tmp_path / name).read_text() == "years of work"
 
 
 @pytest.mark.parametrize(

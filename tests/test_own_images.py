@@ -157,6 +157,15 @@ def test_a_checkpoint_of_a_custom_class_becomes_the_seednet(cli, no_figures):
     assert len(rows(cli("predict", saved, "photos/test", "--model", "my_net:build"))) == 44
 
 
+def test_two_model_files_of_one_name_are_two_models(cli, home):
+    for folder, width in (("a", "6"), ("b", "9")):
+        Path(folder).mkdir()
+        Path(folder, "random.py").write_text(NET.replace("6", width))
+    typed = ("-m", *QUICK, f"task.path={home / 'photos'}", "--plan")
+    assert "6 to train" in cli(*typed, "task.model=a/random.py:build,b/random.py:build").out
+    assert "does not exist" in cli(*typed, "task.model=c/random.py:build", status=1).err
+
+
 def prefixed(prefix):
     return lambda weights: {prefix + key: value for key, value in weights.items()}
 

@@ -23,6 +23,9 @@ def open_ensemble(options: argparse.Namespace, device: str) -> "Ensemble":
     manifest, model = read_manifest(options.ensemble), None
     if options.model:
         model = build(
-            options.model, manifest.outputs, manifest.input_shape[0], manifest.input_shape[-1]
+            options.model,
+            manifest.output_shape[-1] if manifest.output_shape else 1,
+            manifest.input_shape[0],
+            manifest.input_shape[-1],
         )
     return load(options.ensemble, model, device)

@@ -86,7 +86,10 @@ def _weights(name: str) -> Any:
     architecture, _, tag = name.partition(".")
     choices = _torchvision(name).get_model_weights(architecture).__members__
     if tag and tag not in choices:
-        raise HatchrunError(f"{architecture} has no weights named {tag}. {suggest(tag, choices)}")
+        raise HatchrunError(
+            f"torchvision's {architecture} has no weights named {tag}. {suggest(tag, choices)} "
+            f"If they are timm's, use {TIMM}{name}."
+        )
     return choices[tag or "DEFAULT"]
 
 

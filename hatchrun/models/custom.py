@@ -8,9 +8,11 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+import cloudpickle
 from torch import nn
 
 from hatchrun.errors import HatchrunError, suggest
@@ -59,12 +61,35 @@ def source_digest(name: str, model: nn.Module) -> str:
 
 def _module(name: str) -> ModuleType:
     where = name.rpartition(":")[0]
-    folder = Path()
     if where.endswith(".py"):
-        folder, where = Path(where).expanduser().parent, Path(where).stem
-    if str(folder.resolve()) not in sys.path:
-        sys.path.insert(0, str(folder.resolve()))
+        return _from_file(Path(where).expanduser().resolve())
+    _search_first(Path.cwd())
     return importlib.import_module(where)
+
+
+@cache
+def _from_file(file: Path) -> ModuleType:
+    """Under a name of its own, since two files in one sweep may both be `net.py`."""
+    spec = importlib.util.spec_from_file_location(f"_model_{digest(str(file))}", file)
+    if not file.is_file() or spec is None or spec.loader is None:
+        raise HatchrunError(f"The model's file {file} does not exist.")
+    _search_first(file.parent)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)  # a worker could not import that name
+    for other in filter(_is_local, _imported(ast.parse(file.read_bytes()), module)):
+        beside = file.with_name(f"{other.__name__}.py")
+        if beside.is_file() and beside != _source_file(other):
+            raise HatchrunError(
+                f"{file} imports {beside.name}, but {other.__file__} is already loaded under that "
+                "name. Run these models in separate commands."
+            )
+    return module
+
+
+def _search_first(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
 
 
 def _imported(tree: ast.AST, module: ModuleType) -> Iterator[ModuleType]:

@@ -28,7 +28,7 @@ def describe(model: nn.Module, example: Tensor) -> Description:
     """A description that has been seen to give the same outputs, or else just the class's name."""
     with evaluating(model), seeded(0):
         expected = model(example)
-        for description in _guesses(model, expected.shape[-1]):
+        for description in _guesses(model, expected.numel() // len(example)):
             try:
                 twin = rebuild(json.loads(json.dumps(description))).to(expected.dtype).eval()
                 twin.load_state_dict(model.state_dict())

@@ -22,6 +22,7 @@ class Probe:
     parameters: int
     layers: list[str]  # the convolutions and linear layers, in the order they run
     head: str | None  # the linear layer whose output is the network's
+    gives_probabilities: bool
 
 
 @contextmanager
@@ -40,10 +41,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def probe(model: nn.Module, example: Tensor) -> Probe:
     names = {module: name for name, module in model.named_modules()}
     calls: list[tuple[nn.Module, Tensor]] = []
+    versions: dict[int, int] = {}  # an operation in place raises a tensor's
+    example = torch.cat([example[:1]] * 2)  # `squeeze()` would take a batch of one for an axis
 
     def note(module: nn.Module, _: object, output: object) -> None:
         if isinstance(output, Tensor):
             calls.append((module, output))
+            versions[id(output)] = output._version
+
+    def is_final(out: Tensor) -> bool:
+        same = out.data_ptr() == output.data_ptr() and out._version == versions[id(out)]
+        return same and out.shape in (output.shape, (*output.shape, 1))
 
     hooks = [module.register_forward_hook(note) for module in names if not any(module.children())]
     try:
@@ -51,14 +59,16 @@ def probe(model: nn.Module, example: Tensor) -> Probe:
             output = model(example)
     except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
         shape = list(example.shape[1:])
-        raise HatchrunError(f"The model fails on an input of shape {shape}: {error}") from error
+        hint = "" if example.is_floating_point() else " If they are not indices, make them floats."
+        message = f"The model fails on an input of shape {shape}: {str(error).rstrip('.')}.{hint}"
+        raise HatchrunError(message) from error
     finally:
         for hook in hooks:
             hook.remove()
     if not isinstance(output, Tensor):
         raise HatchrunError(f"The model must return a tensor, not a {type(output).__name__}.")
     weighted = [(module, out) for module, out in calls if isinstance(module, WEIGHTED)]
-    head = [names[m] for m, out in weighted if out is output and isinstance(m, nn.Linear)]
+    head = [names[m] for m, out in weighted if isinstance(m, nn.Linear) and is_final(out)]
     return Probe(
         output_shape=tuple(output.shape[1:]),
         multiply_adds=sum(m.weight[0].numel() * out.numel() for m, out in weighted) // len(example),
@@ -66,6 +76,7 @@ def probe(model: nn.Module, example: Tensor) -> Probe:
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         layers=list(dict.fromkeys(names[module] for module, _ in weighted)),
         head=head[0] if head else None,
+        gives_probabilities=bool(output.min() >= 0 and (output.sum(-1) - 1).abs().max() < 1e-5),
     )
 
 

@@ -30,6 +30,11 @@ def clone(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
+def check_shaped(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise HatchrunError("The model's lazy layers have no shape yet. Call it once first.")
+
+
 def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Module:
     """A copy of `model` in which every module has reset its own parameters and statistics.
 
@@ -37,6 +42,7 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
     frozen BatchNorm. A trainable parameter that no module resets is an error, or with
     `strict=False` keeps its value with a warning.
     """
+    check_shaped(model)
     fresh = clone(model)
     parameters = dict(fresh.named_parameters())
     tensors: list[Tensor] = [*parameters.values(), *fresh.buffers()]
@@ -54,7 +60,7 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
         if missed:
             message = f"No reset_parameters method resets {', '.join(missed)}."
             if strict:
-                raise HatchrunError(f"{message} Give their module one, or freeze them.")
+                raise HatchrunError(f"{message} Give their module one, or pass strict=False.")
             warnings.warn(f"{message} They keep their values.", stacklevel=2)
         kept += [(fresh.get_parameter(name), model.get_parameter(name)) for name in missed]
         # Spectral norm updates its buffers from the weight, so from the NaNs.

@@ -1,17 +1,19 @@
 """Batches for training and evaluation, from arrays or from a torch Dataset."""
 
 import math
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from hatchrun.data.images import Images
 from hatchrun.machine import cores
+from hatchrun.models.probe import evaluating
 
 Batch = tuple[Tensor, Tensor]
 
@@ -72,16 +74,20 @@ class ArrayFeed:
         """A feed that delivers to `device`, and lives there if it fits with room to spare."""
         inputs = self.inputs
         if device.type == "cuda" and len(self) * inputs[0].nbytes < _free_memory(device) / 3:
-            inputs = torch.as_tensor(inputs[:]).to(device)
+            first = torch.as_tensor(inputs[:1])
+            inputs = first.new_empty(len(self), *first.shape[1:], device=device)
+            step = max(1, CHUNK["cuda"] // first.numel())  # so that the host never holds it all
+            for start in range(0, len(self), step):
+                inputs[start : start + step] = torch.as_tensor(self.inputs[start : start + step])
         return replace(self, inputs=inputs, targets=self.targets.to(device), device=device)
 
     def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]:
         """The samples in `order`. With a seed, they are augmented."""
         augmenting = seed is not None and (self.padding > 0 or self.flip)
         if augmenting:  # drawn on the CPU, so that every device sees the same images
-            random = np.random.default_rng(seed)
-            offsets = self._here(random.integers(2 * self.padding + 1, size=(len(order), 2)))
-            flips = self._here(random.random(len(order)) < 0.5 * self.flip)
+            draws = np.random.default_rng(seed)
+            offsets = self._here(draws.integers(2 * self.padding + 1, size=(len(order), 2)))
+            flips = self._here(draws.random(len(order)) < 0.5 * self.flip)
         rows = self._here(order)
         if self.scaling:  # copied once: each copy to a GPU waits for the steps before it
             mean, std = self.scaling.tensors(self.device)
@@ -123,13 +129,8 @@ class DatasetFeed:
         return replace(self, device=device)
 
     def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]:
-        loader = DataLoader(
-            self.dataset,
-            batch_sampler=[batch.tolist() for batch in self.rows[order].split(size)],
-            num_workers=self._readers(),
-            generator=torch.Generator().manual_seed(seed or 0),
-        )
-        for x, y, *_ in loader:
+        batches = _SeededBatches(self.dataset, self.rows[order].split(size), seed or 0)
+        for x, y in DataLoader(batches, None, num_workers=self._readers()):
             x, y = as_samples(x, y, self.dtype)
             yield x.to(self.device), y.to(self.device)
 
@@ -137,8 +138,35 @@ class DatasetFeed:
         """A CPU worker reads for itself. A GPU needs readers, if they can be forked."""
         context = torch.multiprocessing
         forks = (context.get_start_method(True) or context.get_all_start_methods()[0]) == "fork"
-        wanted = self.device.type == "cuda" and forks and not context.current_process().daemon
-        return min(4, cores()) if wanted else 0
+        if self.device.type != "cuda" or not forks or context.current_process().daemon:
+            return 0
+        on_gpu = any(getattr(part, "is_cuda", False) for part in self.dataset[int(self.rows[0])])
+        return 0 if on_gpu else min(4, cores())
+
+
+@dataclass(frozen=True)
+class _SeededBatches(Dataset[Batch]):
+    """Each batch has its own seed, so it is the same whoever reads it, and whatever came before."""
+
+    dataset: Dataset[Any]
+    rows: Sequence[Tensor]
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Batch:
+        seed_process(self.seed + index)
+        x, y, *_ = default_collate([self.dataset[row] for row in self.rows[index].tolist()])
+        return x, y
+
+
+def seed_process(seed: int) -> None:
+    """Seed all that a transform or a layer may draw on, short of a GPU."""
+    torch.default_generator.manual_seed(seed)
+    # The three share an algorithm, so equal seeds would give related draws.
+    random.seed(f"python {seed}")
+    np.random.seed(divmod(seed, 2**32))
 
 
 Feed = ArrayFeed | DatasetFeed
@@ -146,6 +174,17 @@ Feed = ArrayFeed | DatasetFeed
 
 def in_order(feed: Feed, size: int) -> Iterator[Batch]:
     return feed.batches(torch.arange(len(feed)), size)
+
+
+def outputs_on(model: nn.Module, layout: torch.memory_format, feed: Feed, size: int) -> Batch:
+    """A model's outputs, [N, values], and the targets."""
+    with evaluating(model):
+        batches = [
+            (model(x.contiguous(memory_format=layout)).reshape(len(x), -1), y)
+            for x, y in in_order(feed, size)
+        ]
+    outputs, targets = zip(*batches, strict=True)
+    return torch.cat(outputs), torch.cat(targets)
 
 
 def as_samples(x: Tensor, y: Tensor, dtype: torch.dtype) -> Batch:

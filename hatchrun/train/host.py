@@ -4,7 +4,7 @@ import random
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,7 +42,9 @@ class Host:
         """Take on new networks, then step them all in rotation for a moment."""
         ended: list[Report] = []
         # cuDNN's autotuner may choose another algorithm each run, and so another result.
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True), torch.enable_grad():
+        repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
+        gpu = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        with gpu, repeatable, torch.enable_grad():
             for order in orders:
                 with self._reporting(order.job.network.key, ended):
                     self._start(order)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hatchrun.train.feeds import seed_process
+
 log = logging.getLogger(__name__)
 
 Step = Callable[[Tensor, Tensor], None]
@@ -24,7 +26,7 @@ class Lane:
         return nullcontext()
 
     def seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
+        seed_process(seed)
 
     def run(self, step: Step, x: Tensor, y: Tensor) -> None:
         step(x, y)
@@ -65,6 +67,7 @@ class CudaLane(Lane):
         """Record a step without running it. A network that cannot be recorded runs without."""
         graph, self.inputs = torch.cuda.CUDAGraph(), (x.clone(), y.clone())
         torch.cuda.synchronize(self.stream.device)
+        torch.cuda.empty_cache()  # a capture cannot, and needs the room that the warm-up took
         mode = torch.cuda.get_sync_debug_mode()
         # Reading a value back then fails in Python, before it can spoil the capture.
         torch.cuda.set_sync_debug_mode("error")

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import random
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
@@ -15,9 +14,9 @@ from torch import Tensor
 
 from hatchrun import sealed
 from hatchrun.errors import HatchrunError
-from hatchrun.models.probe import evaluating, probe
+from hatchrun.models.probe import probe
 from hatchrun.store import Record, read_or_discard
-from hatchrun.train.feeds import Batch, in_order
+from hatchrun.train.feeds import Batch, outputs_on
 from hatchrun.train.job import Execution, Order
 from hatchrun.train.lanes import lane_for
 from hatchrun.train.optim import DROPS, rate_at
@@ -101,8 +100,6 @@ class Learner:
         # Every draw follows from the network and the epoch, so a checkpoint needs no random state.
         network, epoch = self.job.network, self.step // self.job.epoch_steps
         self.lane.seed(network.stream("layers", epoch))
-        random.seed(network.stream("python", epoch))  # a Dataset's transforms may use these two
-        np.random.seed(network.stream("numpy", epoch) % 2**32)
         order = np.random.default_rng(network.stream("order", epoch)).permutation(
             len(self.train_feed)
         )
@@ -134,12 +131,7 @@ class Learner:
     def _validate(self, model: torch.nn.Module, layout: torch.memory_format) -> dict[str, float]:
         if not self.tuning_feed or not self.job.problem.classifies:
             return {}
-        with evaluating(model):
-            batches = [
-                (model(x.contiguous(memory_format=layout)), y)
-                for x, y in in_order(self.tuning_feed, self.job.batch_size)
-            ]
-        logits, labels = (torch.cat(part) for part in zip(*batches, strict=True))
+        logits, labels = outputs_on(model, layout, self.tuning_feed, self.job.batch_size)
         return {
             "val_acc": (logits.argmax(1) == labels).double().mean().item(),
             "val_nll": torch.nn.functional.cross_entropy(logits.double(), labels).item(),

@@ -1,6 +1,7 @@
 """From a method's plan to the jobs that train it."""
 
 from hatchrun import sealed
+from hatchrun.errors import HatchrunError
 from hatchrun.methods import Plan
 from hatchrun.models.probe import head_of
 from hatchrun.store import Record, Shelf
@@ -10,6 +11,8 @@ from hatchrun.train.problem import Problem
 
 def check_plan(plan: Plan, problem: Problem) -> None:
     """Refuse now what would otherwise fail only after the SeedNet has been trained."""
+    if problem.classifies and problem.probe.gives_probabilities:
+        raise HatchrunError("The model gives probabilities, not logits. Remove its last softmax.")
     if plan.samples:
         head_of(problem.template, problem.probe.head)
     for member in plan.members:

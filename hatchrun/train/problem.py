@@ -41,7 +41,10 @@ class Problem:
     def layers(self, names: list[str] | None) -> dict[str, Layer]:
         """The named layers, or else the widenable ones nearest the input."""
         if names is None:
-            names = list(self.channels.widenable)[:AUTOMATIC_LAYERS]
+            # Training could not mend what noise did to a frozen layer.
+            trainable = {key for key, p in self.template.named_parameters() if p.requires_grad}
+            names = [name for name in self.channels.widenable if f"{name}.weight" in trainable]
+            names = names[:AUTOMATIC_LAYERS]
         steps = {name: self.channels.step(name) for name in names}
         return {n: Layer(len(self.template.get_parameter(f"{n}.weight")), steps[n]) for n in names}
 

@@ -27,6 +27,10 @@ class Stepper:
     ) -> None:
         problem, self.device, self.bf16 = job.problem, device, execution.bf16
         self.model = _padded(model, problem.example, execution).to(device).train()
+        for module in self.model.modules():  # a frozen BatchNorm keeps its statistics too
+            own = [parameter.requires_grad for parameter in module.parameters(recurse=False)]
+            if getattr(module, "track_running_stats", False) and own and not any(own):
+                module.eval()
         loss = problem.loss
         self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
         self.layout = fastest_layout(self.model, problem.example.to(device))

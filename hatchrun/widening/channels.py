@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hatchrun.errors import HatchrunError, suggest
-from hatchrun.models.reinit import clone
+from hatchrun.models.reinit import check_shaped, clone
 from hatchrun.widening.check import structure_fault, value_fault
 from hatchrun.widening.coupling import Coupling, Segment
 from hatchrun.widening.resize import Growth, generator
@@ -57,6 +57,7 @@ class Channels:
     """A model's coupled channels. Traced once, it serves every model of the same structure."""
 
     def __init__(self, model: nn.Module, example_input: Any) -> None:
+        check_shaped(model)
         self._model = clone(model)
         self._inputs = example_input if isinstance(example_input, tuple) else (example_input,)
         self._shapes = _shapes(model)
