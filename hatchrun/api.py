@@ -106,9 +106,10 @@ def _train(
         problem = posed.problem
 
         def layers() -> dict[str, Layer]:
-            """Only hatching changes the caller's architecture unasked."""
+            """Those that the caller names. Only hatching changes an architecture unasked."""
             names = settings.task.layers
-            return problem.layers(names) if names or method.startswith("hatch") else {}
+            found = problem.layers(names) if names or method.startswith("hatch") else {}
+            return {name: found[name] for name in names or found}
 
         plan = _plan(settings, Facts(problem.key, len(problem.train), None, weights, layers))
         check_plan(plan, problem)

@@ -46,8 +46,8 @@ class Planner:
         """`train.epochs`. Without a task's own figure, a small data set is given more passes."""
         if epochs := self.settings.train.epochs or self.settings.task.epochs:
             return epochs
-        few, many = (40, 200) if self.facts.weights == "scratch" else (10, 40)
-        return float(max(few, min(many, round(many * math.sqrt(500 / self.facts.train_size)))))
+        few, many = (40, 80) if self.facts.weights == "scratch" else (10, 40)
+        return float(max(few, min(many, round(many * math.sqrt(1000 / self.facts.train_size)))))
 
     @property
     def noise(self) -> float:
@@ -127,7 +127,9 @@ class Planner:
 
     @property
     def _layers(self) -> dict[str, Layer]:
-        return self.facts.layers()
+        # Doubling every MLP block of a large pretrained network would cost more than it gives.
+        linear = self.settings.widening.linear > 1 and self.facts.weights == "scratch"
+        return {name: x for name, x in self.facts.layers().items() if x.chosen or linear}
 
     @property
     def _budgeted(self) -> bool:

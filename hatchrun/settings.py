@@ -90,6 +90,7 @@ class Widening(Group):
     step: Annotated[Whole, Field(ge=0, le=MAX_WIDTH)] | None = None
     multiple: Annotated[Whole, Field(ge=1, le=1024)] = 1
     lift: Annotated[Whole, Field(ge=1, le=1024)] = 1
+    linear: Annotated[Whole, Field(ge=1, le=16)] = 1
     widths: dict[str, Annotated[list[Width], Field(min_length=1)]] | None = None
 
 

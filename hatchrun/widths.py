@@ -12,6 +12,7 @@ class Layer:
 
     width: int
     unit: int = 1  # a grouped convolution grows only in multiples of this
+    chosen: bool = True  # false for a hidden linear layer, which only `widening.linear` widens
 
 
 def member_widths(widening: Widening, layers: dict[str, Layer], index: int) -> dict[str, int]:
@@ -46,7 +47,8 @@ def _grown(widening: Widening, layers: dict[str, Layer], extra: int) -> dict[str
     widths = {}
     for name, layer in layers.items():
         lift = -(layer.width + 5 * _paper_step(layers)) % widening.lift
-        widths[name] = round_up(round_up(layer.width + lift + extra, widening.multiple), layer.unit)
+        width = layer.width + lift + extra if layer.chosen else layer.width * widening.linear
+        widths[name] = round_up(round_up(width, widening.multiple), layer.unit)
         if widths[name] > MAX_WIDTH:
             raise HatchrunError(
                 f"The widening would make {name} {widths[name]} wide, and the limit is "

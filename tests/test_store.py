@@ -27,7 +27,7 @@ RETRAINS = {
     "task.std": [0.5], "task.flip": True, "task.crop": 0.25, "task.layers": ["fc1"],
     "task.epochs": 7, "task.batch_size": 50, "task.lr": 0.3,
     "method.name": "deep_ens", "method.noise": 3, "method.keep": 0.9, "method.stop": "match",
-    "widening.first": 3, "widening.multiple": 16, "widening.lift": 7,
+    "widening.first": 3, "widening.multiple": 16, "widening.lift": 7, "widening.linear": 2,
     "widening.widths": {"conv1": [30] * 9},
     "recipe.optimizer": "muon", "recipe.schedule": "linear", "recipe.batch_size": 20,
     "recipe.momentum": 0.5, "recipe.weight_decay": 0.1, "recipe.warmup": 0.1,

@@ -4,13 +4,13 @@ grids:
   - task: fashion_lenet
     recipe: fast
     method: vanilla,snapshot,deep_ens,hatch_b
-    budget: 0.25,0.5,1
+    budget: 0.125,0.25,0.5
   # The SeedNet exists already: see the extra_cost column.
   - task: fashion_lenet
     recipe: fast
     method: hatch_b
     method.seednet: paper
-    budget: 0.25,0.5,1
+    budget: 0.125,0.25,0.5
   # The yardstick for the deep-ensemble equivalent.
   - task: fashion_lenet
     recipe: paper

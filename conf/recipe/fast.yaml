@@ -5,7 +5,7 @@ defaults:
 name: fast
 optimizer: muon
 schedule: linear
-batch_size: 256
+batch_size: 128
 weight_decay: 0.05
 warmup: 0.05
 clip: 2.0
@@ -17,7 +17,7 @@ scratch:
   seednet_share: 0.125
 # Weights that were trained elsewhere know things that these images cannot teach again.
 trained:
-  lr: 0.004
+  lr: 0.01
   noise: 0.5
   keep: 1.0
   seednet_share: 0.3

@@ -39,14 +39,28 @@ class Problem:
         return Channels(self.template, self.example)
 
     def layers(self, names: list[str] | None) -> dict[str, Layer]:
-        """The named layers, or else the widenable ones nearest the input."""
+        """The named layers, or else the first that can be widened; then the other linear ones."""
         if names is None:
-            # Training could not mend what noise did to a frozen layer.
-            trainable = {key for key, p in self.template.named_parameters() if p.requires_grad}
-            names = [name for name in self.channels.widenable if f"{name}.weight" in trainable]
-            names = names[:AUTOMATIC_LAYERS]
-        steps = {name: self.channels.step(name) for name in names}
-        return {n: Layer(len(self.template.get_parameter(f"{n}.weight")), steps[n]) for n in names}
+            names = self._widenable()[:AUTOMATIC_LAYERS]
+        linear = [
+            name
+            for name in self.probe.layers[:-1]
+            if isinstance(self.template.get_submodule(name), nn.Linear)
+        ]
+        taken = {self.channels.group(name) for name in names}
+        others = [
+            x for x in linear if x in self._widenable() and self.channels.group(x) not in taken
+        ]
+        steps = {name: self.channels.step(name) for name in [*names, *others]}
+        return {
+            name: Layer(len(self.template.get_parameter(f"{name}.weight")), step, name in names)
+            for name, step in steps.items()
+        }
+
+    def _widenable(self) -> list[str]:
+        """Without frozen layers: training could not mend what noise did to them."""
+        trainable = {key for key, value in self.template.named_parameters() if value.requires_grad}
+        return [name for name in self.channels.widenable if f"{name}.weight" in trainable]
 
     def check_widths(self, widths: dict[str, int]) -> None:
         """Try widening these layers once; after that, only the numbers need a look."""
