@@ -12,6 +12,8 @@ from hatchrun.settings import Recipe, Settings, Start, preset, validate
 from hatchrun.widths import Layer, member_widths, shared_widths
 
 BUDGET_MEMBERS = 5  # `budget` is the cost of this many members; other sizes keep their epochs
+USUAL_BATCH = 128
+EPOCH_STEPS, MEMBER_STEPS = 32, 1500  # a batch size should leave at least this many
 
 
 @dataclass(frozen=True)
@@ -159,16 +161,20 @@ class Planner:
             return network
         return replace(network, widths=self.widths(index), keep=0.0)
 
+    def _batch_size(self) -> int:
+        images, most = self.facts.train_size, self.settings.recipe.batch_size
+        fitting = max(16, _power_of_two(images / EPOCH_STEPS))
+        if most is None:
+            return self.settings.task.batch_size or min(USUAL_BATCH, fitting)
+        # Large batches are faster, but only a long run has steps to spare for them.
+        epochs = self._total / BUDGET_MEMBERS if self._budgeted else self.unit
+        return min(most, fitting, max(USUAL_BATCH, _power_of_two(epochs * images / MEMBER_STEPS)))
+
     def _training(self, epochs: float) -> Training:
         task, recipe, train = self.settings.task, self.settings.recipe, self.settings.train
-        # A small data set needs small batches to get enough steps out of an epoch.
-        fitting = max(16, 2 ** int(math.log2(self.facts.train_size / 32)))
-        batch_size = task.batch_size or min(128, fitting)
-        if recipe.batch_size:
-            batch_size = min(recipe.batch_size, fitting)
         return Training(
             epochs=round(epochs, 9),
-            batch_size=train.batch_size or batch_size,
+            batch_size=train.batch_size or self._batch_size(),
             optimizer=recipe.optimizer,
             schedule=recipe.schedule,
             lr=train.lr or self._start.lr or task.lr,
@@ -178,3 +184,7 @@ class Planner:
             clip=recipe.clip,
             precision=train.precision,
         )
+
+
+def _power_of_two(at_most: float) -> int:
+    return 2 ** max(0, int(math.log2(at_most)))

@@ -83,6 +83,14 @@ def test_hatchnets_train_at_half_the_rate_for_three_fifths_of_the_epochs():
     assert (member.epochs, member.lr, member.batch_size) == (120, 0.05, 128)
 
 
+@pytest.mark.parametrize(
+    ("typed", "size"), [("task=fashion_lenet", 128), ("task=cifar_resnet", 512)]
+)
+def test_only_long_fast_runs_take_large_batches(typed, size):
+    plan, _ = plan_without_data(typed, "recipe=fast")
+    assert {network.training.batch_size for network in plan.networks.values()} == {size}
+
+
 def test_vanilla_the_first_independent_member_and_the_seednet_are_one_network():
     first = {
         next(iter(planned(f"method={method}").plan.networks.values())).key

@@ -5,7 +5,7 @@ defaults:
 name: fast
 optimizer: muon
 schedule: linear
-batch_size: 128
+batch_size: 512  # at most
 weight_decay: 0.05
 warmup: 0.05
 clip: 2.0
