@@ -1,6 +1,7 @@
 import argparse
 
 from benchmark import quality, throughput, waits
+from benchmark.contenders import PEERS
 from hatchrun import machine
 
 parser = argparse.ArgumentParser("scripts/bench", description="Time hatchrun on an idle machine.")
@@ -14,7 +15,8 @@ parser.add_argument(
 parser.add_argument("--tasks", nargs="+", default=[*throughput.WORK], choices=[*throughput.WORK])
 parser.add_argument("--rounds", type=int, default=2, help="how often the tools take turns")
 parser.add_argument("--scale", type=float, default=1.0, help="multiplies the images trained on")
-parser.add_argument("--loader-workers", type=int, default=min(12, machine.cores() // 2))
+parser.add_argument("--against", choices=PEERS, help="only this peer, in its tutorial set-up")
+parser.add_argument("--loader-workers", type=int, default=min(12, max(0, machine.cores() - 4)))
 parser.add_argument("--data-dir", default="data")
 parser.add_argument("--device", default="auto")
 options = parser.parse_args()

@@ -5,8 +5,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from threading import Event
 from typing import Any
 
 import pandas as pd
@@ -23,24 +25,29 @@ class Measured:
 def measure(*arguments: object, check: bool = True) -> Measured:
     """Run `python -m arguments...`."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start, peak = time.perf_counter(), 0
-        command = [sys.executable, "-m", *map(str, arguments)]
-        process = psutil.Popen(command, stdout=output, stderr=errors)
-        next_look = start + 1
-        while process.poll() is None:
-            time.sleep(0.01)
-            if time.perf_counter() > next_look:  # seldom, since looking takes a core too
-                next_look += 1
-                with suppress(psutil.Error):
-                    family = [process, *process.children(recursive=True)]
-                    infos = [member.memory_full_info() for member in family]
-                    peak = max(peak, sum(getattr(info, "pss", info.rss) for info in infos))
-        seconds = time.perf_counter() - start
+        command, start = [sys.executable, "-m", *map(str, arguments)], time.perf_counter()
+        process, done = subprocess.Popen(command, stdout=output, stderr=errors), Event()
+        with ThreadPoolExecutor(1) as watcher:
+            peak = watcher.submit(_peak_memory, psutil.Process(process.pid), done)
+            try:
+                process.wait()
+            finally:
+                seconds = time.perf_counter() - start
+                done.set()
         output.seek(0)
         errors.seek(0)
         if check and process.returncode:
             raise subprocess.SubprocessError(f"{' '.join(command)} failed:\n{errors.read()}")
-        return Measured(seconds, peak / 1e6, output.read())
+        return Measured(seconds, peak.result() / 1e6, output.read())
+
+
+def _peak_memory(process: psutil.Process, done: Event) -> int:
+    peak = 0
+    while not done.wait(2):  # seldom, since looking takes a core too
+        with suppress(psutil.Error):
+            infos = [each.memory_full_info() for each in [process, *process.children(True)]]
+            peak = max(peak, sum(getattr(info, "pss", info.rss) for info in infos))
+    return peak
 
 
 def run_contender(**trial: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import pandas as pd
 from benchmark.measure import measure, run_contender, show
 
 TARGET_NLL = 0.2196
-BUDGETS = (0.25, 0.5)
+BUDGETS = (0.3, 0.5)  # the least that is enough on held-out images, and the default
 
 
 def main(options: Namespace) -> None:

@@ -27,7 +27,9 @@ def main(options: Namespace) -> None:
             ("hatchrun", True),
             *((peer, tuned) for tuned in (False, True) for peer in PEERS),
         ]
-        if task == "cifar_resnet":
+        if options.against:
+            entries[1:] = [(options.against, False)]
+        elif task == "cifar_resnet":
             entries.insert(1, ("hatchrun at hatch_b's widths", True))
         results = defaultdict(list)
         for _ in range(options.rounds):
@@ -65,8 +67,9 @@ def _report(task: str, results: dict[tuple[str, bool], list[Any]], device: torch
     show(f"{task}: {first['images']:,} images a trial", rows)
     dtype = torch.bfloat16 if first["bf16"] else torch.float32
     peak, reached = _matmul_rate(device, dtype), 6 * first["multiply_adds"] * ours
+    fastest = max(rate for (_, tuned), rate in median.items() if not tuned)
     print(
-        f"Against the fastest tutorial set-up: {ours / max(median[p, False] for p in PEERS):.2f}×. "
+        f"Against the fastest tutorial set-up: {ours / fastest:.2f}×. "
         f"hatchrun reaches {reached / peak:.0%} of the {peak / 1e9:,.0f} GFLOP/s at which this "
         f"device multiplies large {dtype} matrices."
     )
