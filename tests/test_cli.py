@@ -38,6 +38,7 @@ def test_the_default_command_leaves_everything_promised(cli):
     assert row.acc > 0.96
     assert row.nll < row.single_nll
     assert table(out, "table2").relative_cost.item() == pytest.approx(4)
+    members = members.astype(float)  # scipy underflows on float32
     pairs = [(members[i], members[j]) for i in range(5) for j in range(i)]
     expected = np.mean([np.nan_to_num(jensenshannon(p, q, axis=1) ** 2) for p, q in pairs])
     assert table(out, "table3").mean_jsd.item() == pytest.approx(expected, rel=1e-3)
