@@ -16,12 +16,13 @@ from hatchrun.files import digest
 from hatchrun.models import catalog
 from hatchrun.models.checkpoint import load_checkpoint
 from hatchrun.models.custom import source_digest
-from hatchrun.models.probe import head_of, probe
-from hatchrun.models.reinit import clone, seeded
+from hatchrun.models.probe import probe
+from hatchrun.models.reinit import seeded
 from hatchrun.recipes import Facts
 from hatchrun.sealed import tensors_digest
 from hatchrun.settings import Settings, Task
 from hatchrun.train.feeds import ArrayFeed, Scaling, unit_range
+from hatchrun.train.newhead import with_fitted_head
 from hatchrun.train.problem import Problem
 
 BUILTIN_SIZE, OTHER_SIZE = 64, 224  # a folder's images are not made larger than these by default
@@ -132,7 +133,12 @@ def _problem(
     if weights == "pretrained" and catalog.is_published(task.model):
         with seeded(0):
             template = catalog.pretrained(task.model, classes)
-        build = partial(_with_new_head, template, probe(template, example).head)
+        build = partial(
+            with_fitted_head,
+            template,
+            probe(template, example).head,
+            ArrayFeed.of(splits.train, scaling),
+        )
     else:
         template = build(0)
     if task.checkpoint:
@@ -179,12 +185,4 @@ def _new(name: str, classes: int, geometry: Geometry, example: Tensor, seed: int
         model = catalog.build(name, classes, geometry.channels, geometry.size)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             probe(model, example)
-    return model
-
-
-def _with_new_head(template: nn.Module, head: str | None, seed: int) -> nn.Module:
-    model = clone(template)
-    if head is not None:
-        with seeded(seed):
-            head_of(model, head).reset_parameters()
     return model

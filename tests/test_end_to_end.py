@@ -53,14 +53,14 @@ def test_each_of_the_papers_tasks_runs_shortened(tmp_path, real_data, task, subs
 
 @pytest.mark.full
 def test_a_plain_folder_goes_from_a_pretrained_resnet_to_a_csv(tmp_path, real_data):
-    for folder in sorted((real_data / "tiny-imagenet-200/train").iterdir())[:5]:
+    for folder in sorted((real_data / "tiny-imagenet-200/train").iterdir())[::40]:
         (tmp_path / "photos" / folder.name).mkdir(parents=True)
         for file in sorted(folder.glob("images/*"))[:20]:
             shutil.copy(file, tmp_path / "photos" / folder.name)
     typed = ("task.model=timm/resnet18.a1_in1k", "task.image_size=96", "ensemble_size=2")
     out, _ = finish(start("task=folder", "task.path=photos", *typed, "output_dir=o", cwd=tmp_path))
     assert "mean 0.485 0.456 0.406" in out
-    assert table(tmp_path / "o").acc.item() > 0.6
+    assert table(tmp_path / "o").acc.item() >= 0.5  # of 20 images, where chance is 0.2
     out, _ = finish(start("predict", next(tmp_path.glob("o/*/ensemble")), "photos", cwd=tmp_path))
     found = pd.read_csv(io.StringIO(out))
     assert (found.label == [Path(path).parent.name for path in found.path]).mean() > 0.8

@@ -1,0 +1,32 @@
+"""A last layer for pretrained weights, good enough that a few dozen steps can finish the job."""
+
+import torch
+from torch import nn
+
+from hatchrun.models.probe import head_of, without_head
+from hatchrun.models.reinit import clone
+from hatchrun.train.feeds import ArrayFeed
+
+IMAGES = 1000  # the most that are looked at
+MARGIN = 4.0  # the logit of an image that lies along its class's mean
+
+
+@torch.no_grad()
+def with_fitted_head(
+    template: nn.Module, head: str | None, feed: ArrayFeed, seed: int
+) -> nn.Module:
+    """A copy whose head points at each class's mean features, in a seeded sample of the images."""
+    model = clone(template)
+    if head is None:
+        return model
+    trunk, layer = without_head(model, head).eval(), head_of(model, head)
+    sample = torch.randperm(len(feed), generator=torch.Generator().manual_seed(seed))[:IMAGES]
+    features = torch.cat([trunk(x.contiguous()) for x, _ in feed.batches(sample, 32)])
+    centre = features.mean(0)
+    sums = torch.zeros_like(layer.weight).index_add_(0, feed.targets[sample], features - centre)
+    directions = nn.functional.normalize(sums)
+    along = ((features - centre) * directions[feed.targets[sample]]).sum(1).mean()
+    layer.weight.copy_(directions * MARGIN / along.clamp(min=1e-6))
+    if layer.bias is not None:
+        layer.bias.copy_(-layer.weight @ centre)
+    return model
