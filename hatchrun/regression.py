@@ -1,14 +1,12 @@
 """Regression that trains alike whatever the targets' units."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from hatchrun.errors import HatchrunError
-
-Loss = Callable[[Tensor, Tensor], Tensor]
+from hatchrun.train.problem import Loss
 
 REACH = (0.02, 100.0)  # the sizes of target that an untrained network learns to put out unaided
 

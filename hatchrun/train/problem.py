@@ -14,6 +14,8 @@ from hatchrun.train.feeds import ArrayFeed, Feed
 from hatchrun.widening import Channels
 from hatchrun.widths import Layer
 
+Loss = Callable[[Tensor, Tensor], Tensor]
+
 AUTOMATIC_LAYERS = 3  # how many layers are widened when nobody says which
 
 
@@ -25,7 +27,7 @@ class Problem:
     example: Tensor
     train: Feed
     tuning: Feed | None  # held out
-    loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy
+    loss: Loss = nn.functional.cross_entropy
     classifies: bool = True
     _placed: dict[torch.device, tuple[Feed, Feed | None]] = field(default_factory=dict, init=False)
     _tried: set[frozenset[str]] = field(default_factory=set, init=False)

@@ -14,11 +14,10 @@ from hatchrun.models.reinit import clone
 from hatchrun.sealed import Tensors
 from hatchrun.train.job import Execution, Job
 from hatchrun.train.optim import Optimiser
+from hatchrun.train.problem import Loss
 from hatchrun.widening import pad, unpad
 
 log = logging.getLogger(__name__)
-
-Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Stepper:
