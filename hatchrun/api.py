@@ -17,13 +17,14 @@ from hatchrun.models.probe import evaluating, head_of
 from hatchrun.models.reinit import reinitialise
 from hatchrun.posing import Posed, pose
 from hatchrun.recipes import Facts, Planner
-from hatchrun.regression import Loss, ScaledLoss
+from hatchrun.regression import ScaledLoss
 from hatchrun.saving import Manifest
 from hatchrun.settings import MAX_MEMBERS, Settings, preset, validate
 from hatchrun.store import Shelf
 from hatchrun.train.feeds import Feed, in_order
 from hatchrun.train.host import borrowed_process
 from hatchrun.train.planned import check_plan, jobs_of
+from hatchrun.train.problem import Loss
 from hatchrun.train.scheduler import train
 from hatchrun.train.start import restored
 from hatchrun.widths import Layer

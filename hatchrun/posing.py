@@ -11,9 +11,9 @@ from hatchrun import samples
 from hatchrun.errors import HatchrunError
 from hatchrun.models.probe import head_of, probe
 from hatchrun.models.reinit import clone, reinitialise
-from hatchrun.regression import Loss, regression_loss
+from hatchrun.regression import regression_loss
 from hatchrun.train.feeds import Feed
-from hatchrun.train.problem import Problem
+from hatchrun.train.problem import Loss, Problem
 
 HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 5000
 
