@@ -46,6 +46,10 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the kernel and faulting it in again.
 

@@ -22,7 +22,7 @@ from hatchrun.train.progress import Ticket, seconds_left
 from hatchrun.train.start import restored, starting_model
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-PLAIN = Execution(threads=1, bf16=False, compiled=False, pad_to=1, pad_all=False)
+PLAIN = Execution(threads=1, bf16=False, compiled=False, pad_to=1, pad_all=False, products=False)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from hatchrun.machine import cores, has_bf16
+from hatchrun.machine import cores, has_amx, has_bf16
 from hatchrun.network import Network, Training
 from hatchrun.train.problem import Problem
 
@@ -24,12 +24,13 @@ class Execution:
     compiled: bool
     pad_to: int  # convolutions are padded with zero channels to a multiple of this
     pad_all: bool  # on a GPU all of them are; on a CPU only narrow ones that lack a few channels
+    products: bool  # some convolutions are computed as matrix products: see `layout`
 
     def resuming(self, begun: "Execution") -> "Execution":
-        """As it began, on the same kind of device. On another, only the padding has to stay."""
+        """As it began, on the same kind of device. On another, only the shapes have to stay."""
         if begun.pad_all == self.pad_all:
             return replace(begun, threads=min(begun.threads, cores()))
-        return replace(self, pad_to=begun.pad_to, pad_all=begun.pad_all)
+        return replace(self, pad_to=begun.pad_to, pad_all=begun.pad_all, products=begun.products)
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,9 @@ class Job:
             threads = min(MAX_THREADS, cores() if alone else max(1, cores() // 5))
         if compiled is None:
             compiled = gpu and self.step_work * self.steps >= COMPILE_FROM
-        return Execution(threads, bf16, compiled, 16 if gpu and bf16 else 8, pad_all=gpu)
+        # They were measured to pay in AVX-512's bfloat16. AMX leaves little arithmetic to save.
+        products = bf16 and not (gpu or compiled or has_amx()) and has_bf16(device)
+        return Execution(threads, bf16, compiled, 16 if gpu and bf16 else 8, gpu, products)
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,20 @@
 """One optimiser step, on a copy of the network laid out for the device."""
 
-import logging
 from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from hatchrun.errors import HatchrunError
 from hatchrun.machine import has_bf16
-from hatchrun.models.probe import CONVOLUTIONS, fastest_layout, head_of
+from hatchrun.models.probe import fastest_layout, head_of
 from hatchrun.models.reinit import clone
 from hatchrun.sealed import Tensors
 from hatchrun.train.job import Execution, Job
+from hatchrun.train.layout import laid_out
 from hatchrun.train.optim import Optimiser
 from hatchrun.train.problem import Loss
-from hatchrun.widening import pad, unpad
-
-log = logging.getLogger(__name__)
+from hatchrun.widening import unpad
 
 
 class Stepper:
@@ -25,7 +22,7 @@ class Stepper:
         self, model: nn.Module, job: Job, execution: Execution, device: torch.device
     ) -> None:
         problem, self.device, self.bf16 = job.problem, device, execution.bf16
-        self.model = _padded(model, problem.example, execution).to(device).train()
+        self.model = laid_out(model, problem.example, execution).to(device).train()
         for module in self.model.modules():  # a frozen BatchNorm keeps its statistics too
             own = [parameter.requires_grad for parameter in module.parameters(recurse=False)]
             if getattr(module, "track_running_stats", False) and own and not any(own):
@@ -88,23 +85,3 @@ def _compiled_forward() -> Callable[[nn.Module, Loss, Tensor, Tensor], Tensor]:
     config.recompile_limit = config.accumulated_recompile_limit
     config.suppress_errors = True  # without a compiler, or on code it cannot take, run uncompiled
     return torch.compile(_forward, dynamic=False)
-
-
-def _padded(model: nn.Module, example: Tensor, execution: Execution) -> nn.Module:
-    """A copy whose convolutions fill the hardware's vectors, where that is worth the extra work."""
-    multiple = execution.pad_to
-
-    def gains(width: int) -> bool:
-        missing = -width % multiple
-        return missing > 0 if execution.pad_all else 0 < missing <= multiple / 2 and width < 32
-
-    layers = [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, CONVOLUTIONS) and gains(module.out_channels)
-    ]
-    try:
-        return pad(model, example, multiple, layers) if layers else clone(model)
-    except HatchrunError as error:
-        log.debug(f"Training without padding: {error}")
-        return clone(model)
