@@ -11,7 +11,7 @@ from hatchrun import machine, methods, pooling
 from hatchrun.calibration import Calibration, HeldOut
 from hatchrun.ensembles import Ensemble
 from hatchrun.errors import HatchrunError
-from hatchrun.files import digest
+from hatchrun.files import seed_from
 from hatchrun.models.describe import describe
 from hatchrun.models.probe import evaluating, head_of
 from hatchrun.models.reinit import reinitialise
@@ -59,7 +59,7 @@ def ensemble(
     if not isinstance(num_members, Integral) or not 1 <= num_members <= MAX_MEMBERS:
         raise HatchrunError(f"num_members must be a whole number from 1 to {MAX_MEMBERS}.")
     seed = int(torch.randint(2**31, ()) if seed is None else seed)
-    seeds = (int(digest([seed, index])[:15], 16) for index in range(num_members))
+    seeds = (seed_from([seed, index]) for index in range(num_members))
     return nn.ModuleList(reinitialise(model, each, strict=strict) for each in seeds)
 
 

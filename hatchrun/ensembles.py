@@ -18,7 +18,7 @@ from hatchrun.models.describe import rebuild
 from hatchrun.models.probe import evaluating, fastest_layout, head_of, probe, without_head
 from hatchrun.models.reinit import clone
 from hatchrun.saving import Manifest
-from hatchrun.train.feeds import unit_range
+from hatchrun.scaling import unit_range
 from hatchrun.widening import Channels
 
 

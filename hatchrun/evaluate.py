@@ -24,7 +24,6 @@ from hatchrun.train.feeds import ArrayFeed, outputs_on
 from hatchrun.train.start import restored
 
 TSNE_IMAGES = 2000
-SCORES = ("acc", "nll", "brier", "ece")
 
 
 class Evaluator:
@@ -110,10 +109,12 @@ class Evaluator:
         kept = self.store.cached(members[-1], name)
         if kept is None:
             scores = metrics.summary(self._outputs(run, raw).log_probs, load().labels, bins)
-            tensors = {key: torch.tensor(scores[key], dtype=torch.float64) for key in SCORES}
+            tensors = {
+                key: torch.tensor(scores[key], dtype=torch.float64) for key in metrics.METRICS
+            }
             kept = self.store.cache(members[-1], name, tensors)
         row = {"corruption": shift.corruption, "severity": shift.severity, "source": shift.source}
-        return row | {key: kept[key].item() for key in SCORES}
+        return row | {key: kept[key].item() for key in metrics.METRICS}
 
     @torch.no_grad()
     def _outputs(self, run: Run, raw: Callable[[Network], Tensor]) -> Outputs:

@@ -60,3 +60,8 @@ def file_digest(path: Path, algorithm: str = "sha256") -> str:
 def digest(value: Any) -> str:
     """A short, stable name for a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def seed_from(value: Any) -> int:
+    """A seed of 60 bits. Values that differ at all give unrelated random streams."""
+    return int(digest(value)[:15], 16)

@@ -10,6 +10,8 @@ import numpy as np
 
 from hatchrun.errors import HatchrunError
 
+METRICS = ["acc", "nll", "brier", "ece"]  # the keys of a `summary`
+
 # Wide enough for a softmax rounded to bfloat16, and far too narrow for logits.
 _SUM_TOLERANCE = 0.02
 

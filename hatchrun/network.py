@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 
-from hatchrun.files import digest
+from hatchrun.files import digest, seed_from
 
 # Raise this with any change to the code that alters what training produces.
 TRAINING_VERSION = 1
@@ -53,4 +53,4 @@ class Network:
 
     def stream(self, *purpose: str | int) -> int:
         """The seed of one of this network's own random streams."""
-        return int(digest([self.seed, self.role, self.index, *purpose])[:15], 16)
+        return seed_from([self.seed, self.role, self.index, *purpose])

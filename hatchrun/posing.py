@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun import samples
+from hatchrun.data.split import usual_validation
 from hatchrun.errors import HatchrunError
 from hatchrun.models.probe import head_of, probe
 from hatchrun.models.reinit import clone, reinitialise
 from hatchrun.regression import regression_loss
 from hatchrun.train.feeds import Feed
 from hatchrun.train.problem import Loss, Problem
-
-HELD_OUT_SHARE, HELD_OUT_MOST = 0.1, 5000
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def _template(model: nn.Module) -> nn.Module:
 
 def _hold_out(feed: Feed, trained: bool, count: int | None) -> tuple[Feed, Feed | None]:
     if count is None:
-        count = 0 if trained else min(HELD_OUT_MOST, int(HELD_OUT_SHARE * len(feed)))
+        count = 0 if trained else usual_validation(len(feed))
     elif count and trained:
         raise HatchrunError("The model may have seen all of train_data: pass validation_data.")
     if count > len(feed) - 2:

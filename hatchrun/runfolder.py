@@ -10,21 +10,21 @@ from typing import Any, get_origin
 
 import numpy as np
 
-from hatchrun import metrics, scores
+from hatchrun import scores
 from hatchrun.errors import HatchrunError
 from hatchrun.files import atomic, remove, write_json
+from hatchrun.metrics import METRICS
+from hatchrun.pictures import pictures_of
 from hatchrun.results import Result
 
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
-METRICS = ["acc", "nll", "brier", "ece"]
 _PICTURES_FILE = "pictures.npz"
-_UNCERTAIN_IMAGES = 12
 _HISTORY_COLUMNS = ["network", "epoch", "loss", "seconds", "val_acc", "val_nll"]
 
 
 @dataclass(frozen=True)
-class Run:
+class FinishedRun:
     """The contents of `run.json`. Fields that share a name with `Result`'s are copies of them."""
 
     folder: Path  # where it was read from; not stored
@@ -59,7 +59,9 @@ def write_run(folder: Path, result: Result) -> None:
     """Score a result and write its files. `run.json` comes last, and marks the run as finished."""
     known = vars(result) | scores.evaluate(result)
     known |= {"finished": time.time(), "networks": [vars(n) for n in result.networks]}
-    record = {field.name: known[field.name] for field in fields(Run) if field.name != "folder"}
+    record = {
+        field.name: known[field.name] for field in fields(FinishedRun) if field.name != "folder"
+    }
 
     remove(folder / RUN_FILE)  # an earlier run's scores must not vouch for these arrays
     probs = scores.probabilities(result.test.log_probs)
@@ -70,7 +72,7 @@ def write_run(folder: Path, result: Result) -> None:
         member_probs=np.exp(result.test.member_log_probs, dtype=np.float32),
     )
     _write_history(folder / "history.csv", result)
-    if pictures := _uncertain(result, probs) | _embeddings(result):
+    if pictures := pictures_of(result, probs):
         _write_arrays(folder / _PICTURES_FILE, **pictures)
     else:
         remove(folder / _PICTURES_FILE)
@@ -78,7 +80,7 @@ def write_run(folder: Path, result: Result) -> None:
     write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION, **plain})
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path) -> FinishedRun:
     path = folder / RUN_FILE
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
@@ -93,17 +95,17 @@ def read_run(folder: Path) -> Run:
             f"{FORMAT_VERSION}. Upgrade hatchrun."
         )
     record["folder"] = folder
-    for field in fields(Run):
+    for field in fields(FinishedRun):
         kind: Any = int | float if field.type is float else get_origin(field.type) or field.type
         if not isinstance(record.get(field.name), kind):
             raise HatchrunError(f"{path} is damaged: `{field.name}` is missing or malformed.")
     for row in [record["scores"], *record["by_size"]]:
         if not isinstance(row, dict) or not all(isinstance(row.get(m), float) for m in METRICS):
             raise HatchrunError(f"{path} is damaged: it lacks some of its scores.")
-    return Run(**{field.name: record[field.name] for field in fields(Run)})
+    return FinishedRun(**{field.name: record[field.name] for field in fields(FinishedRun)})
 
 
-def read_pictures(run: Run) -> dict[str, np.ndarray]:
+def read_pictures(run: FinishedRun) -> dict[str, np.ndarray]:
     """The run's most uncertain images and t-SNE maps, or as much as its folder has of them."""
     try:
         with (run.folder / _PICTURES_FILE).open("rb") as file:
@@ -124,26 +126,3 @@ def _write_history(path: Path, result: Result) -> None:
         writer = csv.DictWriter(file, list(columns), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-
-
-def _uncertain(result: Result, probs: np.ndarray) -> dict[str, np.ndarray]:
-    if result.test_images is None:
-        return {}
-    chosen = np.argsort(-metrics.entropy(probs), kind="stable")[:_UNCERTAIN_IMAGES]
-    return {
-        "images": np.stack([np.asarray(result.test_images[int(i)]) for i in chosen]),
-        "labels": result.labels[chosen],
-        "probs": probs[chosen],
-    }
-
-
-def _embeddings(result: Result) -> dict[str, np.ndarray]:
-    if not result.features or len(result.features[0]) < 2:
-        return {}
-    from sklearn.manifold import TSNE  # takes a second to import
-
-    count = len(result.features[0])
-    # PCA, the usual start, needs two features that vary; a narrow or dead layer lacks them.
-    tsne = TSNE(perplexity=min(30, (count - 1) / 3), init="random", random_state=0)
-    maps = [tsne.fit_transform(member) for member in result.features]
-    return {"tsne": np.stack(maps), "tsne_labels": result.labels[:count]}

@@ -32,14 +32,12 @@ class Run:
 
     @property
     def shortened(self) -> bool:
-        task = _usual(self.settings).task
-        return bool(self.settings.task.subset) or self.planner.unit < (task.epochs or 0)
+        return bool(self.settings.task.subset) or self.planner.unit < (self._usual.task.epochs or 0)
 
     @cached_property
     def changed(self) -> dict[str, Any]:
         """The settings that matter to this run and are not the built-in ones."""
-        usual = _usual(self.settings)
-        usual_values = _effective(usual, Planner(usual, self.workload.facts))
+        usual_values = _effective(self._usual, Planner(self._usual, self.workload.facts))
         return {
             key: value
             for key, value in _effective(self.settings, self.planner).items()
@@ -75,6 +73,10 @@ class Run:
         signature = digest([s.recipe.name, self.identity, keys, extras, s.report.model_dump()])
         title = f"{s.task.name[:40]}-{s.method.name}-m{self.size}-seed{s.seed}"
         return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', title)}-{signature[:6]}"
+
+    @property
+    def _usual(self) -> Settings:
+        return _built_in(*(getattr(self.settings, g).name for g in ("task", "recipe", "widening")))
 
     def _matters(self, key: str) -> bool:
         group = key.partition(".")[0]
@@ -135,11 +137,12 @@ def _effective(settings: Settings, planner: Planner) -> dict[str, Any]:
     return values
 
 
-def _usual(settings: Settings) -> Settings:
-    """The built-in files of the same names, whatever the user's own files of those names say."""
-    names = {group: getattr(settings, group).name for group in ("task", "recipe", "widening")}
+@cache
+def _built_in(task: str, recipe: str, widening: str) -> Settings:
+    """The built-in files of these names, whatever the user's own files of those names say."""
+    names = {"task": task, "recipe": recipe, "widening": widening}
     values = {g: _preset(g, name)[0] for g, name in names.items()}
-    values["widening"]["name"] = _preset("recipe", names["recipe"])[1].get("widening", "paper")
+    values["widening"]["name"] = _preset("recipe", recipe)[1].get("widening", "paper")
     return validate(Settings, values)
 
 

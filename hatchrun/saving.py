@@ -15,9 +15,9 @@ from hatchrun.data.images import Geometry
 from hatchrun.errors import HatchrunError
 from hatchrun.files import atomic, write_json
 from hatchrun.models.probe import evaluating
+from hatchrun.scaling import Scaling
 from hatchrun.sealed import Tensors
 from hatchrun.settings import MAX_MEMBERS, Width
-from hatchrun.train.feeds import Scaling
 
 MANIFEST_FILE = "manifest.json"
 MASKS_FILE = "dropout-masks.safetensors"

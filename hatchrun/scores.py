@@ -16,7 +16,7 @@ _HISTOGRAM_BINS = 30
 
 
 def evaluate(result: Result) -> dict[str, Any]:
-    """The measured fields of a `runfolder.Run`."""
+    """The measured fields of a `runfolder.FinishedRun`."""
     labels, bins = result.labels, result.ece_bins
     calibration = Calibration.fit(result.tuning, result.conformal)
     calibrated = calibration.apply(result.test.log_probs)

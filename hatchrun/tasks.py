@@ -19,9 +19,10 @@ from hatchrun.models.custom import source_digest
 from hatchrun.models.probe import probe
 from hatchrun.models.reinit import seeded
 from hatchrun.recipes import Facts
+from hatchrun.scaling import Scaling, unit_range
 from hatchrun.sealed import tensors_digest
 from hatchrun.settings import Settings, Task
-from hatchrun.train.feeds import ArrayFeed, Scaling, unit_range
+from hatchrun.train.feeds import ArrayFeed
 from hatchrun.train.newhead import with_fitted_head
 from hatchrun.train.problem import Problem
 

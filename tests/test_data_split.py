@@ -86,8 +86,6 @@ def test_splits_are_those_that_stored_networks_were_trained_on(tmp_path):
     [
         (1438, None, "validation=1438 .* validation=1428 or less"),
         (5000, 100, "validation=5000 .* 100 training images"),
-        (-1, None, "validation=-1"),
-        (None, 0, "task.subset=0"),
     ],
 )
 def test_an_impossible_count_names_its_key(tmp_path, validation, subset, message):

@@ -161,7 +161,7 @@ def test_cifar(tmp_path, server, monkeypatch):
     server.fault = "missing"
     monkeypatch.setattr(shift, "CIFAR_C", server.publish("CIFAR-10-C.tar", CONTENT))
     with pytest.raises(HatchrunError, match=r"CIFAR-10-C.tar.*shift_source=generated"):
-        shifted("cifar10", splits, tmp_path, "auto", 0)
+        shifted("cifar10", splits, tmp_path, "auto")
 
     (tmp_path / "cifar-10-batches-py/two").write_bytes(pickle.dumps("something else"))
     with pytest.raises(HatchrunError, match="two is damaged"):
@@ -196,5 +196,5 @@ def test_tiny_imagenet_and_its_corruptions(tmp_path, server, monkeypatch):
     for constant, name, corruption in ("TINY_C", "C", "fog"), ("TINY_C_EXTRA", "X", "spatter"):
         tar = packed(tmp_path, "tar", {f"Tiny-ImageNet-C/{corruption}/1/n2/a.JPEG": grey_jpeg(5)})
         monkeypatch.setattr(shift, constant, server.publish(f"{name}.tar", tar))
-    shifts = shifted("tiny_imagenet", splits, tmp_path, "auto", 0)
+    shifts = shifted("tiny_imagenet", splits, tmp_path, "auto")
     assert [s.corruption for s in shifts] == ["fog", "spatter"]

@@ -41,7 +41,9 @@ def test_winograd_is_a_convolution(count, inputs, outputs, height, width, biased
 
 
 @settings(max_examples=60)
-@given(few, few, few, sides, sides, st.sampled_from([3, 5]), st.integers(0, 2), st.booleans(), seeds)
+@given(
+    few, few, few, sides, sides, st.sampled_from([3, 5]), st.integers(0, 2), st.booleans(), seeds
+)
 def test_a_pooled_convolution_is_one_also_at_ties(
     count, inputs, outputs, height, width, kernel, padding, biased, seed
 ):

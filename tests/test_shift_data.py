@@ -85,18 +85,18 @@ def test_images_and_channels_do_not_mix(corruption):
 
 def test_generated_shifts_are_seeded_and_say_that_they_are_generated(tmp_path):
     splits = load_dataset("digits", tmp_path, None, 50, 0)
-    first, again, other = (shifted("digits", splits, tmp_path, "auto", s) for s in (0, 0, 1))
-    assert len({s.digest for s in first + again + other}) == 2 * 9 * 5
+    first, again = (shifted("digits", splits, tmp_path) for _ in range(2))
+    assert len({s.digest for s in first + again}) == 9 * 5
     assert {s.source for s in first} == {"generated"}
     assert (first[0].load()[:] == again[0].load()[:]).all()
-    assert (first[0].load()[:] != other[0].load()[:]).any()
+    assert (first[0].load()[:] != splits.test[:]).any()
     assert all((s.load().labels == splits.test.labels).all() for s in first)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_large_generated_shift_is_not_held_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(shift, "VALUES_AT_ONCE", 600)
-    blur = shifted("cifar10", small_splits(8), tmp_path, "generated", 0)[24]
+    blur = shifted("cifar10", small_splits(8), tmp_path, "generated")[24]
     expected = apply(noise(20, 8, 8, 3), blur.corruption, blur.severity)
     monkeypatch.setattr(cache, "MOST_IN_MEMORY", 100)
     images = blur.load()
@@ -110,12 +110,11 @@ def test_a_large_generated_shift_is_not_held_in_memory(tmp_path, monkeypatch):
     [
         (None, "published", "shift_source=generated"),
         ("tiny_imagenet", "auto", "Cannot download .* shift_source=generated"),
-        ("cifar10", "generate", "Did you mean generated"),
     ],
 )
 def test_a_source_that_cannot_be_had(tmp_path, dataset, source, message):
     with pytest.raises(HatchrunError, match=message):
-        shifted(dataset, small_splits(8), tmp_path, source, 0)
+        shifted(dataset, small_splits(8), tmp_path, source)
 
 
 @pytest.fixture
@@ -132,7 +131,7 @@ def cifar_c(tmp_path):
 @pytest.mark.parametrize("subset", [None, 6])
 def test_cifar_slices_are_the_test_images_rows(tmp_path, cifar_c, subset):
     splits = small_splits(32, subset)
-    shifts = shifted("cifar10", splits, tmp_path, "auto", 0)
+    shifts = shifted("cifar10", splits, tmp_path, "auto")
     assert [(s.corruption, s.severity, s.source) for s in shifts] == [
         (name, severity, "CIFAR-10-C") for name in ("fog", "snow") for severity in range(1, 6)
     ]
@@ -144,7 +143,7 @@ def test_cifar_slices_are_the_test_images_rows(tmp_path, cifar_c, subset):
 
 def test_published_digests_follow_contents(tmp_path, cifar_c):
     def digests(subset=None):
-        return {s.digest for s in shifted("cifar10", small_splits(32, subset), tmp_path, "auto", 0)}
+        return {s.digest for s in shifted("cifar10", small_splits(32, subset), tmp_path, "auto")}
 
     before = digests()
     assert len(before) == 10 and not before & digests(6)
@@ -157,10 +156,10 @@ def test_published_digests_follow_contents(tmp_path, cifar_c):
 def test_a_damaged_cifar_file_is_found_before_any_is_loaded(tmp_path, cifar_c):
     os.truncate(cifar_c / "snow.npy", 5000)
     with pytest.raises(HatchrunError, match=r"snow.npy cannot be read"):
-        shifted("cifar10", small_splits(32), tmp_path, "auto", 0)
+        shifted("cifar10", small_splits(32), tmp_path, "auto")
     np.save(cifar_c / "snow.npy", noise(99, 32, 32, 3))
     with pytest.raises(HatchrunError, match=r"snow.npy holds uint8 \(99,"):
-        shifted("cifar10", small_splits(32), tmp_path, "auto", 0)
+        shifted("cifar10", small_splits(32), tmp_path, "auto")
 
 
 def test_tiny_classes_match_by_name_though_frost_has_more(tmp_path):
@@ -170,7 +169,7 @@ def test_tiny_classes_match_by_name_though_frost_has_more(tmp_path):
         for i in range(3):
             Image.new("L", (64, 64), 50 * number).save(frost / f"1/n{number}/test_{i}.JPEG")
     shutil.copytree(frost / "1", frost / "5")
-    shifts = shifted("tiny_imagenet", small_splits(64), tmp_path, "published", 0)
+    shifts = shifted("tiny_imagenet", small_splits(64), tmp_path, "published")
     assert [(s.corruption, s.severity, s.source) for s in shifts] == [
         ("frost", 1, "TinyImageNet-C"),
         ("frost", 5, "TinyImageNet-C"),
@@ -178,5 +177,5 @@ def test_tiny_classes_match_by_name_though_frost_has_more(tmp_path):
     images = shifts[1].load()
     assert images[:].shape == (6, 64, 64, 3)
     assert (images[:][:, 0, 0, 0] == 50 * (images.labels + 1)).all()
-    short = shifted("tiny_imagenet", small_splits(64, 4), tmp_path, "auto", 0)[0].load()
+    short = shifted("tiny_imagenet", small_splits(64, 4), tmp_path, "auto")[0].load()
     assert np.bincount(short.labels).tolist() == [2, 2]

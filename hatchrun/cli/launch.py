@@ -83,7 +83,7 @@ def launch(runs: list[Run], launcher: DictConfig, folder: Path) -> dict[str, str
         except Exception as error:  # each plugin has its own kinds
             trouble = f"{trouble} {error}"
             _wait_for_slurm(folder / ".jobs" / ".submitit")
-    logging.getLogger("hatchrun").disabled = False
+    logging.getLogger("hatchrun").disabled = False  # by Hydra, as it set up its own logging
     failures = {}
     for run in runs:
         if not (folder / run.name / RUN_FILE).exists():

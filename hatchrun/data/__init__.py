@@ -6,11 +6,10 @@ from hatchrun.data.foreign import load_foreign
 from hatchrun.data.images import Geometry, Images, Splits
 from hatchrun.data.published import DATASETS, load_dataset
 from hatchrun.data.scan import find_images, labelled_images
-from hatchrun.data.shift import SHIFT_SOURCES, Shift, shifted
+from hatchrun.data.shift import Shift, shifted
 
 __all__ = [
     "DATASETS",
-    "SHIFT_SOURCES",
     "Geometry",
     "Images",
     "Shift",

@@ -40,7 +40,6 @@ def load_folder(
 
     With `presplit_only`, no test or held-out image is taken from the training images.
     """
-    split.check_counts(validation, subset)
     if not path.is_dir():
         raise HatchrunError(f"task.path={path} is not a folder. It must hold one folder a class.")
     check_cache_is_outside(path, data_dir)

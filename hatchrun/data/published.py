@@ -18,13 +18,12 @@ from hatchrun.data.images import Geometry, Splits
 from hatchrun.data.pool import Pool
 from hatchrun.data.split import (
     assemble,
-    check_counts,
     hold_out,
     shorten,
     split_off_test,
     usual_validation,
 )
-from hatchrun.errors import HatchrunError, suggest
+from hatchrun.errors import HatchrunError
 
 Part = Literal["train", "test"]
 NUMERALS = tuple("0123456789")
@@ -218,9 +217,6 @@ def load_dataset(
     split_seed: int = 0,
 ) -> Splits:
     """A built-in data set, downloaded and decoded on first use."""
-    if name not in SOURCES:
-        raise HatchrunError(f"There is no data set named {name}. {suggest(name, DATASETS)}")
-    check_counts(validation, subset)
     classes, train = SOURCES[name].load(data_dir, "train")
     _, test = SOURCES[name].load(data_dir, "test")
     train = shorten(train, subset, split_seed)

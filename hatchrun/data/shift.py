@@ -15,10 +15,9 @@ from hatchrun.data.imagefiles import examples
 from hatchrun.data.images import Geometry, Images, Splits
 from hatchrun.data.published import published_order
 from hatchrun.data.split import sample
-from hatchrun.errors import HatchrunError, suggest
+from hatchrun.errors import HatchrunError
 from hatchrun.files import digest
 
-SHIFT_SOURCES = ("auto", "published", "generated")
 SEVERITIES = range(1, 6)
 VALUES_AT_ONCE = 2**20  # corruptions work in floating point, on this much at a time
 
@@ -51,14 +50,12 @@ class Shift:
 
 
 def shifted(
-    dataset: str | None, splits: Splits, data_dir: Path, source: str = "auto", seed: int = 0
+    dataset: str | None, splits: Splits, data_dir: Path, source: str = "auto"
 ) -> list[Shift]:
     """Every corruption at every severity. Files are fetched and checked now, not at `load`."""
-    if source not in SHIFT_SOURCES:
-        raise HatchrunError(f"shift_source={source} is unknown. {suggest(source, SHIFT_SOURCES)}")
     published = {"cifar10": _cifar_shifts, "tiny_imagenet": _tiny_shifts}.get(dataset or "")
     if source == "generated" or (source == "auto" and published is None):
-        return list(_generated_shifts(splits.test, data_dir, seed))
+        return list(_generated_shifts(splits.test, data_dir))
     remedy = "Or use shift_source=generated, which corrupts the test images itself."
     if published is None:
         raise HatchrunError(
@@ -72,18 +69,18 @@ def shifted(
         raise HatchrunError(f"{error} {remedy}") from error
 
 
-def _generated_shifts(test: Images, data_dir: Path, seed: int) -> Iterator[Shift]:
+def _generated_shifts(test: Images, data_dir: Path) -> Iterator[Shift]:
     for corruption in corruptions.CORRUPTIONS:
         for severity in SEVERITIES:
-            name = digest([corruptions.VERSION, test.digest, corruption, severity, seed])
-            make = partial(_generate, test, corruption, severity, seed, data_dir)
+            name = digest([corruptions.VERSION, test.digest, corruption, severity])
+            make = partial(_generate, test, corruption, severity, data_dir)
             yield Shift(corruption, severity, "generated", name, make)
 
 
 def _generate(
-    test: Images, corruption: str, severity: int, seed: int, data_dir: Path
+    test: Images, corruption: str, severity: int, data_dir: Path
 ) -> tuple[np.ndarray, np.ndarray]:
-    rng = np.random.default_rng([seed % 2**64, severity, *corruption.encode()])
+    rng = np.random.default_rng([severity, *corruption.encode()])
     shape = test.pixels.shape[1:]
     step = max(VALUES_AT_ONCE // math.prod(shape), 1)
     batches = (

@@ -62,16 +62,6 @@ def shorten(pool: Pool, subset: int | None, seed: int = 0) -> Pool:
     return pool.take(sample(pool.labels, subset, seed))
 
 
-def check_counts(validation: int | None, subset: int | None) -> None:
-    if validation is not None and validation < 0:
-        raise HatchrunError(f"validation={validation} is negative. It is a number of images.")
-    if subset is not None and subset < FEWEST_TO_TRAIN:
-        raise HatchrunError(
-            f"task.subset={subset} is too few images. Use {FEWEST_TO_TRAIN} or more, "
-            "or null for all of them."
-        )
-
-
 def usual_validation(images: int) -> int:
     return min(MOST_HELD_OUT, images // 10)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hatchrun.files import atomic, digest, remove
+from hatchrun.metrics import METRICS
 from hatchrun.report import canvas, figures, formats, layout, page, setups, tables
-from hatchrun.runfolder import METRICS
 
 
 def build(directory: Path, runs: Sequence[Path] | None = None) -> str:

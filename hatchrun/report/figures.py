@@ -14,11 +14,12 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
+from hatchrun.metrics import METRICS
 from hatchrun.report.canvas import WIDTH, panels, wrap
 from hatchrun.report.layout import GENERATED, HEADINGS
 from hatchrun.report.setups import METHODS, Setup, family, group, shown
 from hatchrun.report.tables import PARTIAL_COST
-from hatchrun.runfolder import METRICS, read_pictures
+from hatchrun.runfolder import read_pictures
 
 _MAX_SERIES = 8  # more are not legible
 # Colour tells methods apart. These tell one method's setups apart, and serve in black and white.

@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
+from hatchrun.metrics import METRICS
 from hatchrun.report.setups import Setup
 from hatchrun.report.tables import PARTIAL_COST
-from hatchrun.runfolder import METRICS
 
 SHORTENED = "Shortened runs used fewer epochs or images than the task has."
 GENERATED = "Corruptions marked as generated were made by hatchrun: not the published benchmark."

@@ -5,7 +5,7 @@ from collections.abc import Container
 from functools import cache
 from importlib import resources
 
-from hatchrun.runfolder import Run
+from hatchrun.runfolder import FinishedRun
 
 # Settings that the paper varies or leaves open. `paper.csv` narrows the first two, table by table.
 _FREE = {"widening", "method.dropout", "method.stop", "validation"}
@@ -15,7 +15,7 @@ _KEYS = ("task", "method", "ensemble_size", "widening", "method.dropout")
 _MAX_HELD_OUT = 0.2
 
 
-def published(run: Run, tables: Container[int], size: int) -> dict[str, float]:
+def published(run: FinishedRun, tables: Container[int], size: int) -> dict[str, float]:
     """What these tables of the paper give for `size` members of this run, as `paper_<metric>`."""
     if (
         run.recipe != "paper"

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from hatchrun.errors import HatchrunError
 from hatchrun.files import digest
-from hatchrun.runfolder import RUN_FILE, Run, read_run
+from hatchrun.runfolder import RUN_FILE, FinishedRun, read_run
 
 T = TypeVar("T")
 
@@ -30,12 +30,12 @@ METHODS = {
 class Setup:
     """One row of Table 1: the same experiment at one or more seeds."""
 
-    runs: list[Run]  # by seed
+    runs: list[FinishedRun]  # by seed
     differences: dict[str, Any]  # its values of the settings that vary within its task
     name_recipe: bool  # false where every run of its task has the paper's recipe
 
     @property
-    def run(self) -> Run:
+    def run(self) -> FinishedRun:
         """The lowest seed's run, which speaks for all on anything but results."""
         return self.runs[0]
 
@@ -103,7 +103,7 @@ def group(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def family(run: Run) -> str:
+def family(run: FinishedRun) -> str:
     """Equal for runs that differ in no more than their seed and ensemble size."""
     return digest([run.task, run.method, run.recipe, run.shortened, _settings(run)])
 
@@ -140,11 +140,11 @@ def _find(directory: Path) -> list[Path]:
     return found
 
 
-def _settings(run: Run) -> dict[str, Any]:
+def _settings(run: FinishedRun) -> dict[str, Any]:
     return {"report.ece_bins": run.ece_bins, "report.coverage": run.coverage, **run.settings}
 
 
-def _order(run: Run) -> tuple[Any, ...]:
+def _order(run: FinishedRun) -> tuple[Any, ...]:
     rank = list(METHODS).index(run.method) if run.method in METHODS else len(METHODS)
     settings = [
         (key, 0, value, "") if isinstance(value, int | float) else (key, 1, 0, str(value))
@@ -154,7 +154,7 @@ def _order(run: Run) -> tuple[Any, ...]:
     return run.task, recipe, rank, run.method, settings, run.ensemble_size, run.seed, run.finished
 
 
-def _merge(copies: list[Run]) -> Run:
+def _merge(copies: list[FinishedRun]) -> FinishedRun:
     """The latest copy of a run, with the shift and OOD results of all that share its networks."""
     latest = max(copies, key=lambda run: run.finished)
     keys = [network["key"] for network in latest.networks]
@@ -164,7 +164,7 @@ def _merge(copies: list[Run]) -> Run:
     return replace(latest, shift=list(shift.values()), ood=ood)
 
 
-def _varying(runs: list[Run]) -> list[str]:
+def _varying(runs: list[FinishedRun]) -> list[str]:
     """The settings worth a column: not those that merely follow from the method or the recipe."""
     keys: set[str] = set()
     for alike in group(runs, lambda run: (run.method, run.recipe)):

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from hatchrun.metrics import METRICS
 from hatchrun.report.paper import published
 from hatchrun.report.setups import Setup, family, shown
-from hatchrun.runfolder import METRICS, Run
+from hatchrun.runfolder import FinishedRun
 
 _SCORES = [
     *METRICS,
@@ -53,7 +54,7 @@ def tabulate(setups: list[Setup]) -> dict[str, pd.DataFrame]:
 
 def _over_seeds(
     setups: list[Setup],
-    rows_of: Callable[[Run], list[dict[str, Any]]],
+    rows_of: Callable[[FinishedRun], list[dict[str, Any]]],
     values: list[str],
     by: Sequence[str] = (),
     spread: list[str] | None = None,
@@ -86,17 +87,17 @@ def _beside_paper(
     return table.assign(**{key: [row.get(key, np.nan) for row in found] for key in columns})
 
 
-def _diversity(run: Run) -> list[dict[str, float]]:
+def _diversity(run: FinishedRun) -> list[dict[str, float]]:
     pairs = np.array(run.jsd)[np.triu_indices(len(run.jsd), 1)]
     return [{"mean_jsd": pairs.mean(), "max_jsd": pairs.max()} if len(pairs) else {}]
 
 
-def _detection(run: Run) -> list[dict[str, Any]]:
+def _detection(run: FinishedRun) -> list[dict[str, Any]]:
     return [{"ood": shown(name), **row} for name in run.ood for row in run.ood[name]["scores"]]
 
 
 def _table4(setups: list[Setup]) -> pd.DataFrame:
-    def rows_of(run: Run) -> list[dict[str, float]]:
+    def rows_of(run: FinishedRun) -> list[dict[str, float]]:
         return [{"members": size, **row} for size, row in enumerate(run.by_size, 1)]
 
     table = _over_seeds(setups, rows_of, METRICS, ["members"])
@@ -137,7 +138,7 @@ def _frontier(setups: list[Setup]) -> pd.DataFrame:
 def _equivalent(setup: Setup, setups: list[Setup]) -> tuple[float, str]:
     """How many paper-recipe networks give this NLL, and whether that is only a bound."""
 
-    def problem(run: Run) -> tuple[Any, ...]:
+    def problem(run: FinishedRun) -> tuple[Any, ...]:
         return run.task, run.settings.get("data"), run.unit_epochs
 
     references = [

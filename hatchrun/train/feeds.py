@@ -14,32 +14,13 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from hatchrun.data.images import Images
 from hatchrun.machine import cores
 from hatchrun.models.probe import evaluating
+from hatchrun.scaling import Scaling, unit_range
 
 Batch = tuple[Tensor, Tensor]
 
 # Values gathered, augmented and scaled in one go: a cache's worth on a CPU, and on a GPU enough
 # that launching those kernels costs nothing beside the steps.
 CHUNK = {"cpu": 2**19, "cuda": 2**25}
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """Standardises each channel of images whose values lie between 0 and 1."""
-
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def __call__(self, images: Tensor) -> Tensor:
-        mean, std = self.tensors(images.device)
-        return (images - mean) / std
-
-    def tensors(self, device: torch.device) -> tuple[Tensor, ...]:
-        return torch.tensor([self.mean, self.std], device=device).view(2, -1, 1, 1).unbind()
-
-
-def unit_range(pixels: Tensor) -> Tensor:
-    """uint8 [N, H, W, C] as float [N, C, H, W] between 0 and 1, in channels_last order."""
-    return pixels.permute(0, 3, 1, 2) / 255
 
 
 def augment(pixels: Tensor, offsets: Tensor, flips: Tensor, padding: int) -> Tensor:

@@ -1,0 +1,26 @@
+"""From pixels to a network's input values, the same in training and in prediction."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Standardises each channel of images whose values lie between 0 and 1."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        mean, std = self.tensors(images.device)
+        return (images - mean) / std
+
+    def tensors(self, device: torch.device) -> tuple[Tensor, ...]:
+        return torch.tensor([self.mean, self.std], device=device).view(2, -1, 1, 1).unbind()
+
+
+def unit_range(pixels: Tensor) -> Tensor:
+    """uint8 [N, H, W, C] as float [N, C, H, W] between 0 and 1, in channels_last order."""
+    return pixels.permute(0, 3, 1, 2) / 255
