@@ -180,6 +180,7 @@ def _assemble(method: str, plan: methods.Plan, posed: Posed, shelf: Shelf) -> En
         input_dtype=cast(Any, str(problem.example.dtype).removeprefix("torch.")),
         output_shape=list(problem.probe.output_shape),
         classes=posed.classes,
+        columns=posed.columns,
         widths=[network.widths for network in plan.members],
         calibration=Calibration().to_json() if problem.classifies else None,
         sampled_head=head if plan.samples else None,

@@ -18,7 +18,6 @@ from hatchrun.models.describe import rebuild
 from hatchrun.models.probe import evaluating, fastest_layout, head_of, probe, without_head
 from hatchrun.models.reinit import clone
 from hatchrun.saving import Manifest
-from hatchrun.scaling import unit_range
 from hatchrun.widening import Channels
 
 
@@ -115,8 +114,8 @@ class Ensemble(nn.Module):
     ) -> Prediction | Estimate:
         """Predict on a tensor, an array or a Dataset.
 
-        An ensemble from the command line takes float [N, C, H, W] between 0 and 1, uint8
-        [N, H, W, C], or image files and folders, and applies its own preprocessing.
+        An ensemble from the command line takes image files and folders or uint8 [N, H, W, C], and
+        applies its own preprocessing; or float [N, C, H, W] between 0 and 1, already at its size.
 
         Args:
             coverage: Also give sets of classes that hold the true one this often.
@@ -128,6 +127,7 @@ class Ensemble(nn.Module):
                 raise HatchrunError("Prediction sets need a classifier's calibrated probabilities.")
             calibration.check(coverage)
         temperature = calibration.temperature if calibration and calibrated else 1.0
+        x = inputs.in_columns(x, self.manifest.columns, "x")
         with evaluating(self):
             batches = inputs.batches(x, batch_size or self.batch_size, self.manifest.geometry)
             parts = [self._predict_batch(batch, temperature) for batch in batches]
@@ -150,10 +150,10 @@ class Ensemble(nn.Module):
         inputs.check_finite(batch, "x")
         batch = self._here(batch)
         if batch.dtype == torch.uint8 and manifest.input_dtype.startswith("float"):
-            if manifest.geometry is None:
-                raise HatchrunError("x is uint8. Pass floats, scaled as they were in training.")
-            if batch.ndim == 4:
-                batch = batch / 255 if list(batch.shape[1:]) == shape else unit_range(batch)
+            raise HatchrunError(
+                "x is uint8. Pass floats on the scale of the training inputs: x.float() if those "
+                "were uint8 too."
+            )
         # Other sizes are the model's affair: many take any height, width or length.
         expected = f"Expected inputs like {['N', *shape]}, not {[*batch.shape]}."
         if batch.ndim != len(shape) + 1:

@@ -14,6 +14,7 @@ from hatchrun.calibration import HeldOut
 from hatchrun.data import Images, Shift
 from hatchrun.errors import HatchrunError
 from hatchrun.files import digest
+from hatchrun.metrics import METRICS
 from hatchrun.models.probe import fastest_layout, head_of, without_head
 from hatchrun.network import Network
 from hatchrun.results import NetworkSummary, Outputs, Result
@@ -109,12 +110,10 @@ class Evaluator:
         kept = self.store.cached(members[-1], name)
         if kept is None:
             scores = metrics.summary(self._outputs(run, raw).log_probs, load().labels, bins)
-            tensors = {
-                key: torch.tensor(scores[key], dtype=torch.float64) for key in metrics.METRICS
-            }
+            tensors = {key: torch.tensor(scores[key], dtype=torch.float64) for key in METRICS}
             kept = self.store.cache(members[-1], name, tensors)
         row = {"corruption": shift.corruption, "severity": shift.severity, "source": shift.source}
-        return row | {key: kept[key].item() for key in metrics.METRICS}
+        return row | {key: kept[key].item() for key in METRICS}
 
     @torch.no_grad()
     def _outputs(self, run: Run, raw: Callable[[Network], Tensor]) -> Outputs:

@@ -25,6 +25,8 @@ def atomic(path: Path) -> Iterator[Path]:
             path.replace(old)
         draft.replace(path)
     finally:
+        if old.exists() and not path.exists():  # stopped between the two renames
+            old.replace(path)
         remove(draft)
         remove(old)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from hatchrun.data.scan import some
 from hatchrun.network import Network
 from hatchrun.runs import Run
 from hatchrun.store import Store
@@ -43,6 +44,7 @@ def _task(run: Run) -> list[str]:
         f"{task.name}: {task.model}, {ORIGINS[workload.facts.weights]}; "
         f"{len(splits.classes)} classes; {len(splits.train):,} training, "
         f"{held_out:,} held-out, {len(splits.test):,} test images",
+        *([f"  classes {some(splits.classes, 6)}"] if task.path else []),
         f"  input {geometry.channels}×{geometry.size}×{geometry.size}, mean {mean}, std {std}",
     ]
 

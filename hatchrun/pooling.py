@@ -32,7 +32,7 @@ def dropout_masks(network: Network, samples: int, head: nn.Linear) -> Tensor:
 
 def sample_head(head: nn.Module, features: Tensor, masks: Tensor) -> Tensor:
     """[samples, N, K] from the trunk's [N, features]: only the last layer runs more than once."""
-    return head(features * masks[:, None])
+    return head(features.reshape(-1, masks.shape[1]) * masks[:, None])
 
 
 def batch_size(probe: Probe, device: torch.device) -> int:

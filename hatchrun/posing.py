@@ -22,6 +22,7 @@ class Posed:
     problem: Problem
     conformal: Feed | None  # held-out samples that only set conformal thresholds
     classes: list[str] | None
+    columns: list[str] | None
 
 
 def pose(
@@ -40,8 +41,9 @@ def pose(
     example, targets = samples.look(feed, "train_data")
     measured = probe(template, example)
     held_out = tuning = conformal = None
+    columns = samples.columns_of(data)
     if validation_data is not None:
-        held_out = samples.feed_of(validation_data, "validation_data", dtype)
+        held_out = samples.feed_of(validation_data, "validation_data", dtype, columns)
     shape, classifies = measured.output_shape, not targets.is_floating_point()
     loss = clone(loss).cpu() if isinstance(loss, nn.Module) else loss
     if classifies:
@@ -60,7 +62,8 @@ def pose(
     build = partial(reinitialise, template, strict=False)
     problem = Problem("library", template, build, example, feed, tuning, loss, classifies)
     names = list(map(str, getattr(data, "classes", [])))  # as torchvision's data sets have
-    return Posed(problem, conformal, names if classifies and shape == (len(names),) else None)
+    classes = names if classifies and shape == (len(names),) else None
+    return Posed(problem, conformal, classes, columns)
 
 
 def _template(model: nn.Module) -> nn.Module:

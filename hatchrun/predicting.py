@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +14,11 @@ import torch
 
 from hatchrun import metrics
 from hatchrun.data import Geometry, find_images, labelled_images, read_images
+from hatchrun.data.scan import Report
 from hatchrun.ensembles import Ensemble, Prediction
 from hatchrun.errors import HatchrunError
 from hatchrun.files import inert
+from hatchrun.inputs import stacked
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +43,17 @@ def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -
     if columns.truth:
         truth = dict(pair for path in paths for pair in labelled_images(path, classes))
     faults: list[HatchrunError] = []
-    images = _readable(iter(truth) if columns.truth else find_images(paths), geometry, faults)
+
+    def report(fault: HatchrunError) -> None:
+        log.error(str(fault))
+        faults.append(fault)
+
+    images = _readable(truth or find_images(paths, report), geometry, report)
     writer, scored, count = csv.writer(sys.stdout, lineterminator="\n"), [], 0
     while batch := list(itertools.islice(images, ensemble.batch_size)):
         files, pixels = zip(*batch, strict=True)
         found = ensemble.predict(
-            np.stack(pixels), coverage=columns.coverage, calibrated=not columns.raw
+            stacked(pixels), coverage=columns.coverage, calibrated=not columns.raw
         )
         assert isinstance(found, Prediction)
         table = _table(files, found, classes, columns)
@@ -60,22 +67,21 @@ def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -
         count += len(batch)
     if scored:
         probs, labels = (torch.cat(part) for part in zip(*scored, strict=True))
-        scores = metrics.summary(probs.double().clamp(min=1e-45).log().numpy(), labels.numpy(), 15)
+        scores = metrics.summary(probs.double().clamp(min=1e-45).log().numpy(), labels.numpy())
         log.info(f"{count} images: " + ", ".join(f"{k} {v:.4f}" for k, v in scores.items()))
     if faults:
-        log.error(f"{len(faults)} of {count + len(faults)} images could not be read.")
+        log.error(f"{len(faults)} of {count + len(faults)} images or folders could not be read.")
     elif not count:
         raise HatchrunError(f"There are no images in {', '.join(map(str, paths))}.")
     return not faults
 
 
 def _readable(
-    files: Iterator[Path], geometry: Geometry, faults: list[HatchrunError]
+    files: Iterable[Path], geometry: Geometry, report: Report
 ) -> Iterator[tuple[Path, np.ndarray]]:
     for file, pixels in read_images(files, geometry):
         if isinstance(pixels, HatchrunError):
-            log.error(str(pixels))
-            faults.append(pixels)
+            report(pixels)
         else:
             yield file, pixels
 

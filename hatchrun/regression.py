@@ -25,7 +25,8 @@ class ScaledLoss(nn.Module):
     def __init__(self, loss: Loss | None, targets: Tensor, head: nn.Linear | None) -> None:
         super().__init__()
         self.loss, self.rewrites, self.baseline = loss, head is not None, 1.0
-        columns = targets.reshape(-1, targets.shape[-1] if targets.ndim > 1 else 1)
+        last = targets.shape[-1] if targets.ndim > 1 else 1
+        columns = targets.reshape(-1, last if head is None else head.out_features)
         mean, std = columns.mean(0), columns.std(0)
         self.register_buffer("std", torch.where(std > 0, std, 1.0))
         shift, scale = torch.zeros_like(mean), torch.ones_like(mean)

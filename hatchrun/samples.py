@@ -9,19 +9,23 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from hatchrun.errors import HatchrunError
-from hatchrun.inputs import as_tensor, check_finite
+from hatchrun.inputs import as_tensor, check_finite, column_names, in_columns
 from hatchrun.train.feeds import ArrayFeed, Batch, DatasetFeed, Feed, as_samples
 
 LOOKED_AT = 512  # samples of a Dataset that are read to learn what it holds
 
 
-def feed_of(data: Any, name: str, dtype: torch.dtype) -> Feed:
+def columns_of(data: Any) -> list[str] | None:
+    return column_names(data[0]) if isinstance(data, Sequence) and len(data) == 2 else None
+
+
+def feed_of(data: Any, name: str, dtype: torch.dtype, columns: list[str] | None = None) -> Feed:
     if type(data) is TensorDataset:
         data = data.tensors[:2]
     elif type(data) is Subset and type(data.dataset) is TensorDataset:  # from random_split
         data = data.dataset[list(data.indices)][:2]
     if isinstance(data, Sequence) and len(data) == 2:
-        feed: Feed = _pair(data, name, dtype)
+        feed: Feed = _pair([in_columns(data[0], columns, name), data[1]], name, dtype)
     elif isinstance(data, Sized) and hasattr(data, "__getitem__") and not hasattr(data, "shape"):
         feed = DatasetFeed(data, torch.arange(len(data)), dtype)  # type: ignore[arg-type]
     else:

@@ -37,6 +37,7 @@ class Manifest(BaseModel):
     widths: list[dict[str, Width]] = Field(min_length=1, max_length=MAX_MEMBERS)  # by member
     calibration: dict[str, Any] | None  # None for a regression
     classes: list[str] | None = None
+    columns: list[str] | None = None  # of the DataFrame that it was trained on
     geometry: Geometry | None = None  # how an image file becomes an input
     scaling: Scaling | None = None
     sampled_head: str | None = None  # the layer before which MC-Dropout's masks apply

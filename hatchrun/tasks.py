@@ -1,16 +1,14 @@
 """From a task's settings to its images, its model and the problem that they make."""
 
-import statistics
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from hatchrun.data import Geometry, Splits, find_images, load_dataset, load_folder
+from hatchrun.data import Geometry, Splits, load_dataset, load_folder
+from hatchrun.data.parts import usual_side
 from hatchrun.errors import HatchrunError
 from hatchrun.files import digest
 from hatchrun.models import catalog
@@ -89,7 +87,8 @@ def _geometry(
     task: Task, folder: Path, native: catalog.Preprocessing | None, weights: str
 ) -> Geometry:
     if native and weights != "scratch":
-        return Geometry(task.image_size or native.size, 3, native.crop, native.interpolation)
+        size = task.image_size or native.size
+        return Geometry(size, 3, native.crop, native.interpolation, native.squash)
     channels, most = 3, native.size if native else BUILTIN_SIZE
     if catalog.is_custom(task.model):
         with seeded(0):
@@ -99,19 +98,8 @@ def _geometry(
         if channels not in (1, 3):
             raise HatchrunError(f"{task.model} reads {channels} channels; images have 1 or 3.")
     least = PUBLISHED_MIN_SIZE if native else 4
-    return Geometry(task.image_size or max(least, min(most, _usual_size(folder))), channels)
-
-
-def _usual_size(folder: Path) -> int:
-    """The median shorter side of a sample of the images. Only their headers are read."""
-    training = [sub for sub in folder.glob("*") if sub.name.lower() == "train"]
-    files = list(find_images(training or [folder]))
-    sides = []
-    for file in files[:: max(1, len(files) // 500)]:
-        # Loading the folder reports any file that cannot be read.
-        with suppress(Exception), Image.open(file) as image:
-            sides.append(min(image.size))
-    return statistics.median_low(sides or [BUILTIN_SIZE])
+    size = task.image_size or max(least, min(most, usual_side(folder) or BUILTIN_SIZE))
+    return Geometry(size, channels)
 
 
 def _per_channel(

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from hatchrun.data import Geometry, labelled_images, load_folder, load_foreign
+from hatchrun.data.parts import usual_side
 from hatchrun.errors import HatchrunError
 
 GEOMETRY = Geometry(4)
@@ -158,15 +159,44 @@ def test_test_classes_match_by_name_and_leave_training_alone(root, load, caplog)
     shutil.rmtree(root / "test/cat")
     after = load(fill(root, {"test/ant": [300], "test/dog/more": [25]}))
     assert after.classes == ["cat", "dog"]
-    assert after.test.labels.tolist() == [1, 1, 1, 1]
+    assert after.test.labels.tolist() == [1, 1, 1]
     assert after.train.digest == before.train.digest
     assert "not trained on: ant" in caplog.text
-    assert "are training images too" in caplog.text
+    assert "Leaving out 1 images of" in caplog.text
     assert [y for _, y in labelled_images(root / "test", ["dog", "cat", "ant"])] == [0] * 4 + [2]
 
 
 def test_a_class_may_be_named_train(root, load):
     assert load(fill(root, {"bus": range(9), "train": range(9, 18)})).classes == ["bus", "train"]
+
+
+def test_classes_may_be_named_like_splits(root, load):
+    assert len(load(fill(root, {"bullet_train": range(9), "test_tube": range(9, 18)})).classes) == 2
+
+
+def test_an_image_in_two_given_parts_serves_only_the_first(root, load):
+    divided = fingerprint(load(fill(root, TRAIN | VAL)))
+    shutil.copytree(root / "val", root / "test")
+    assert fingerprint(load(root)) == divided
+    splits = load(fill(root, {"val/cat/more": [3], "test/cat/more": [4, 200]}))
+    assert sorted(numbers(splits.tuning, splits.conformal)) == list(range(100, 112))
+    assert numbers(splits.test) == [200]
+
+
+def test_a_checkpoint_is_not_scored_on_copies_or_on_classes_in_doubtful_order(root, load):
+    fill(root, TRAIN | {"val/cat": range(5), "val/dog": range(20, 25)})
+    with pytest.raises(HatchrunError, match="has not seen"):
+        load(root, presplit_only=True)
+    fill(root, VAL | {"train/e\u0301clair": [50], "train/flan": [51]})
+    with pytest.raises(HatchrunError, match="sort differently"):
+        load(root, presplit_only=True)
+
+
+def test_only_training_images_choose_the_size(root):
+    fill(root, {"training/a": [1], "training/b": [2], "testing/a": []})
+    for index in range(5):
+        Image.new("RGB", (9, 9)).save(root / f"testing/a/{index}.png")
+    assert usual_side(root) == 4
 
 
 def test_tiny_imagenet_as_a_plain_folder(root, load):
@@ -214,6 +244,11 @@ def test_every_unreadable_file_is_listed_at_once(tmp_path, root, load):
         ({"a": [1], "b": [2]}, "too few different images"),
         (VAL | TEST, "no images in train/"),
         (TEST | {"cat": [1], "dog": [2]}, "no images in train/"),
+        ({"training_set/a": [1], "TestSet/a": [2]}, "look like splits"),
+        ({"seg_train/seg_train/a": [1], "seg_test/seg_test/a": [2]}, "look like splits"),
+        ({"a/train": [1], "a/test": [2], "b/train": [3], "b/val": [4]}, "Each class .* is split"),
+        (TRAIN | {"bus": [1]}, "train/ beside bus"),
+        ({"a": range(9), os.fsdecode(b"caf\xe9"): range(9, 18)}, "not UTF-8"),
         (TRAIN | VAL | {"valid/cat": [1]}, "both val/ and valid/"),
         (TRAIN | {"test/cats": [1], "test/dogs": [2]}, "The classes are cat, dog"),
     ],

@@ -3,6 +3,7 @@ import json
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -381,3 +382,57 @@ def test_spawned_workers_take_a_class_from_a_notebook_or_an_unguarded_script(tmp
     command = [sys.executable, *(["script.py"] if as_script else ["-c", NOTEBOOK])]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert (done.returncode, done.stdout) == (0, "cell ran\n"), done.stderr
+
+
+def test_a_tables_columns_are_matched_by_name(tmp_path):
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 3)), columns=["a", "b", "c"])
+    y, shuffled = (x.a > 0).astype(int), x[["c", "a", "b"]].assign(note="text")
+    clean = hatchrun.fit(mlp(3, 2), (x, y), "deep_ens", 1, 2, validation_data=(x, y))
+    hatchrun.fit(mlp(3, 2), (x, y), "deep_ens", 1, 2, validation_data=(shuffled, y)).save(tmp_path)
+    loaded = hatchrun.load(tmp_path)
+    torch.testing.assert_close(loaded.predict(shuffled).probs, clean.predict(x.to_numpy()).probs)
+    with pytest.raises(HatchrunError, match=r"lacks columns .*: b"):
+        loaded.predict(x.drop(columns="b"))
+
+
+@pytest.mark.parametrize("method", ["deep_ens", "mc_dropout"])
+@pytest.mark.parametrize("shape", [(7,), (7, 2)])
+def test_regression_at_each_step_of_a_sequence(method, shape):
+    x = torch.randn(200, 7, 3, generator=torch.Generator().manual_seed(0))
+    y = 50 + 10 * (x[..., 0] if len(shape) == 1 else x[..., :2])
+    model = nn.Sequential(*mlp(), nn.Flatten()) if len(shape) == 1 else mlp(3, 2)
+    found = hatchrun.fit(model, (x, y), method, 2, 10).predict(x)
+    assert found.mean.shape == found.variance.shape == y.shape
+    assert (found.mean - y).abs().mean() < 3
+
+
+def test_a_network_that_collapses_is_not_averaged_in():
+    model = nn.Sequential(nn.Linear(64, 8), nn.ReLU(), nn.Linear(8, 10))
+    nn.init.constant_(model[0].bias, -1e3)
+    with pytest.raises(HatchrunError, match=r"collapsed.*noise"):
+        hatchrun.hatch(model, (X.flatten(1), Y), 1, 2)
+
+
+def test_auxiliary_outputs_are_explained():
+    class Sided(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x), x) if self.training else super().forward(x)
+
+    with pytest.raises(HatchrunError, match="auxiliary"):
+        hatchrun.fit(Sided(64, 10), (X.flatten(1), Y), "vanilla", 1, 1)
+
+
+def test_an_interrupted_save_keeps_the_ensemble_that_was_there(fitted, tmp_path, monkeypatch):
+    fitted.save(tmp_path / "e")
+    rename, calls = Path.replace, []
+
+    def stop_at_the_new_folder(self, target):
+        if target == tmp_path / "e" and not calls:
+            calls.append(target)
+            raise KeyboardInterrupt
+        return rename(self, target)
+
+    monkeypatch.setattr(Path, "replace", stop_at_the_new_folder)
+    with pytest.raises(KeyboardInterrupt):
+        fitted.save(tmp_path / "e")
+    assert len(hatchrun.load(tmp_path / "e", Custom())) == 3

@@ -12,13 +12,18 @@ import onnxruntime
 import pandas as pd
 import pytest
 import safetensors.torch
+import timm
 import torch
 from PIL import Image
 from support import image_folder, predictions, table
+from torchvision.models import GoogLeNet_Weights
+from torchvision.transforms.functional import normalize
 
 import hatchrun
 from hatchrun.cli import run
+from hatchrun.data import Geometry, read_image
 from hatchrun.errors import HatchrunError
+from hatchrun.models import catalog
 from hatchrun.models.builtin import convnet
 from hatchrun.models.checkpoint import load_checkpoint
 
@@ -100,6 +105,69 @@ def test_an_unreadable_image_is_reported_and_the_rest_are_scored(cli, home, save
     printed = cli("predict", saved, "cut.png", good, "absent.jpg", status=1)
     assert list(rows(printed).path) == [str(good)]
     assert all(word in printed.err for word in ("cut.png", "absent.jpg", "2 of 3"))
+
+
+def test_an_unreadable_folder_is_reported_and_the_rest_are_scored(cli, home, saved, monkeypatch):
+    def scandir(path, real=os.scandir):  # root reads any folder, whatever its mode
+        if str(path).endswith(NAMES[0]):
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    printed = cli("predict", saved, home / "photos", status=1)
+    assert (len(rows(printed)), "Permission denied" in printed.err) == (70, True)
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 3), (40, 27, 3), (9, 30, 4), (20, 20, 1)])
+def test_an_array_is_preprocessed_as_its_file_is(saved, tmp_path, shape):
+    pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    Image.fromarray(pixels.squeeze()).save(tmp_path / "a.png")
+    ensemble = hatchrun.load(saved)
+    expected = ensemble.predict(tmp_path / "a.png").probs
+    for x in pixels[None], torch.from_numpy(pixels).permute(2, 0, 1)[None]:
+        torch.testing.assert_close(ensemble.predict(x).probs, expected)
+
+
+@pytest.mark.parametrize("x", [torch.rand(1, 3, 32, 32), 255 * torch.ones(1, 3, 16, 16)])
+def test_floats_of_another_size_or_scale_are_refused(saved, x):
+    with pytest.raises(HatchrunError, match=r"16, 16|between 0 and 1"):
+        hatchrun.load(saved).predict(x)
+
+
+def test_a_report_keeps_the_users_own_csv_files(cli, home, no_figures):
+    shutil.copytree(home / "o", "o")
+    for name in ("ood", "table3"):
+        Path(f"o/{name}.csv").write_text("path,label")
+    assert "table3.csv is not hatchrun's" in cli("report", "o").out
+    assert Path("o/ood.csv").read_text() == Path("o/table3.csv").read_text() == "path,label"
+
+
+def test_googlenet_gets_the_inputs_that_its_weights_expect():
+    model, steps = catalog.build("googlenet", 3, 3, 0), catalog.preprocessing("googlenet")
+    assert model.train()(torch.rand(2, 3, 32, 32)).shape == (2, 3)
+    x, published = torch.rand(1, 3, 4, 4), GoogLeNet_Weights.DEFAULT.transforms()
+    model.transform_input = True  # as torchvision sets it for these weights
+    expected = model._transform_input(normalize(x, published.mean, published.std))
+    torch.testing.assert_close(normalize(x, steps.mean, steps.std), expected)
+
+
+def test_timms_squashed_crop_is_timms(tmp_path):
+    name = "convnext_base.fb_in22k_ft_in1k_384"
+    steps = catalog.preprocessing(f"timm/{name}")
+    picture = Image.radial_gradient("L").resize((700, 400)).convert("RGB")
+    picture.save(tmp_path / "a.png")
+    geometry = Geometry(steps.size, 3, steps.crop, steps.interpolation, steps.squash)
+    config = timm.data.resolve_data_config(pretrained_cfg=vars(timm.get_pretrained_cfg(name)))
+    expected = timm.data.create_transform(**config, normalize=False)(picture).permute(1, 2, 0)
+    assert steps.squash
+    np.testing.assert_allclose(read_image(tmp_path / "a.png", geometry), expected, atol=1)
+    assert catalog.preprocessing("timm/volo_d5_448").crop == 1
+
+
+def test_a_float_image_on_another_scale_is_not_read_as_white(tmp_path):
+    Image.fromarray(np.full((4, 4), 80, np.float32)).save(tmp_path / "a.tif")
+    with pytest.raises(HatchrunError, match="not between 0 and 1"):
+        read_image(tmp_path / "a.tif", Geometry(4))
 
 
 def test_predict_explains_what_it_cannot_do(cli, home, saved):

@@ -91,7 +91,7 @@ def test_the_terminal_fits_and_only_the_given_runs_are_reported(tmp_path, monkey
         for settings in ({}, long)
     ]
     *given, _ = write_runs(tmp_path, *results, make_result("snapshot"))
-    (tmp_path / "shift.csv").write_text("from an earlier report")
+    (tmp_path / "shift.csv").write_text("task,method,from an earlier report")
     terminal = report.build(tmp_path, [*given, tmp_path / "absent"])
     shown, skipped = terminal.split("Skipped: ")
     assert max(map(len, shown.splitlines())) <= 100

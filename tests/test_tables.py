@@ -177,12 +177,17 @@ def test_deep_ensemble_equivalent(tmp_path):
         ("/home/ann/cats/", "cats/ #"),
         ("~/nets/model.py:build", "model.py:build #"),
         (r"C:\Users\ann\best.pt", "best.pt #"),
-        ({"path": "/home/ann/a.pt"}, '{"path": "a.pt"} #'),
-        ("photos/cats/train", "photos/cats/train"),
+        ("../clients/acme/scans", "scans #"),
+        ("timm/resnet18.a1_in1k", "timm/resnet18.a1_in1k"),
     ],
 )
-def test_absolute_paths_lose_their_folders(value, start):
+def test_paths_lose_their_folders(value, start):
     assert setups.shown(value).startswith(start)
+
+
+def test_a_setting_that_one_method_changes_gets_a_column(tabulate):
+    changed = make_result("deep_ens", settings={"train.lr": 0.1}, changed=["train.lr"])
+    assert tabulate(changed, make_result())["table1"]["train.lr"].fillna(0).tolist() == [0.1, 0]
 
 
 def test_names_stay_text():

@@ -78,6 +78,10 @@ def _flatten(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # convert() would clip these, not scale
         white = 1 if image.mode == "F" else 65535
         scaled = np.nan_to_num(np.asarray(image, np.float32)) * (255 / white)
+        if scaled.min() < -25 or scaled.max() > 280:  # more than a resampling's overshoot
+            raise ValueError(
+                f"its values are not between 0 and {white}. Save it with 8 or 16 bits."
+            )
         image = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -88,7 +92,9 @@ def fit(image: Image.Image, geometry: Geometry) -> np.ndarray:
     """Resize the shorter side and cut out the centre, rounding as torchvision does."""
     size = geometry.size
     shorter = int(size / geometry.crop + 1e-6)
-    width, height = (side * shorter // min(image.size) for side in image.size)
+    width, height = (
+        shorter if geometry.squash else x * shorter // min(image.size) for x in image.size
+    )
     left, top = round((width - size) / 2), round((height - size) / 2)
     # Only the centre is resized: all of a long thin strip could fill the memory.
     box = (
@@ -100,6 +106,13 @@ def fit(image: Image.Image, geometry: Geometry) -> np.ndarray:
     image = image.convert("L" if geometry.channels == 1 else "RGB")
     image = image.resize((size, size), Image.Resampling[geometry.interpolation.upper()], box)
     return np.array(image).reshape(geometry.shape)
+
+
+def from_array(pixels: np.ndarray, geometry: Geometry) -> np.ndarray:
+    """uint8 [H, W, C], treated as the same picture in a file would be."""
+    if pixels.shape == geometry.shape and geometry.crop == 1:
+        return pixels
+    return fit(_flatten(to_pillow(pixels)), geometry)
 
 
 def to_pillow(pixels: np.ndarray) -> Image.Image:

@@ -1,6 +1,7 @@
 """A user's class folders, divided into the parts that a task needs."""
 
 import logging
+from collections.abc import Container
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +10,12 @@ from hatchrun.data import scan, split
 from hatchrun.data.cache import CACHE_FOLDER
 from hatchrun.data.imagefiles import UnreadableImages, decode_files, entry_name
 from hatchrun.data.images import Geometry, Splits
+from hatchrun.data.parts import part_folders
 from hatchrun.data.pool import Pool
 from hatchrun.errors import HatchrunError
 
 log = logging.getLogger(__name__)
 
-PART_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
 ENOUGH_HELD_OUT = 100  # a small set holds out a fifth, not a tenth, until it has this many
 
 
@@ -40,19 +33,17 @@ def load_folder(
 
     With `presplit_only`, no test or held-out image is taken from the training images.
     """
-    if not path.is_dir():
-        raise HatchrunError(f"task.path={path} is not a folder. It must hold one folder a class.")
+    folders = part_folders(path)
     check_cache_is_outside(path, data_dir)
-    folders = _part_folders(path)
+    beside = [] if folders["train"] == path else scan.subfolders(path)
+    if others := [f.name for f in beside if f not in folders.values() and scan.has_images(f)]:
+        log.warning("Leaving out folders beside %s: %s", folders["train"], scan.some(others))
     classes, files = _list_files(folders)
-    if presplit_only and "val" not in files and ("test" not in files or validation != 0):
-        raise HatchrunError(
-            f"The checkpoint may have been trained on the images in {folders['train']}, so none "
-            f"of them can be held out or tested on. Give {path} the folders train/, val/ and "
-            "test/, the last two with images that the checkpoint has not seen. With "
-            "validation=0, val/ is not needed."
-        )
-    pools = _decode(folders, files, geometry, data_dir)
+    if presplit_only:
+        _check_for_checkpoint(path, folders["train"], files, validation)
+    pools = _without_repeats(_decode(folders, files, geometry, data_dir), folders)
+    if presplit_only:  # again, since a part may have been all repeats
+        _check_for_checkpoint(path, folders["train"], pools, validation)
     train, val, test = pools["train"], pools.get("val"), pools.get("test")
 
     if val is None:
@@ -82,29 +73,23 @@ def check_cache_is_outside(folder: Path, data_dir: Path) -> None:
         )
 
 
-def _part_folders(path: Path) -> dict[str, Path]:
-    """Where each part is. A set of vehicles may well have a class named train."""
-    folders = [folder for folder in scan.subfolders(path) if scan.has_images(folder)]
-    named = [folder for folder in folders if folder.name.lower() in PART_NAMES]
-    others = [folder.name for folder in folders if folder not in named]
-    if not named or (others and all(len(scan.subfolders(folder)) < 2 for folder in named)):
-        return {"train": path}
-
-    parts: dict[str, Path] = {}
-    for folder in named:
-        part = PART_NAMES[folder.name.lower()]
-        if parts.setdefault(part, folder) != folder:
-            raise HatchrunError(
-                f"{path} has both {parts[part].name}/ and {folder.name}/. Keep one."
-            )
-    if "train" not in parts:
+def _check_for_checkpoint(
+    path: Path, train: Path, parts: Container[str], validation: int | None
+) -> None:
+    if "val" not in parts and ("test" not in parts or validation != 0):
         raise HatchrunError(
-            f"task.path={path} has {named[0].name}/ but no images in train/. "
-            "Put the training images' class folders in train/."
+            f"The checkpoint may have been trained on the images in {train}, so none "
+            f"of them can be held out or tested on. Give {path} the folders train/, val/ and "
+            "test/, the last two with images that the checkpoint has not seen. With "
+            "validation=0, val/ is not needed."
         )
-    if others:
-        log.warning("Leaving out folders beside %s: %s", parts["train"], scan.some(others))
-    return parts
+    names = [folder.name for folder in scan.subfolders(train)]
+    if names != sorted(names):
+        raise HatchrunError(
+            f"The classes in {train} sort differently on macOS and elsewhere, by their accents, so "
+            "the checkpoint's outputs cannot be matched to them. Start each name with its "
+            "output's number: 00, 01, ..."
+        )
 
 
 def _list_files(folders: dict[str, Path]) -> tuple[list[str], dict[str, list[tuple[str, int]]]]:
@@ -116,6 +101,10 @@ def _list_files(folders: dict[str, Path]) -> tuple[list[str], dict[str, list[tup
         raise HatchrunError(
             f"{folders['train']} has {held}. "
             "task.path must hold two or more folders of images, each named after its class."
+        )
+    if garbled := [name for name in classes if name.encode(errors="replace").decode() != name]:
+        raise HatchrunError(
+            f"The name of the class {garbled[0]!a} in {folders['train']} is not UTF-8. Rename it."
         )
     if empty := [f.name for f in scan.subfolders(folders["train"]) if not scan.has_images(f)]:
         log.warning("Leaving out folders with no images: %s", scan.some(empty))
@@ -146,10 +135,21 @@ def _decode(
             faults.append(str(error))
     if faults:
         raise UnreadableImages("\n".join(faults))
-    for part in [part for part in pools if part != "train"]:
-        if seen := np.isin(pools[part].hashes, pools["train"].hashes).sum():
-            log.warning("%d images in %s are training images too", seen, folders[part])
     return pools
+
+
+def _without_repeats(pools: dict[str, Pool], folders: dict[str, Path]) -> dict[str, Pool]:
+    """No image that training or calibration has seen may be scored. An emptied part is absent."""
+    kept = {"train": pools["train"]}
+    for part in [part for part in ("val", "test") if part in pools]:
+        pool = pools[part]
+        for earlier, seen in kept.items():
+            if (again := np.isin(pool.hashes, seen.hashes)).any():
+                where = again.sum(), folders[part], folders[earlier]
+                log.warning("Leaving out %d images of %s that are in %s too", *where)
+                pool = pool.take(~again)
+        kept[part] = pool
+    return {part: pool for part, pool in kept.items() if len(pool)}
 
 
 def _use_val(

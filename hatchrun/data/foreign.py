@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from hatchrun.data.cache import VERSION, gather
-from hatchrun.data.decode import fit, to_pillow
+from hatchrun.data.decode import from_array
 from hatchrun.data.folder import check_cache_is_outside
 from hatchrun.data.imagefiles import decode_files, entry_name
 from hatchrun.data.images import Geometry, Images
@@ -23,7 +23,7 @@ def load_foreign(
     """A built-in set's test images, or all the images under a folder. Every label is 0."""
     if isinstance(name_or_path, str) and name_or_path in SOURCES:
         test = shorten(SOURCES[name_or_path].load(data_dir, "test")[1], subset).images()
-        fitted = (fit(to_pillow(test[i]), geometry) for i in range(len(test)))
+        fitted = (from_array(test[i], geometry) for i in range(len(test)))
         pixels = gather(data_dir, (len(test), *geometry.shape), fitted)
         name = digest([VERSION, test.digest, astuple(geometry)])
         return Images(pixels, np.arange(len(test)), np.zeros_like(test.labels), name)

@@ -15,6 +15,7 @@ class Geometry:
     channels: int = 3  # 1 or 3
     crop: float = 1.0  # the shorter side is resized to size / crop, then the centre is cut out
     interpolation: str = "bilinear"
+    squash: bool = False  # both sides are resized so, whatever that does to the proportions
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -3,7 +3,7 @@
 import logging
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hatchrun.data.decode import is_image
@@ -11,15 +11,24 @@ from hatchrun.errors import HatchrunError
 
 log = logging.getLogger(__name__)
 
-JUNK = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+JUNK = {
+    "lost+found",
+    "__MACOSX",
+    "__pycache__",
+    "@eaDir",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+}
 ANNOTATIONS = "val_annotations.txt"  # TinyImageNet's labels for val/images
 
+Report = Callable[[HatchrunError], None]  # is told of an unreadable folder, which is then skipped
 
-def find_images(paths: Iterable[Path]) -> Iterator[Path]:
+
+def find_images(paths: Iterable[Path], report: Report | None = None) -> Iterator[Path]:
     """The images under each folder, sorted. Anything else is passed on as it was named."""
     for path in map(Path, paths):
         if path.is_dir():
-            yield from map(Path, walk(path))
+            yield from map(Path, walk(path, report))
         else:
             yield path
 
@@ -79,17 +88,24 @@ def has_images(folder: Path) -> bool:
     return any(walk(folder))
 
 
-def walk(folder: Path) -> Iterator[str]:
+def walk(folder: Path, report: Report | None = None) -> Iterator[str]:
     """Every image under `folder`, sorted. Links are followed unless they lead back up."""
-    return _walk(str(folder), (folder.resolve(), folder.absolute().parent.resolve()))
+    return _walk(str(folder), (folder.resolve(), folder.absolute().parent.resolve()), report)
 
 
-def _walk(folder: str, above: tuple[Path, ...]) -> Iterator[str]:
-    for entry in _entries(folder):
+def _walk(folder: str, above: tuple[Path, ...], report: Report | None) -> Iterator[str]:
+    try:
+        entries = _entries(folder)
+    except HatchrunError as error:
+        if report is None:
+            raise
+        report(error)
+        return
+    for entry in entries:
         if _is_folder(entry):
             real = Path(entry).resolve()
             if not any(place.is_relative_to(real) for place in above):
-                yield from _walk(entry.path, (*above, real))
+                yield from _walk(entry.path, (*above, real), report)
         # A broken link is kept, to be reported. A pipe or a device would block its reader.
         elif (entry.is_symlink() or entry.is_file()) and is_image(entry.path):
             yield entry.path

@@ -11,6 +11,8 @@ from hatchrun.models.builtin import BUILTIN
 from hatchrun.models.custom import call_builder
 
 TIMM = "timm/"
+# These have side heads for training, and their weights expect inputs between -1 and 1.
+INCEPTIONS = ("googlenet", "inception_v3")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Preprocessing:
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    squash: bool = False
 
 
 def is_custom(name: str) -> bool:
@@ -45,7 +48,9 @@ def build(name: str, classes: int, channels: int, size: int) -> nn.Module:
         return call_builder(name, classes)
     if name.startswith(TIMM):
         return _timm(name).create_model(name.removeprefix(TIMM), num_classes=classes)
-    return _torchvision(name).get_model(name.partition(".")[0], num_classes=classes)
+    architecture = name.partition(".")[0]
+    options = {"aux_logits": False, "init_weights": False} if architecture in INCEPTIONS else {}
+    return _torchvision(name).get_model(architecture, num_classes=classes, **options)
 
 
 def pretrained(name: str, classes: int) -> nn.Module:
@@ -74,11 +79,14 @@ def preprocessing(name: str) -> Preprocessing:
             config = _timm(name).models.get_pretrained_cfg(name.removeprefix(TIMM))
         except RuntimeError as error:
             raise HatchrunError(f"task.model={name}: {error}") from error
-        size = config.input_size[-1]
-        return Preprocessing(size, config.crop_pct, config.interpolation, config.mean, config.std)
+        size, crop = config.input_size[-1], min(1.0, config.crop_pct)
+        squash = config.crop_mode == "squash"
+        return Preprocessing(size, crop, config.interpolation, config.mean, config.std, squash)
     steps = _weights(name).transforms()
     size = steps.crop_size[0]
     crop, interpolation = size / steps.resize_size[0], steps.interpolation.value
+    if name.partition(".")[0] in INCEPTIONS:
+        return Preprocessing(size, crop, interpolation, (0.5,) * 3, (0.5,) * 3)
     return Preprocessing(size, crop, interpolation, tuple(steps.mean), tuple(steps.std))
 
 

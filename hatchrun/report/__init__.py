@@ -15,12 +15,16 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
     Returns Table 1 and the cost, for the terminal.
     """
     found, skipped = setups.load(directory, runs)
-    frames = tables.tabulate(found)
+    frames, skipped_tables = tables.tabulate(found), []
     for name, frame in frames.items():
-        if len(frame):
-            _write(directory / f"{name}.csv", formats.to_csv(frame))
+        file = directory / f"{name}.csv"
+        if _is_users(file):
+            if len(frame):
+                skipped_tables.append(f"{file} is not hatchrun's, and was kept. Move it for ours.")
+        elif len(frame):
+            _write(file, formats.to_csv(frame))
         else:  # left by an earlier report on other runs
-            remove(directory / f"{name}.csv")
+            remove(file)
     laid_out = layout.for_documents(frames, found)
     for name in ("table1", "table2", "table3", "table4"):
         _write(directory / f"{name}.tex", formats.to_latex(laid_out[name]))
@@ -41,7 +45,12 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
         ("Cost", frames["table2"], layout.TRAINING_COSTS),
     ]
     text = [formats.to_terminal(layout.lay_out(*parts, found, typed=True)) for parts in printed]
-    return "\n\n".join(text + [f"Skipped: {message}" for message in skipped])
+    return "\n\n".join(text + [f"Skipped: {message}" for message in skipped + skipped_tables])
+
+
+def _is_users(table: Path) -> bool:
+    """As after `hatchrun predict ... > ood.csv`."""
+    return table.exists() and not table.read_bytes().startswith(b"task,method,")
 
 
 def _file_name(name: str) -> str:

@@ -127,7 +127,7 @@ def shown(value: Any) -> Any:
     if re.fullmatch("[0-9a-f]{16,}", text):
         return text[:8]
     # The digest keeps two files of one name apart.
-    short = re.sub(r"""(?<![^\s"'=:(\[])(?:~|[A-Za-z]:)?[/\\][^"]*[/\\](?=[^"/\\])""", "", text)
+    short = re.sub(r"""^(?!timm/[^/]*$)[^"]*[/\\](?=[^"/\\])""", "", text)
     return text if short == text else f"{short} #{digest(value)[:4]}"
 
 
@@ -171,7 +171,8 @@ def _varying(runs: list[FinishedRun]) -> list[str]:
         first = _settings(alike[0])
         for other in map(_settings, alike[1:]):
             keys |= {key for key in first | other if first.get(key, ...) != other.get(key, ...)}
+    # A changed setting is absent from the runs that keep its default.
     for key in {"data", "report.ece_bins", "report.coverage"}.union(*(run.changed for run in runs)):
-        if len({str(own[key]) for own in map(_settings, runs) if key in own}) > 1:
+        if len({str(own.get(key)) for own in map(_settings, runs)}) > 1:
             keys.add(key)
     return sorted(keys)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hatchrun import sealed
 from hatchrun.errors import HatchrunError
-from hatchrun.models.probe import probe
+from hatchrun.models.probe import evaluating, probe
 from hatchrun.store import Record, read_or_discard
 from hatchrun.train.feeds import Batch, outputs_on
 from hatchrun.train.job import Execution, Order
@@ -24,6 +24,7 @@ from hatchrun.train.start import restored, starting_model
 from hatchrun.train.stepper import Stepper
 
 SAVE_EVERY = 4.0  # seconds of training that may go unsaved, where epochs are shorter than that
+SETTLED = 100  # steps; before that, BatchNorm's lagging statistics can make a network constant
 
 
 class Learner:
@@ -64,9 +65,9 @@ class Learner:
         with self.lane.active():
             if self._batches is None:
                 self._batches = self._begin_epoch()
-            rate, batch = next(self._batches)
+            rate, self._batch = next(self._batches)
             self.stepper.optimiser.rate.copy_(rate)
-            self.lane.run(self.stepper, *batch)
+            self.lane.run(self.stepper, *self._batch)
             self.step += 1
             if self.step % self.job.epoch_steps == 0 or self.step == self.job.steps:
                 self._end_epoch()
@@ -84,6 +85,8 @@ class Learner:
         weights = sealed.detached(self.model.state_dict())
         if not all(value.isfinite().all() for _, value in self.model.named_parameters()):
             raise self._diverged()
+        if self._has_collapsed():
+            raise self._diverged("It collapsed, and gives every input the same output")
         measured = probe(self.model, self.job.problem.example)
         epochs = self.job.training.epochs
         return weights, Record(
@@ -137,16 +140,26 @@ class Learner:
             "val_nll": torch.nn.functional.cross_entropy(logits.double(), labels).item(),
         }
 
-    def _diverged(self) -> HatchrunError:
+    def _has_collapsed(self) -> bool:
+        """A layer of dead units leaves the loss finite, and the network useless."""
+        if self.step < SETTLED:
+            return False
+        x, y = self._batch
+        x = x[:8].cpu().contiguous()
+        with evaluating(self.model):
+            same = [bool((values == values[:1]).all()) for values in (self.model(x), x, y)]
+        return same == [True, False, False]
+
+    def _diverged(self, symptom: str | None = None) -> HatchrunError:
         network, lr = self.job.network, self.job.training.lr
         noise = f", or method.noise (now {network.noise:g})" if network.noise else ""
         epoch = math.ceil(self.step / self.job.epoch_steps)
         if self.checkpoint:
             self._saving.result()
             self.checkpoint.unlink(missing_ok=True)
+        symptom = symptom or f"The loss became NaN or infinite in epoch {epoch}"
         return HatchrunError(
-            f"The loss became NaN or infinite in epoch {epoch}. "
-            f"The learning rate ({lr:g}) is probably too high: lower train.lr{noise}."
+            f"{symptom}. The learning rate ({lr:g}) is probably too high: lower train.lr{noise}."
         )
 
     def _save(self) -> None:

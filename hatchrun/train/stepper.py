@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from hatchrun.errors import HatchrunError
 from hatchrun.machine import has_bf16
 from hatchrun.models.probe import fastest_layout, head_of
 from hatchrun.models.reinit import clone
@@ -72,7 +73,13 @@ class Stepper:
 
 
 def _forward(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
-    return loss(model(x), y)
+    outputs = model(x)
+    if not isinstance(outputs, Tensor):
+        raise HatchrunError(
+            f"In training the model returns a {type(outputs).__name__}, not a tensor. "
+            "Build it without auxiliary outputs."
+        )
+    return loss(outputs, y)
 
 
 @cache

@@ -1,0 +1,80 @@
+"""How a user's folder is laid out: which of its folders are splits, and which are classes."""
+
+import re
+import statistics
+from contextlib import suppress
+from pathlib import Path
+
+from PIL import Image
+
+from hatchrun.data import scan
+from hatchrun.errors import HatchrunError
+
+PART_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+def part_folders(path: Path) -> dict[str, Path]:
+    """Where each part is. A set of vehicles may well have a class named train."""
+    if not path.is_dir():
+        raise HatchrunError(f"task.path={path} is not a folder. It must hold one folder a class.")
+    folders = [folder for folder in scan.subfolders(path) if scan.has_images(folder)]
+    named = [folder for folder in folders if folder.name.lower() in PART_NAMES]
+    others = [folder.name for folder in folders if folder not in named]
+    if not named or (others and all(len(scan.subfolders(folder)) < 2 for folder in named)):
+        _refuse_other_splits(path, folders)
+        return {"train": path}
+
+    parts: dict[str, Path] = {}
+    for folder in named:
+        part = PART_NAMES[folder.name.lower()]
+        if parts.setdefault(part, folder) != folder:
+            raise HatchrunError(
+                f"{path} has both {parts[part].name}/ and {folder.name}/. Keep one."
+            )
+    if "train" not in parts:
+        raise HatchrunError(
+            f"task.path={path} has {named[0].name}/ but no images in train/. "
+            "Put the training images' class folders in train/."
+        )
+    if others and len(parts) == 1:
+        raise HatchrunError(
+            f"{path} has {named[0].name}/ beside {scan.some(others)}. If it holds the classes, use "
+            f"task.path={named[0]}, or rename the others to val/ and test/. If it is a class, "
+            "rename it or take its images out of their subfolders."
+        )
+    return parts
+
+
+def _refuse_other_splits(path: Path, classes: list[Path]) -> None:
+    """Read as classes, these would be learnt as labels, or put test images into training."""
+    remedy = "Arrange them as train/CLASS/, val/CLASS/ and test/CLASS/."
+    if splits := _named_like_splits([folder for folder in classes if scan.subfolders(folder)]):
+        raise HatchrunError(f"In {path}, {splits} look like splits and not classes. {remedy}")
+    inner = [_named_like_splits(scan.subfolders(folder)) for folder in classes]
+    if inner and all(inner):
+        raise HatchrunError(f"Each class in {path} is split into {inner[0]}. {remedy}")
+
+
+def _named_like_splits(folders: list[Path]) -> str:
+    """Such as `training_set` and `seg_test`, if there are both kinds."""
+    word = rf"(?<![a-z])({'|'.join(PART_NAMES)})(?:set|data|images)?(?![a-z])"
+    found = {PART_NAMES[m[1]]: f.name for f in folders if (m := re.search(word, f.name.lower()))}
+    return " and ".join(found.values()) if "train" in found and len(found) > 1 else ""
+
+
+def usual_side(path: Path) -> int | None:
+    """The median shorter side of a sample of the training images. Only headers are read."""
+    files, sides = list(scan.walk(part_folders(path)["train"])), []
+    for file in files[:: max(1, len(files) // 500)]:
+        # Loading the folder reports any file that cannot be read.
+        with suppress(Exception), Image.open(file) as image:
+            sides.append(min(image.size))
+    return statistics.median_low(sides) if sides else None
