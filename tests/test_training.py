@@ -106,7 +106,7 @@ def test_muon_takes_torchs_steps():
     start, training = theirs.detach().clone(), first_job("recipe=fast").training
     optimiser = Optimiser(ours, training, ["0"], torch.bfloat16)
     optimiser.rate.fill_(0.04)
-    muon = torch.optim.Muon([theirs], 0.04, training.weight_decay, training.momentum)
+    muon = torch.optim.Muon([theirs], 0.04, training.weight_decay, training.momentum, ns_steps=3)
     for _ in range(5):
         theirs.grad = torch.randn_like(theirs)
         ours[0].weight.grad = theirs.grad.view(8, 4, 3, 3).clone()

@@ -15,6 +15,7 @@ from hatchrun.network import Training
 
 DROPS = (0.45, 0.675, 0.9)  # the paper divides the rate by ten at these shares of a run
 REST_RATE = 1.25  # under Muon, the rate of the other parameters in units of its own
+NEWTON_SCHULZ_STEPS = 3  # as good on held-out images as the usual five; two are not
 
 
 def rate_at(training: Training, step: int, steps: int) -> float:
@@ -34,7 +35,7 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix).to(dtype)
     x = x / x.norm().clamp(min=1e-7)
-    for _ in range(5):
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
     return x.T if tall else x
