@@ -104,15 +104,14 @@ def _train(
     with borrowed_process(), torch.inference_mode(False):
         held_out = o.get("validation_data"), settings.validation
         posed = pose(model, data, weights != "scratch", o.get("loss"), *held_out)
-        problem = posed.problem
+        problem, names = posed.problem, settings.task.layers
 
         def layers() -> dict[str, Layer]:
-            """Those that the caller names. Only hatching changes an architecture unasked."""
-            names = settings.task.layers
-            found = problem.layers(names) if names or method.startswith("hatch") else {}
+            found = problem.layers(names)
             return {name: found[name] for name in names or found}
 
-        plan = _plan(settings, Facts(problem.key, len(problem.train), None, weights, layers))
+        facts = Facts(problem.key, len(problem.train), None, weights, layers, reshapes=bool(names))
+        plan = _plan(settings, facts)
         check_plan(plan, problem)
         jobs, quiet = jobs_of(plan, problem, shelf), not o.get("progress", True)
         for failure in train(jobs, shelf, devices, workers=settings.workers, quiet=quiet).values():

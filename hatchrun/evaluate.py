@@ -24,6 +24,8 @@ from hatchrun.tasks import Workload
 from hatchrun.train.feeds import ArrayFeed, outputs_on
 from hatchrun.train.start import restored
 
+Row = dict[str, object]
+
 TSNE_IMAGES = 2000
 
 
@@ -35,7 +37,7 @@ class Evaluator:
         self.problem = workload.problem
         self._models: dict[str, tuple[nn.Module, torch.memory_format]] = {}
 
-    def result(self, run: Run, shift: list[dict[str, object]]) -> Result:
+    def result(self, run: Run, shift: list[Row]) -> Result:
         settings, plan, splits = run.settings, run.plan, self.workload.splits
         self._models.clear()  # the last run's, which a long sweep would pile up
         networks = [self._summary(run, name, network) for name, network in plan.networks.items()]
@@ -83,20 +85,27 @@ class Evaluator:
         network, samples = run.plan.members[0], run.plan.samples
         return pooling.dropout_masks(network, samples, self._head(network)) if samples else None
 
-    def shift_rows(self, runs: list[Run]) -> dict[Run, list[dict[str, object]]]:
-        """Each slice is loaded once for all runs, and each network sees it once."""
-        rows: dict[Run, list[dict[str, object]]] = {run: [] for run in runs}
+    def shift_rows(self, runs: list[Run]) -> tuple[dict[Run, list[Row]], dict[str, str]]:
+        """Each slice is loaded once for all runs, and each network sees it once.
+
+        Also returns why any run failed, by name.
+        """
+        rows: dict[Run, list[Row]] = {run: [] for run in runs}
+        failures: dict[str, str] = {}
         shifts = {shift.digest: shift for run in runs for shift in run.shifts}
         for shift in tqdm(shifts.values(), "Shift", leave=False, disable=None if shifts else True):
             load, logits = cache(shift.load), dict[str, Tensor]()
             for run in runs:
-                if any(own.digest == shift.digest for own in run.shifts):
-                    rows[run].append(self._shift_row(run, shift, load, logits))
-        return rows
+                if run.name not in failures and any(x.digest == shift.digest for x in run.shifts):
+                    try:
+                        rows[run].append(self._shift_row(run, shift, load, logits))
+                    except HatchrunError as error:
+                        failures[run.name] = str(error)
+        return rows, failures
 
     def _shift_row(
         self, run: Run, shift: Shift, load: Callable[[], Images], logits: dict[str, Tensor]
-    ) -> dict[str, object]:
+    ) -> Row:
         def raw(network: Network) -> Tensor:
             if network.key not in logits:
                 logits[network.key] = self._forward(network, load(), bool(network.dropout))

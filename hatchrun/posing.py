@@ -91,6 +91,8 @@ def _hold_out(feed: Feed, trained: bool, count: int | None) -> tuple[Feed, Feed 
 
 
 def _check_labels(labels: Tensor, shape: tuple[int, ...], name: str) -> None:
+    if labels.is_floating_point():
+        raise HatchrunError(f"train_data has class labels, but {name} has floats. Use y.long().")
     if len(shape) != 1 or labels.ndim != 1 or shape[0] < 2:
         raise HatchrunError(
             f"Whole-number targets in {name} mean one class for each sample, so the model must "

@@ -25,6 +25,7 @@ class Facts:
     tuning: str | None  # the digest of the held-out data that may stop training
     weights: str  # where the first weights come from: "scratch", "pretrained" or "checkpoint"
     layers: Callable[[], dict[str, Layer]]  # traces the model, so it is called only when needed
+    reshapes: bool = True  # whether a network that is not hatched may get the members' widths too
 
 
 @dataclass
@@ -157,7 +158,8 @@ class Planner:
         )
 
     def _widened(self, network: Network, index: int | None) -> Network:
-        if self.facts.weights != "scratch" or not (self.settings.widening.widths or self._layers):
+        free = self.facts.reshapes and self.facts.weights == "scratch"
+        if not free or not (self.settings.widening.widths or self._layers):
             return network
         return replace(network, widths=self.widths(index), keep=0.0)
 

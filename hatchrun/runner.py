@@ -66,9 +66,8 @@ def _jobs(runs: Sequence[Run], store: Store) -> list[Job]:
 
 
 def _finish(runs: list[Run], evaluator: Evaluator, output_dir: Path) -> dict[str, str]:
-    failures = {}
-    shift = evaluator.shift_rows(runs)
-    for run in runs:
+    shift, failures = evaluator.shift_rows(runs)
+    for run in [run for run in runs if run.name not in failures]:
         try:
             result = evaluator.result(run, shift[run])
             _save_ensemble(run, result, evaluator, output_dir / run.name / "ensemble")

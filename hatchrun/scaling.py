@@ -22,5 +22,7 @@ class Scaling:
 
 
 def unit_range(pixels: Tensor) -> Tensor:
-    """uint8 [N, H, W, C] as float [N, C, H, W] between 0 and 1, in channels_last order."""
+    """uint8 [N, H, W, C] as float [N, C, H, W] between 0 and 1. Colour stays channels_last."""
+    if pixels.shape[3] == 1:  # permuted, it would pass for contiguous and yet break `x.view(n, -1)`
+        return pixels.squeeze(3).unsqueeze(1) / 255
     return pixels.permute(0, 3, 1, 2) / 255

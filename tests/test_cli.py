@@ -12,6 +12,7 @@ from support import image_folder, predictions, stored, table
 
 import hatchrun
 from hatchrun.data import load_dataset
+from hatchrun.errors import HatchrunError
 from hatchrun.evaluate import Evaluator
 from hatchrun.pooling import pool
 
@@ -187,3 +188,19 @@ def test_pooling_averages_probabilities_in_log_space():
     entropy = -(5 / 6 * np.log(5 / 6) + 1 / 6 * np.log(1 / 6))
     assert information.item() == pytest.approx(entropy - np.log(2) / 3)
     assert pool(logits[:2])[0][0, 1].item() == pytest.approx(-200 - np.log(2))
+
+
+def test_hydras_own_output_folders_are_refused(cli):
+    assert "output_dir" in cli("hydra.run.dir=here", status=1).err
+
+
+def test_a_run_that_fails_on_shifted_images_leaves_the_others(cli, monkeypatch, no_figures):
+    def failing(self, run, *rest, row=Evaluator._shift_row):
+        if run.settings.seed:
+            raise HatchrunError("Its outputs are NaN.")
+        return row(self, run, *rest)
+
+    monkeypatch.setattr(Evaluator, "_shift_row", failing)
+    typed = "-m", "method=vanilla", "train.epochs=1", "seed=0,1", "shift=true", "output_dir=o"
+    assert "NaN" in cli(*typed, status=1).err
+    assert table("o", "shift").seeds.tolist() == [1] * 45

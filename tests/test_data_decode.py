@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hatchrun.data import Geometry, find_images, read_image, read_images
+from hatchrun.data import Geometry, find_images, read_images
+from hatchrun.data.decode import read_image
 from hatchrun.errors import HatchrunError
 
 ORANGE = (200, 100, 50)

@@ -127,9 +127,20 @@ def test_a_network_keeps_its_function_and_its_parameters(monkeypatch, build, poo
     torch.testing.assert_close(back.state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 0.01), (True, 0.1)])
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 0.01), (True, 0.03)])
 @pytest.mark.parametrize("model", ["digitnet", "convnet"])
 def test_products_follow_the_plain_loss_curve(model, bf16, tolerance):
-    job = first_job("train.epochs=3", "train.lr=0.02", f"task.model={model}")
+    job = first_job("train.epochs=3", "train.lr=0.005", f"task.model={model}")
     losses = [row["loss"] for row in learn(job, replace(PRODUCTS, bf16=bf16)).history]
     assert losses == pytest.approx(list(textbook_losses(job)), rel=tolerance)
+
+
+def test_a_model_that_views_a_deep_convolutions_output_trains():
+    class Viewing(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x)).view(len(x), -1))
+
+    job = first_job("train.epochs=1")
+    model = Viewing(nn.Conv2d(1, 128, 2, 2), nn.Conv2d(128, 128, 3, 1, 1), nn.Linear(2048, 10))
+    job = replace(job, problem=replace(job.problem, template=model, build=lambda _: model))
+    assert learn(job, PRODUCTS).history[0]["val_acc"] > 0.5

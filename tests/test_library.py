@@ -436,3 +436,27 @@ def test_an_interrupted_save_keeps_the_ensemble_that_was_there(fitted, tmp_path,
     with pytest.raises(KeyboardInterrupt):
         fitted.save(tmp_path / "e")
     assert len(hatchrun.load(tmp_path / "e", Custom())) == 3
+
+
+def test_a_network_that_is_rightly_constant_on_most_inputs_is_kept():
+    model = nn.Sequential(nn.Linear(1, 8), nn.Identity(), nn.Linear(8, 1), nn.ReLU())
+    for layer, bias in ((model[0], -0.99), (model[2], 0.0)):
+        nn.init.ones_(layer.weight), nn.init.constant_(layer.bias, bias)
+    x = torch.linspace(0, 1, 1000)[:, None]
+    hatched = hatchrun.hatch(model, (x, model(x).detach()), 1, 4, noise=0, lr=1e-6)
+    torch.testing.assert_close(hatched.predict(x).mean, model(x).detach(), atol=0.01, rtol=0)
+
+
+def test_float_labels_beside_class_labels_are_refused_before_training():
+    with pytest.raises(HatchrunError, match="validation_data has floats"):
+        hatchrun.fit(Custom(), TRAIN, validation_data=(X, Y.float()))
+
+
+def test_the_callers_choice_of_tf32_is_left_alone():
+    script = """
+import hatchrun, torch
+torch.backends.cudnn.conv.fp32_precision = "ieee"
+hatchrun.fit(torch.nn.Linear(2, 1), (torch.rand(9, 2), torch.rand(9)), "vanilla", epochs=1)
+print(torch.backends.cudnn.conv.fp32_precision)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ieee\n"

@@ -15,13 +15,14 @@ import safetensors.torch
 import timm
 import torch
 from PIL import Image
-from support import image_folder, predictions, table
+from support import image_folder, planned, predictions, table
 from torchvision.models import GoogLeNet_Weights
 from torchvision.transforms.functional import normalize
 
 import hatchrun
 from hatchrun.cli import run
-from hatchrun.data import Geometry, read_image
+from hatchrun.data import Geometry
+from hatchrun.data.decode import read_image
 from hatchrun.errors import HatchrunError
 from hatchrun.models import catalog
 from hatchrun.models.builtin import convnet
@@ -297,3 +298,48 @@ def test_torchvisions_weights_bring_their_preprocessing_and_lose_their_head(cli,
     model = hatchrun.models.catalog.pretrained("resnet18.DEFAULT", 3)
     assert torch.equal(model.conv1.weight, published["conv1.weight"])
     assert model.fc.out_features == 3
+
+
+def test_what_a_builder_reads_from_elsewhere_is_in_the_key(tmp_path, monkeypatch):
+    (tmp_path / "net.py").write_text("""
+import os, torch
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        kind, function, scale, frozen = os.environ["NET"].split()
+        self.layer, self.last = getattr(torch.nn, kind)(), torch.nn.Linear(64, 10)
+        self.function, self.scale = getattr(torch, function), float(scale)
+        self.last.bias.requires_grad_(frozen == "no")
+    def forward(self, x):
+        return self.last(self.function(self.layer(x.flatten(1)))) * self.scale
+""")
+    keys = []
+    for choice in [
+        "ReLU sin 1 no",
+        "Tanh sin 1 no",
+        "ReLU cos 1 no",
+        "ReLU sin 2 no",
+        "ReLU sin 1 yes",
+    ] * 2:
+        monkeypatch.setenv("NET", choice)
+        typed = "method=vanilla", f"task.model={tmp_path}/net.py:Net"
+        keys.append(planned(*typed).plan.members[0].key)
+    assert keys[:5] == keys[5:]
+    assert len(set(keys)) == 5
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_model_that_flattens_with_view(cli, home, no_figures, channels):
+    Path("net.py").write_text(f"""
+import torch
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.last = torch.nn.Conv2d({channels}, 4, 4, 4), torch.nn.Linear(64, 3)
+    def forward(self, x):
+        return self.last(self.conv(x).relu().view(x.size(0), -1))
+""")
+    cli(*QUICK, f"task.path={home / 'photos'}", "task.model=./net.py:Net", "output_dir=o")
+    found = cli("predict", *Path("o").glob("*/ensemble"), home / "photos", "--model=./net.py:Net")
+    assert table("o").acc[0] > 0.7
+    assert len(rows(found)) == 140

@@ -1,5 +1,8 @@
 import copy
+import subprocess
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,11 +10,11 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import planned
+from support import ROOT, planned
 from torch import nn
 from torchvision.transforms.v2 import functional as vision
 
-from hatchrun.store import Shelf
+from hatchrun.store import Shelf, Store
 from hatchrun.train import host, scheduler
 from hatchrun.train.feeds import augment
 from hatchrun.train.job import Execution, Job, Order
@@ -71,7 +74,7 @@ def textbook_losses(job):
     [
         ({}, CPU, 0.01),
         ({"pad_to": 16, "pad_all": True}, CPU, 0.01),
-        ({"bf16": True}, CPU, 0.1),
+        ({"bf16": True}, CPU, 0.03),
         pytest.param({"compiled": True}, CPU, 0.01, marks=pytest.mark.full),
         pytest.param({}, GPU, 0.05, marks=needs_gpu),
         pytest.param({"bf16": True, "pad_to": 16, "pad_all": True}, GPU, 0.1, marks=needs_gpu),
@@ -79,7 +82,8 @@ def textbook_losses(job):
     ],
 )
 def test_each_fast_path_follows_the_plain_loss_curve(model, changes, device, tolerance):
-    typed = ["train.epochs=3", "train.lr=0.02", f"task.model={model}"]
+    # At a higher rate, rounding alone can move the curve by a tenth.
+    typed = ["train.epochs=3", "train.lr=0.005", f"task.model={model}"]
     job = first_job(*typed, widths={"conv1": 35}, keep=0.0)
     learner = learn(job, replace(PLAIN, **changes), device)
     weights, record = learner.result()
@@ -89,6 +93,57 @@ def test_each_fast_path_follows_the_plain_loss_curve(model, changes, device, tol
     assert len(weights["conv1.weight"]) == 35
     assert learner.stepper.model.conv1.out_channels == (48 if "pad_to" in changes else 35)
     assert device == CPU or learner.lane.graph
+
+
+@needs_gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_network_with_dropout_gets_a_graph(compiled):
+    job = first_job("train.epochs=1", dropout=0.5)
+    assert learn(job, replace(PLAIN, compiled=compiled), GPU).lane.graph
+
+
+def test_compiled_networks_keep_their_dropout_and_leave_workers_possible():
+    """In a process of its own, since compiling leaves threads behind."""
+    script = """
+import functools, torch
+from test_training import *
+torch.compile = functools.partial(torch.compile, backend="eager")
+jobs = [first_job("train.epochs=2", dropout=rate) for rate in (0.0, 0.5)]
+for compiled in True, False:
+    print(*(learn(job, replace(PLAIN, compiled=compiled)).history[1]["loss"] for job in jobs))
+scheduler.WORTH_A_PROCESS = 0
+assert scheduler.train(jobs, Shelf(), [CPU]) == {}
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "tests")
+    compiled, plain = np.loadtxt(printed.splitlines())
+    assert compiled == pytest.approx(plain, rel=1e-4)
+    assert plain[0] != pytest.approx(plain[1], rel=0.01)
+
+
+def test_a_checkpoint_from_more_threads_gets_a_worker_that_can_have_them(monkeypatch, tmp_path):
+    job, store = first_job("train.epochs=3"), Store(tmp_path)
+    with host.borrowed_process():
+        begun = Learner(
+            Order(job, replace(PLAIN, threads=2), None, store.checkpoint(job.network)), CPU
+        )
+        begun._save()
+        begun._saving.result()
+    monkeypatch.setattr("hatchrun.train.job.cores", lambda: 2)
+    monkeypatch.setattr(scheduler, "WORTH_A_PROCESS", 0)
+    asked, worker = [], scheduler.ProcessWorker
+    monkeypatch.setattr(scheduler, "ProcessWorker", lambda d, n: asked.append(n) or worker(d, n))
+    assert scheduler.train([job], store, [CPU]) == {}
+    assert asked == [store.record(job.network).execution["threads"]] == [2]
+
+
+def test_networks_on_one_device_divide_its_time_by_their_work():
+    def learner(work, warming_up=False):
+        return SimpleNamespace(
+            job=SimpleNamespace(step_work=work), lane=SimpleNamespace(warming_up=warming_up)
+        )
+
+    assert host._shares([learner(1), learner(3)]) == [0.25, 0.75]
+    assert host._shares([learner(1, warming_up=True), learner(3)]) == [1, 0]
 
 
 def test_padding_stays_zero_under_muon():

@@ -35,6 +35,9 @@ def compose(
     arguments: Sequence[str], multirun: bool, config_dir: Path | None, config_name: str
 ) -> Sweep:
     for_hydra = [x for x in arguments if x.lstrip("+").startswith(("hydra.", "hydra/"))]
+    for word in for_hydra:
+        if word.lstrip("+").startswith(("hydra.run.", "hydra.sweep.")):
+            raise HatchrunError(f"{word} has no effect here. Use output_dir=DIR.")
     typed = dict(parse(x, multirun) for x in arguments if x not in for_hydra)
     with tempfile.TemporaryDirectory() as root:
         folder = ConfigFolder(Path(root), config_dir)

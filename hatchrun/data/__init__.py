@@ -1,6 +1,6 @@
 """Images as uint8 arrays: built-in sets, users' folders, and shifted and foreign test sets."""
 
-from hatchrun.data.decode import read_image, read_images
+from hatchrun.data.decode import read_images
 from hatchrun.data.folder import load_folder
 from hatchrun.data.foreign import load_foreign
 from hatchrun.data.images import Geometry, Images, Splits
@@ -19,7 +19,6 @@ __all__ = [
     "load_dataset",
     "load_folder",
     "load_foreign",
-    "read_image",
     "read_images",
     "shifted",
 ]

@@ -4,6 +4,7 @@ import ast
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import sysconfig
 import traceback
@@ -56,7 +57,24 @@ def source_digest(name: str, model: nn.Module) -> str:
             tree = ast.parse(file.read_bytes())
             trees[module.__name__] = ast.unparse(tree)
             pending += filter(_is_local, _imported(tree, module))
-    return digest(sorted(trees.values()))
+    return digest([sorted(trees.values()), _structure(model)])
+
+
+def _structure(model: nn.Module) -> list[object]:
+    """What was built, since the code may read its choices from a file or the environment."""
+
+    def settings(module: nn.Module) -> list[str]:
+        own = {} if type(module).__module__.startswith("torch.") else vars(module)
+        plain = [f"{k}={x}" for k, x in own.items() if isinstance(x, int | float | str)]
+        functions = [getattr(x, "__name__", "") for x in own.values() if inspect.isroutine(x)]
+        return [
+            type(module).__name__,
+            re.sub("0x[0-9a-f]+", "", module.extra_repr()),
+            *plain,
+            *functions,
+        ]
+
+    return [*map(settings, model.modules()), [x.requires_grad for x in model.parameters()]]
 
 
 def _module(name: str) -> ModuleType:

@@ -74,13 +74,17 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
     return fresh
 
 
+def is_frozen(module: nn.Module) -> bool:
+    """Whether it has parameters of its own, and trains none of them."""
+    own = [parameter.requires_grad for parameter in module.parameters(recurse=False)]
+    return bool(own) and not any(own)
+
+
 def _frozen(model: nn.Module) -> list[Tensor]:
     """Frozen parameters, and the buffers of modules that have no other kind."""
     tensors: list[Tensor] = [x for x in model.parameters() if not x.requires_grad]
-    for module in model.modules():
-        own = list(module.parameters(recurse=False))
-        if own and not any(parameter.requires_grad for parameter in own):
-            tensors += module.buffers(recurse=False)
+    for module in filter(is_frozen, model.modules()):
+        tensors += module.buffers(recurse=False)
     return tensors
 
 

@@ -41,10 +41,8 @@ class Host:
     def turn(self, orders: list[Order]) -> list[Report]:
         """Take on new networks, then step them all in rotation for a moment."""
         ended: list[Report] = []
-        # cuDNN's autotuner may choose another algorithm each run, and so another result.
-        repeatable = torch.backends.cudnn.flags(enabled=True, deterministic=True)
         gpu = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-        with gpu, repeatable, torch.enable_grad():
+        with gpu, _repeatable(), torch.enable_grad():
             for order in orders:
                 with self._reporting(order.job.network.key, ended):
                     self._start(order)
@@ -52,13 +50,14 @@ class Host:
             deadline = clock + TURN
             while self.learners and not ended and clock < deadline:
                 sharing = list(self.learners.items())
+                shares = _shares([learner for _, learner in sharing])
                 for key, learner in sharing:
                     with self._reporting(key, ended):
                         learner.advance()
                 elapsed = time.perf_counter() - clock
                 clock += elapsed
-                for key, learner in sharing:
-                    learner.charge(elapsed, len(sharing))
+                for (key, learner), share in zip(sharing, shares, strict=True):
+                    learner.charge(elapsed, share)
                     if learner.finished:
                         with self._reporting(key, ended):
                             ended.append(self._finish(key))
@@ -96,6 +95,25 @@ class Host:
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 message = f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
             ended.append(Report(key, error=message, starved=starved))
+
+
+def _shares(learners: list[Learner]) -> list[float]:
+    """Of a round's time: by the size of their steps, or all to those that are still compiling."""
+    warming = any(learner.lane.warming_up for learner in learners)
+    weights = [x.job.step_work * (x.lane.warming_up or not warming) for x in learners]
+    return [weight / sum(weights) for weight in weights]
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """cuDNN's autotuner may choose another algorithm each run, and so another result."""
+    cudnn = torch.backends.cudnn  # its `flags` would also reset the caller's choice of TF32
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
 
 
 @contextmanager

@@ -3,8 +3,11 @@
 import logging
 import pickle
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import ClassVar
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -17,10 +20,15 @@ log = logging.getLogger(__name__)
 Step = Callable[[Tensor, Tensor], None]
 
 WARM_UP = 3  # real steps before capture, in which kernels are chosen and compiled
+POOL = 32  # the streams that PyTorch has on each GPU
 
 
 class Lane:
     """A CPU's lane. Its process trains one network at a time, which owns the random state."""
+
+    @property
+    def warming_up(self) -> bool:
+        return False
 
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -33,14 +41,25 @@ class Lane:
 
 
 class CudaLane(Lane):
+    stream: torch.cuda.Stream
+    _living: ClassVar[WeakSet["CudaLane"]] = WeakSet()
+
     def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
+        # PyTorch deals its streams out in rotation, and graphs on one share cuBLAS's workspace.
+        taken = [lane.stream for lane in self._living]
+        dealt = (torch.cuda.Stream(device) for _ in range(POOL))
+        self.stream = next((x for x in dealt if x not in taken), torch.cuda.Stream(device))
+        self._living.add(self)
         self.stream.wait_stream(torch.cuda.default_stream(device))  # which brought the data
         self.shared = torch.cuda.default_generators[device.index]
         self.generator = self.shared.clone_state()
         self.graph: torch.cuda.CUDAGraph | None = None
         self.inputs: tuple[Tensor, ...] = ()
         self.steps = 0
+
+    @property
+    def warming_up(self) -> bool:
+        return self.steps < WARM_UP
 
     def active(self) -> AbstractContextManager[None]:
         return torch.cuda.stream(self.stream)
@@ -56,11 +75,12 @@ class CudaLane(Lane):
             self.graph.replay()
             return
         self.steps += 1
-        before = _host_random_state() if self.steps == WARM_UP else None
         with self._own_generator():
-            step(x, y)
-            # A draw made in Python would be frozen into the graph.
-            if before and before == _host_random_state():
+            if self.steps != WARM_UP:
+                step(x, y)
+            elif obstacle := _rehearse(step, x, y):
+                log.warning(f"Training without a CUDA graph, which is slower: {obstacle}")
+            else:
                 self._capture(step, x, y)
 
     def _capture(self, step: Step, x: Tensor, y: Tensor) -> None:
@@ -68,9 +88,6 @@ class CudaLane(Lane):
         graph, self.inputs = torch.cuda.CUDAGraph(), (x.clone(), y.clone())
         torch.cuda.synchronize(self.stream.device)
         torch.cuda.empty_cache()  # a capture cannot, and needs the room that the warm-up took
-        mode = torch.cuda.get_sync_debug_mode()
-        # Reading a value back then fails in Python, before it can spoil the capture.
-        torch.cuda.set_sync_debug_mode("error")
         try:
             graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -82,8 +99,6 @@ class CudaLane(Lane):
             raise
         except RuntimeError as error:
             log.warning(f"Training without a CUDA graph, which is slower: {error}")
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
 
     @contextmanager
     def _own_generator(self) -> Iterator[None]:
@@ -94,6 +109,20 @@ class CudaLane(Lane):
             yield
         finally:
             self.shared.graphsafe_set_state(others)
+
+
+def _rehearse(step: Step, x: Tensor, y: Tensor) -> str | None:
+    """Take a step, and say if it did something that a graph cannot replay."""
+    draws, mode = _host_random_state(), torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step(x, y)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    if any("called a synchronizing" in str(warning.message) for warning in caught):
+        return "the model or the loss waits for the GPU, as reading a value does."
+    return None if draws == _host_random_state() else "the model draws random numbers on the CPU."
 
 
 def _host_random_state() -> bytes:

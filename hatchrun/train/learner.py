@@ -17,7 +17,7 @@ from hatchrun.errors import HatchrunError
 from hatchrun.models.probe import evaluating, probe
 from hatchrun.store import Record, read_or_discard
 from hatchrun.train.feeds import Batch, outputs_on
-from hatchrun.train.job import Execution, Order
+from hatchrun.train.job import Order
 from hatchrun.train.lanes import lane_for
 from hatchrun.train.optim import DROPS, rate_at
 from hatchrun.train.start import restored, starting_model
@@ -25,6 +25,7 @@ from hatchrun.train.stepper import Stepper
 
 SAVE_EVERY = 4.0  # seconds of training that may go unsaved, where epochs are shorter than that
 SETTLED = 100  # steps; before that, BatchNorm's lagging statistics can make a network constant
+WITNESSES = 4096  # training samples on which a network must be constant to count as collapsed
 
 
 class Learner:
@@ -44,8 +45,6 @@ class Learner:
 
         saved = read_or_discard(self.checkpoint) if self.checkpoint else None
         self.execution = order.execution
-        if saved:
-            self.execution = order.execution.resuming(Execution(**saved[1]["execution"]))
         torch.set_num_threads(self.execution.threads)
         parent = None
         if network.parent and order.parent_weights:
@@ -72,8 +71,8 @@ class Learner:
             if self.step % self.job.epoch_steps == 0 or self.step == self.job.steps:
                 self._end_epoch()
 
-    def charge(self, seconds: float, sharers: int) -> None:
-        self.seconds += seconds / sharers
+    def charge(self, seconds: float, share: float) -> None:
+        self.seconds += seconds * share
         self._waited += seconds
 
     def result(self) -> tuple[sealed.Tensors, Record]:
@@ -144,11 +143,17 @@ class Learner:
         """A layer of dead units leaves the loss finite, and the network useless."""
         if self.step < SETTLED:
             return False
-        x, y = self._batch
-        x = x[:8].cpu().contiguous()
+        x = self._batch[0][:8].cpu().contiguous()
         with evaluating(self.model):
-            same = [bool((values == values[:1]).all()) for values in (self.model(x), x, y)]
-        return same == [True, False, False]
+            if not _is_constant(self.model(x)):
+                return False
+        feed = self.job.problem.train  # on a few inputs, one output may well be the right answer
+        spread = torch.linspace(0, len(feed) - 1, min(len(feed), WITNESSES)).long()
+        with evaluating(self.model):
+            batches = feed.batches(spread, 32)
+            pairs = [(self.model(x.contiguous()).reshape(len(x), -1), y) for x, y in batches]
+        outputs, targets = map(torch.cat, zip(*pairs, strict=True))
+        return _is_constant(outputs) and not _is_constant(targets)
 
     def _diverged(self, symptom: str | None = None) -> HatchrunError:
         network, lr = self.job.network, self.job.training.lr
@@ -181,3 +186,7 @@ class Learner:
         self.stepper.load(state)
         self.step, self.seconds = progress["step"], progress["seconds"]
         self.history = progress["history"]
+
+
+def _is_constant(values: Tensor) -> bool:
+    return bool((values == values[:1]).all())

@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 
 from hatchrun import machine
-from hatchrun.store import Shelf
+from hatchrun.store import Shelf, read_or_discard
 from hatchrun.train.host import Report, borrowed_process
-from hatchrun.train.job import Job, Order
+from hatchrun.train.job import Execution, Job, Order
 from hatchrun.train.progress import Progress, Ticket
 from hatchrun.train.workers import ProcessWorker, Worker
 
@@ -160,15 +160,18 @@ class Scheduler:
 
     def _seat(self, ticket: Ticket) -> None:
         network = ticket.job.network
+        checkpoint = self.shelf.checkpoint(network)
+        # Before a worker is chosen, since one that was forked cannot have more threads.
+        if saved := checkpoint and read_or_discard(checkpoint):
+            ticket.execution = ticket.execution.resuming(Execution(**saved[1]["execution"]))
         seat = self._free_seat(ticket)
         seat.tickets[ticket.key] = self.waiting.pop(ticket.key)
         ticket.running = True
         parent = (
             safetensors.torch.save(self.shelf.weights(network.parent)) if network.parent else None
         )
-        checkpoint = self.shelf.checkpoint(network)
         seat.orders.append(Order(ticket.job, ticket.execution, parent, checkpoint))
-        _tell(ticket, "resumes" if checkpoint and checkpoint.exists() else "starts", logging.DEBUG)
+        _tell(ticket, "resumes" if saved else "starts", logging.DEBUG)
 
     def _free_seat(self, ticket: Ticket) -> Seat:
         unused = [d for d in self.devices if all(seat.worker.device != d for seat in self.seats)]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hatchrun.errors import HatchrunError
 from hatchrun.machine import has_bf16
 from hatchrun.models.probe import fastest_layout, head_of
-from hatchrun.models.reinit import clone
+from hatchrun.models.reinit import clone, is_frozen
 from hatchrun.sealed import Tensors
 from hatchrun.train.job import Execution, Job
 from hatchrun.train.layout import laid_out
@@ -24,9 +24,8 @@ class Stepper:
     ) -> None:
         problem, self.device, self.bf16 = job.problem, device, execution.bf16
         self.model = laid_out(model, problem.example, execution).to(device).train()
-        for module in self.model.modules():  # a frozen BatchNorm keeps its statistics too
-            own = [parameter.requires_grad for parameter in module.parameters(recurse=False)]
-            if getattr(module, "track_running_stats", False) and own and not any(own):
+        for module in filter(is_frozen, self.model.modules()):
+            if getattr(module, "track_running_stats", False):  # it keeps its statistics too
                 module.eval()
         loss = problem.loss
         self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
@@ -90,5 +89,6 @@ def _compiled_forward() -> Callable[[nn.Module, Loss, Tensor, Tensor], Tensor]:
     config = torch._dynamo.config
     # At the limit PyTorch would stop compiling, and a result would depend on what came before.
     config.recompile_limit = config.accumulated_recompile_limit
+    config.skip_nnmodule_hook_guards = False  # or MC-Dropout would get a plain network's code
     config.suppress_errors = True  # without a compiler, or on code it cannot take, run uncompiled
     return torch.compile(_forward, dynamic=False)

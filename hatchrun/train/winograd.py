@@ -16,16 +16,17 @@ OUTPUT = [[1, 0], [1, 1], [1, -1], [0, -1]]
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`conv2d(x, weight, bias, padding=1)` in the type of `x`, in channels_last order."""
+    """`conv2d(x, weight, bias, padding=1)` in the type of `x`, and in the layout of `weight`."""
     count, channels, height, width = x.shape
-    to_tiles, to_points, from_tiles = (m.to(x) for m in _transforms(height, width))
+    to_tiles, to_points, from_tiles = _transforms(height, width, x.dtype, x.device)
     taps = weight.permute(2, 3, 0, 1).to(x.dtype, memory_format=torch.contiguous_format)
     points = to_points @ taps.reshape(9, -1)
     tiles = to_tiles @ x.permute(2, 3, 0, 1).reshape(height * width, -1)
     products = _Mix.apply(tiles.view(16, -1, channels), points.view(16, -1, channels))
     y = (from_tiles @ products.view(len(tiles), -1)).view(height, width, count, -1)
     y = y if bias is None else y + bias.to(y.dtype)
-    return y.permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)
+    layout = torch.contiguous_format if weight.is_contiguous() else torch.channels_last
+    return y.permute(2, 3, 0, 1).contiguous(memory_format=layout)
 
 
 class _Mix(torch.autograd.Function):
@@ -43,7 +44,7 @@ class _Mix(torch.autograd.Function):
 
 
 @cache
-def _transforms(height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+def _transforms(height: int, width: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     """From pixels to (16 points, tiles); from 9 taps to 16 points; and from the first back."""
 
     def both_axes(block: list[list[int]], padding: int) -> Tensor:
@@ -51,7 +52,8 @@ def _transforms(height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
         return torch.einsum("ath,buw->abtuhw", *axes).reshape(-1, height * width)
 
     kernel = torch.tensor(KERNEL)
-    return both_axes(INPUT, 1), torch.kron(kernel, kernel), both_axes(OUTPUT, 0).T.contiguous()
+    matrices = both_axes(INPUT, 1), torch.kron(kernel, kernel), both_axes(OUTPUT, 0).T
+    return [matrix.contiguous().to(device, dtype) for matrix in matrices]
 
 
 def _along(size: int, block: Tensor, padding: int) -> Tensor:

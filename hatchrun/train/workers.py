@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -84,13 +85,22 @@ class ProcessWorker(Worker):
     def _context(self) -> Any:
         if sys.platform != "linux" or multiprocessing.get_start_method(allow_none=True) == "spawn":
             return multiprocessing.get_context("spawn")
-        if self._threads == 1 and not torch.cuda.is_available():
+        if self._threads == 1 and not torch.cuda.is_available() and not _autograd_has_threads():
             return multiprocessing.get_context("fork")
-        # Neither OpenMP's threads nor a GPU's survive a fork. A server that has started none
-        # imports PyTorch once for all workers.
+        # The threads of OpenMP, autograd and a GPU do not survive a fork. A server that has started
+        # none imports PyTorch once for all workers.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])
         return context
+
+
+def _autograd_has_threads() -> bool:
+    """Even without a GPU it can, as after the caller has trained with `torch.compile`."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # a thread may end meanwhile
+            if name.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
 
 
 @contextmanager
