@@ -8,7 +8,12 @@ import pandas as pd
 from benchmark.measure import measure, run_contender, show
 
 TARGET_NLL = 0.2196
-BUDGETS = (0.3, 0.5)  # the least that is enough on held-out images, and the default
+COMMANDS = (  # the default, then each ensemble at the least budget that is enough on held-out images
+    "budget=0.5",
+    "budget=0.3",
+    "budget=0.35 ensemble_size=2",
+    "budget=0.3 ensemble_size=2 method=deep_ens",
+)
 
 
 def main(options: Namespace) -> None:
@@ -25,9 +30,9 @@ def main(options: Namespace) -> None:
     )
     name = f"torch-uncertainty, the paper's recipe, {peer['epochs']} of its 40 epochs"
     found = {name: (peer["nll"], peer["seconds"])}
-    for budget in BUDGETS:
+    for command in COMMANDS:
         with tempfile.TemporaryDirectory() as root:
-            typed = ["task=fashion_lenet", "recipe=fast", f"budget={budget}"]
+            typed = ["task=fashion_lenet", "recipe=fast", *command.split()]
             places = [f"data_dir={options.data_dir}", f"store_dir={root}/s", f"output_dir={root}/o"]
             seconds = measure("hatchrun", *typed, *places, f"device={options.device}").seconds
             nll = pd.read_csv(f"{root}/o/table1.csv")["nll"].item()

@@ -11,11 +11,11 @@ import torch
 from benchmark.contenders import PEERS
 from benchmark.measure import run_contender, show
 
-# (images, epochs) on a CPU and on a GPU: under a minute for the slowest tool.
+# (images, epochs) on a CPU and on a GPU: under two minutes for the slowest tool.
 WORK = {
     "fashion_lenet": {"cpu": (60_000, 1), "cuda": (60_000, 8)},
-    "cifar_vgg": {"cpu": (2560, 1), "cuda": (50_000, 3)},
-    "cifar_resnet": {"cpu": (768, 1), "cuda": (50_000, 3)},
+    "cifar_vgg": {"cpu": (5120, 1), "cuda": (50_000, 3)},
+    "cifar_resnet": {"cpu": (1536, 1), "cuda": (50_000, 3)},
 }
 
 
