@@ -8,7 +8,7 @@ import pandas as pd
 from benchmark.measure import measure, run_contender, show
 
 TARGET_NLL = 0.2196
-COMMANDS = (  # the default, then each ensemble at the least budget that is enough on held-out images
+COMMANDS = (  # the default, then ensembles at the least budget that is enough on held-out images
     "budget=0.5",
     "budget=0.3",
     "budget=0.35 ensemble_size=2",
