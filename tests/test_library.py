@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import hatchrun
-from hatchrun import HatchrunError, metrics
+from hatchrun import HatchrunError, metrics, pooling
 from hatchrun.models.builtin import digitnet
+from hatchrun.models.probe import probe
 
 DIGITS = load_digits()
 X, Y = torch.tensor(DIGITS.images / 16).float()[:, None], torch.tensor(DIGITS.target)
@@ -460,3 +461,9 @@ hatchrun.fit(torch.nn.Linear(2, 1), (torch.rand(9, 2), torch.rand(9)), "vanilla"
 print(torch.backends.cudnn.conv.fp32_precision)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ieee\n"
+
+
+def test_large_inputs_are_predicted_in_small_batches_however_small_the_model():
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
+    measured = probe(model, torch.zeros(1, 3, 1024, 1024))
+    assert pooling.batch_size(measured, torch.device("cpu")) <= 16

@@ -18,7 +18,7 @@ WEIGHTED = (*CONVOLUTIONS, nn.Linear)
 class Probe:
     output_shape: tuple[int, ...]  # for one input
     multiply_adds: int  # in convolutions and linear layers, for one input
-    activations: int  # values that the layers put out, for one input
+    activations: int  # the values of one input, and those that the layers put out for it
     parameters: int
     layers: list[str]  # the convolutions and linear layers, in the order they run
     head: str | None  # the linear layer whose output is the network's
@@ -72,7 +72,7 @@ def probe(model: nn.Module, example: Tensor) -> Probe:
     return Probe(
         output_shape=tuple(output.shape[1:]),
         multiply_adds=sum(m.weight[0].numel() * out.numel() for m, out in weighted) // len(example),
-        activations=sum(out.numel() for _, out in calls) // len(example),
+        activations=(example.numel() + sum(out.numel() for _, out in calls)) // len(example),
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         layers=list(dict.fromkeys(names[module] for module, _ in weighted)),
         head=head[0] if head else None,
