@@ -118,7 +118,7 @@ def _train(
             raise HatchrunError(_in_arguments(failure))
         trained = _assemble(method, plan, posed, shelf).to(devices[0])
         if problem.classifies:
-            parts = (_held_out(trained, x, devices[0]) for x in (problem.tuning, posed.conformal))
+            parts = (_held_out(trained, x, devices[0]) for x in posed.held_out)
             update = {"calibration": Calibration.fit(*parts).to_json()}
             trained.manifest = trained.manifest.model_copy(update=update)
     return trained
@@ -169,8 +169,10 @@ def _assemble(method: str, plan: methods.Plan, posed: Posed, shelf: Shelf) -> En
     problem = posed.problem
     members = [restored(problem, network, shelf.weights(network)) for network in plan.members]
     head = problem.probe.head
-    if isinstance(problem.loss, ScaledLoss) and problem.loss.rewrites:
-        for member in members:
+    for member in members:
+        if posed.units:
+            posed.units.restore(member)
+        if isinstance(problem.loss, ScaledLoss) and problem.loss.rewrites:
             problem.loss.restore_units(head_of(member, head))
     manifest = Manifest(
         method=method,

@@ -58,5 +58,5 @@ def _network(name: str, network: Network, store: Store) -> str:
     elif store.checkpoint(network).exists():
         state = "to resume"
     epochs = f"{'up to ' if network.match else ''}{network.training.epochs:.4g} epochs"
-    widths = ", ".join(f"{layer} {width}" for layer, width in network.widths.items())
+    widths = ", ".join(f"{layer}={width}" for layer, width in network.widths.items())
     return f"    {name:<11}{state:<11}{epochs:<18}{widths}".rstrip()

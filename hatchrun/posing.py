@@ -13,6 +13,7 @@ from hatchrun.errors import HatchrunError
 from hatchrun.models.probe import head_of, probe
 from hatchrun.models.reinit import clone, reinitialise
 from hatchrun.regression import regression_loss
+from hatchrun.tabular import Units
 from hatchrun.train.feeds import Feed
 from hatchrun.train.problem import Loss, Problem
 
@@ -20,7 +21,8 @@ from hatchrun.train.problem import Loss, Problem
 @dataclass(frozen=True)
 class Posed:
     problem: Problem
-    conformal: Feed | None  # held-out samples that only set conformal thresholds
+    held_out: tuple[Feed | None, Feed | None]  # for the temperature, and the conformal thresholds
+    units: Units | None
     classes: list[str] | None
     columns: list[str] | None
 
@@ -60,10 +62,12 @@ def pose(
         head = None if measured.head is None else head_of(template, measured.head)
         loss = regression_loss(loss, targets, shape, head, trained)
     build = partial(reinitialise, template, strict=False)
-    problem = Problem("library", template, build, example, feed, tuning, loss, classifies)
+    units = None if trained or not measured.layers else Units.of(template, measured.layers[0], feed)
+    feed = units.feed(feed) if units else feed
+    problem = Problem("library", template, build, example, feed, None, loss, classifies)
     names = list(map(str, getattr(data, "classes", [])))  # as torchvision's data sets have
     classes = names if classifies and shape == (len(names),) else None
-    return Posed(problem, conformal, classes, columns)
+    return Posed(problem, (tuning, conformal), units, classes, columns)
 
 
 def _template(model: nn.Module) -> nn.Module:

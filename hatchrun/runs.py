@@ -119,7 +119,9 @@ def plan_runs(sweep: list[Settings]) -> tuple[list[Run], list[str]]:
             run = Run(settings, workload, planner, plan, *extras(key, source, settings.ood))
             runs.setdefault(run.name, run)
         except HatchrunError as error:
-            failures.append(str(error))
+            chosen = settings.task.layers and "can be widened" in str(error)
+            hint = " Name others in task.layers, or use task.layers=null." if chosen else ""
+            failures.append(f"{error}{hint}")
     return list(runs.values()), list(dict.fromkeys(failures))
 
 

@@ -159,7 +159,7 @@ def _problem(
         outputs = problem.probe.output_shape
     except HatchrunError as error:
         raise HatchrunError(
-            f"Check task.model={task.model} and task.image_size. {error}"
+            f"task.model={task.model} does not suit these images' size or channels. {error}"
         ) from error
     if outputs != (classes,):
         raise HatchrunError(

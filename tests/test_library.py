@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_wine
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -467,3 +467,24 @@ def test_large_inputs_are_predicted_in_small_batches_however_small_the_model():
     model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
     measured = probe(model, torch.zeros(1, 3, 1024, 1024))
     assert pooling.batch_size(measured, torch.device("cpu")) <= 16
+
+
+@pytest.mark.parametrize("method", ["hatch_b", "mc_dropout"])
+def test_a_table_in_its_own_units(method):
+    x, y = load_wine(return_X_y=True, as_frame=True)  # columns from 0.1 to 1,680
+    model = nn.Sequential(nn.Linear(13, 32), nn.ReLU(), nn.Linear(32, 3))
+    fitted = hatchrun.fit(model, (x, y), method, 2, validation=0)
+    standard = (x - x.mean()) / x.std()
+    expected = hatchrun.fit(model, (standard, y), method, 2, validation=0).predict(standard).probs
+    assert metrics.accuracy(fitted.predict(x).probs, y) > 0.95
+    assert (fitted.predict(x).probs - expected).abs().mean() < 0.01
+
+
+def test_a_model_that_scales_its_own_columns_gets_them_as_they_are():
+    class Scaling(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.log())
+
+    x = torch.linspace(1, 100, 200)[:, None]
+    fitted = hatchrun.fit(Scaling(nn.Linear(1, 1)), (x, 3 * x.log()), "vanilla", epochs=40)
+    torch.testing.assert_close(fitted.predict(x).mean, 3 * x.log(), atol=0.3, rtol=0)

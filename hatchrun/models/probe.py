@@ -103,7 +103,8 @@ def head_of(model: nn.Module, name: str | None) -> nn.Linear:
     head = None if name is None else model.get_submodule(name)
     if not isinstance(head, nn.Linear):
         raise HatchrunError(
-            "MC-Dropout and report.tsne need a model whose last operation is a Linear layer."
+            "MC-Dropout and t-SNE need a model whose last operation is a Linear layer. If it ends "
+            "in log_softmax, take that out."
         )
     return head
 

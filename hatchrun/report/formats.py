@@ -37,8 +37,9 @@ def to_latex(table: Table) -> str:
         return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
 
     lines = [
-        rf"% {table.title}. Needs \usepackage{{booktabs}}.",
+        rf"% {table.title}. Needs \usepackage{{booktabs,graphicx}}.",
         *(f"% {note.translate(_LATEX)}" for note in table.notes),
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}",
         r"\toprule",
         line("Task", "Method", *table.headings),
@@ -49,7 +50,7 @@ def to_latex(table: Table) -> str:
             rest = line(row.label, *row.cells)
             indent = r"\quad " if row.is_reference else ""
             lines.append(f"{'' if i else task.translate(_LATEX)} & {indent}{rest}")
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", ""])
 
 
 def to_terminal(table: Table) -> str:

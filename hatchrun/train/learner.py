@@ -165,6 +165,7 @@ class Learner:
         symptom = symptom or f"The loss became NaN or infinite in epoch {epoch}"
         return HatchrunError(
             f"{symptom}. The learning rate ({lr:g}) is probably too high: lower train.lr{noise}."
+            + ("" if getattr(self.train_feed, "scaling", None) else " Or standardise the inputs.")
         )
 
     def _save(self) -> None:
