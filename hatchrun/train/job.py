@@ -84,7 +84,7 @@ class Job:
             threads = min(MAX_THREADS, cores() if alone else max(1, cores() // 5))
         if compiled is None:
             compiled = gpu and self.step_work * self.steps >= COMPILE_FROM
-        # They were measured to pay in AVX-512's bfloat16. AMX leaves little arithmetic to save.
+        # Matrix products were measured to pay in AVX-512's bfloat16. AMX leaves less to save.
         products = bf16 and not (gpu or compiled or has_amx()) and has_bf16(device)
         return Execution(threads, bf16, compiled, 16 if gpu and bf16 else 8, gpu, products)
 
