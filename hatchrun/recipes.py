@@ -118,10 +118,17 @@ class Planner:
             ),
             seednet,
             widths,
-            noise=self.noise,
+            noise=self._noise_at(widths),
             keep=self.keep,
             match=match,
         )
+
+    def _noise_at(self, widths: dict[str, int]) -> float:
+        """The recipe's noise would kill a member whose copies far outnumber its own units."""
+        if self.settings.method.noise is not None or self.keep < 1:
+            return self.noise
+        copies = [widths[name] / x.width - 1 for name, x in self._layers.items() if name in widths]
+        return round(self.noise / math.sqrt(max([1, *copies])), 9)
 
     @property
     def _start(self) -> Start:

@@ -134,3 +134,12 @@ def test_a_model_that_cannot_be_widened_is_refused_with_the_alternative():
     run = planned()
     with pytest.raises(HatchrunError, match="deep_ens"):
         methods.plan(Planner(run.settings, replace(run.workload.facts, layers=dict)))
+
+
+def test_the_recipes_noise_falls_once_copies_outnumber_a_layers_own_units():
+    def noises(*typed):
+        plan, _ = plan_without_data("task=mnist_lenet", "ensemble_size=24", *typed)
+        return [plan.members[index].noise for index in (0, 5, 23)]
+
+    assert noises() == [8, 8, 4]  # LeNet's 6 channels, with 1, 6 and 24 copies
+    assert noises("method.noise=8") == [8, 8, 8]
