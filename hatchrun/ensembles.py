@@ -147,7 +147,6 @@ class Ensemble(nn.Module):
 
     def _predict_batch(self, batch: Tensor, temperature: float) -> list[Tensor]:
         manifest, shape = self.manifest, self.manifest.input_shape
-        inputs.check_finite(batch, "x")
         batch = self._here(batch)
         if batch.dtype == torch.uint8 and manifest.input_dtype.startswith("float"):
             raise HatchrunError(

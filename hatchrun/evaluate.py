@@ -21,7 +21,7 @@ from hatchrun.results import NetworkSummary, Outputs, Result
 from hatchrun.runs import Run
 from hatchrun.store import Record, Store
 from hatchrun.tasks import Workload
-from hatchrun.train.feeds import ArrayFeed, outputs_on
+from hatchrun.train.feeds import ArrayFeed, in_order, outputs_on
 from hatchrun.train.start import restored
 
 Row = dict[str, object]
@@ -172,7 +172,7 @@ class Evaluator:
             model = without_head(model, self.problem.probe.head)
         feed = ArrayFeed.of(images, self.workload.scaling).to(self.device)
         size = pooling.batch_size(self.problem.probe, self.device)
-        joined = outputs_on(model, layout, feed, size)[0].cpu().contiguous()
+        joined = outputs_on(model, layout, in_order(feed, size))[0].cpu().contiguous()
         if not joined.isfinite().all():
             raise HatchrunError("A network's outputs are NaN or infinite. Lower train.lr.")
         return joined

@@ -67,6 +67,7 @@ def batches(x: Any, size: int, geometry: Geometry | None) -> Iterator[Tensor]:
             yield stacked(batch)
     else:
         for tensor in _tensors(x, size):
+            check_finite(tensor, "x")
             yield _fitted(tensor, geometry) if geometry else tensor
 
 
@@ -100,7 +101,6 @@ def _fitted(batch: Tensor, geometry: Geometry) -> Tensor:
         if pixels.shape[3] <= 4:
             return stacked([from_array(image, geometry) for image in pixels])
     elif batch.is_floating_point() and [*batch.shape[1:]] == shape:
-        check_finite(batch, "x")
         if batch.min() >= -0.1 and batch.max() <= 1.1:  # resampling can overshoot a little
             return batch
         raise HatchrunError("x must be between 0 and 1: the ensemble standardises it itself.")

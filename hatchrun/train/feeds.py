@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -157,14 +157,13 @@ def in_order(feed: Feed, size: int) -> Iterator[Batch]:
     return feed.batches(torch.arange(len(feed)), size)
 
 
-def outputs_on(model: nn.Module, layout: torch.memory_format, feed: Feed, size: int) -> Batch:
+def outputs_on(model: nn.Module, layout: torch.memory_format, batches: Iterable[Batch]) -> Batch:
     """A model's outputs, [N, values], and the targets."""
     with evaluating(model):
-        batches = [
-            (model(x.contiguous(memory_format=layout)).reshape(len(x), -1), y)
-            for x, y in in_order(feed, size)
+        pairs = [
+            (model(x.contiguous(memory_format=layout)).reshape(len(x), -1), y) for x, y in batches
         ]
-    outputs, targets = zip(*batches, strict=True)
+    outputs, targets = zip(*pairs, strict=True)
     return torch.cat(outputs), torch.cat(targets)
 
 

@@ -16,7 +16,7 @@ from hatchrun import sealed
 from hatchrun.errors import HatchrunError
 from hatchrun.models.probe import evaluating, probe
 from hatchrun.store import Record, read_or_discard
-from hatchrun.train.feeds import Batch, outputs_on
+from hatchrun.train.feeds import Batch, in_order, outputs_on
 from hatchrun.train.job import Order
 from hatchrun.train.lanes import lane_for
 from hatchrun.train.optim import DROPS, rate_at
@@ -133,7 +133,7 @@ class Learner:
     def _validate(self, model: torch.nn.Module, layout: torch.memory_format) -> dict[str, float]:
         if not self.tuning_feed or not self.job.problem.classifies:
             return {}
-        logits, labels = outputs_on(model, layout, self.tuning_feed, self.job.batch_size)
+        logits, labels = outputs_on(model, layout, in_order(self.tuning_feed, self.job.batch_size))
         return {
             "val_acc": (logits.argmax(1) == labels).double().mean().item(),
             "val_nll": torch.nn.functional.cross_entropy(logits.double(), labels).item(),
@@ -149,10 +149,7 @@ class Learner:
                 return False
         feed = self.job.problem.train  # on a few inputs, one output may well be the right answer
         spread = torch.linspace(0, len(feed) - 1, min(len(feed), WITNESSES)).long()
-        with evaluating(self.model):
-            batches = feed.batches(spread, 32)
-            pairs = [(self.model(x.contiguous()).reshape(len(x), -1), y) for x, y in batches]
-        outputs, targets = map(torch.cat, zip(*pairs, strict=True))
+        outputs, targets = outputs_on(self.model, torch.contiguous_format, feed.batches(spread, 32))
         return _is_constant(outputs) and not _is_constant(targets)
 
     def _diverged(self, symptom: str | None = None) -> HatchrunError:

@@ -5,7 +5,7 @@ from torch import nn
 
 from hatchrun.models.probe import head_of, without_head
 from hatchrun.models.reinit import clone
-from hatchrun.train.feeds import ArrayFeed
+from hatchrun.train.feeds import ArrayFeed, outputs_on
 
 IMAGES = 1000  # the most that are looked at
 MARGIN = 4.0  # the logit of an image that lies along its class's mean
@@ -19,13 +19,13 @@ def with_fitted_head(
     model = clone(template)
     if head is None:
         return model
-    trunk, layer = without_head(model, head).eval(), head_of(model, head)
+    trunk, layer = without_head(model, head), head_of(model, head)
     sample = torch.randperm(len(feed), generator=torch.Generator().manual_seed(seed))[:IMAGES]
-    features = torch.cat([trunk(x.contiguous()) for x, _ in feed.batches(sample, 32)])
+    features, labels = outputs_on(trunk, torch.contiguous_format, feed.batches(sample, 32))
     centre = features.mean(0)
-    sums = torch.zeros_like(layer.weight).index_add_(0, feed.targets[sample], features - centre)
+    sums = torch.zeros_like(layer.weight).index_add_(0, labels, features - centre)
     directions = nn.functional.normalize(sums)
-    along = ((features - centre) * directions[feed.targets[sample]]).sum(1).mean()
+    along = ((features - centre) * directions[labels]).sum(1).mean()
     layer.weight.copy_(directions * MARGIN / along.clamp(min=1e-6))
     if layer.bias is not None:
         layer.bias.copy_(-layer.weight @ centre)
