@@ -1,0 +1,87 @@
+"""Short seeded runs of every method, which show when a change alters what training produces.
+
+`python tests/reference_runs.py` records them again. They are in float32 and a few steps long, so
+that CPUs which round differently agree on them to within `TOLERANCE`.
+"""
+
+import contextlib
+import io
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+import hatchrun
+from hatchrun import cli
+from hatchrun.methods import METHODS
+from hatchrun.network import TRAINING_VERSION
+
+FILE = Path(__file__).parent / "fixtures/reference-runs.json"
+TOLERANCE = 2e-5
+CASES = [f"{entry} {m} {r}" for entry in ("cli", "fit") for m in METHODS for r in ("paper", "fast")]
+CASES += [f"{entry} hatch_b {r}" for entry in ("hatch", "regression") for r in ("paper", "fast")]
+
+
+def from_command_line(method, recipe, folder):
+    typed = [f"method={method}", f"recipe={recipe}", "ensemble_size=2", "method.samples=8"]
+    typed += ["task.subset=100", "task.flip=true", "task.crop=0.125", "train.batch_size=32"]
+    typed += [f"train.epochs={2 if recipe == 'paper' else 4}", "train.precision=fp32", "device=cpu"]
+    with contextlib.redirect_stdout(io.StringIO()):
+        assert cli.run([*typed, f"store_dir={folder}/store", f"output_dir={folder}/out"]) == 0
+    return np.load(next(folder.glob("out/*/predictions.npz")))["probs"][:2]
+
+
+def from_library(entry, method, recipe, folder):
+    digits = load_digits()
+    x, y = torch.tensor(digits.images[:100, None] / 16).float(), torch.tensor(digits.target[:100])
+    y = y.float() if entry == "regression" else y
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten()),
+        *(nn.Linear(144, 8), nn.Tanh(), nn.Linear(8, 12), nn.Tanh()),
+        nn.Linear(12, 1 if entry == "regression" else 10),
+    )
+    model = hatchrun.ensemble(model, 1, seed=0)[0]
+    options = {"method": method, "recipe": recipe, "ensemble_size": 2, "epochs": 1}
+    options |= {"batch_size": 32, "precision": "fp32", "device": "cpu"}
+    train = hatchrun.hatch if entry == "hatch" else hatchrun.fit
+    with torch.no_grad():
+        return train(model, (x, y), **options)(x[:2])[0].numpy()
+
+
+def run(case, folder):
+    entry, method, recipe = case.split()
+    if entry == "cli":
+        outputs = from_command_line(method, recipe, folder)
+    else:
+        outputs = from_library(entry, method, recipe, folder)
+    keys = sorted(file.parent.name for file in folder.glob("store/*/network.safetensors"))
+    outputs = outputs.astype(float).flatten().round(6).tolist()
+    return {"version": TRAINING_VERSION, "keys": keys, "outputs": outputs}
+
+
+def is_stale(recorded, found):
+    """Whether a store from before the change would answer with other networks than it trains."""
+    same_keys = all(recorded[field] == found[field] for field in ("version", "keys"))
+    return same_keys and not np.allclose(recorded["outputs"], found["outputs"], 0, TOLERANCE)
+
+
+def main():
+    torch.set_num_threads(1)
+    recorded, lines = json.loads(FILE.read_text()) if FILE.exists() else {}, []
+    for case in CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            found = run(case, Path(folder))
+        if case in recorded and is_stale(recorded[case], found):
+            sys.exit(f"{case} now trains to another result. Raise TRAINING_VERSION first.")
+        unchanged = all(recorded.get(case, {}).get(k) == found[k] for k in ("version", "keys"))
+        lines.append(f"{json.dumps(case)}: {json.dumps(recorded[case] if unchanged else found)}")
+    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()
