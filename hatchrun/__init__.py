@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 if TYPE_CHECKING:
     from hatchrun import metrics
     from hatchrun.api import ensemble, fit, hatch
-    from hatchrun.ensembles import Ensemble, load
+    from hatchrun.inference.ensembles import Ensemble, load
     from hatchrun.widening import widen
 
 __version__ = "0.1.0"
@@ -16,11 +16,11 @@ __all__ = ["Ensemble", "HatchrunError", "ensemble", "fit", "hatch", "load", "met
 
 # Imported on first use, so that `hatchrun --help` does not wait for PyTorch.
 _HOMES = {
-    "Ensemble": "ensembles",
+    "Ensemble": "inference.ensembles",
     "ensemble": "api",
     "fit": "api",
     "hatch": "api",
-    "load": "ensembles",
+    "load": "inference.ensembles",
     "widen": "widening",
 }
 

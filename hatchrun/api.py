@@ -7,27 +7,29 @@ from typing import Any, TypedDict, Unpack, cast
 import torch
 from torch import nn
 
-from hatchrun import machine, methods, pooling
-from hatchrun.calibration import Calibration, HeldOut
-from hatchrun.ensembles import Ensemble
-from hatchrun.errors import HatchrunError
-from hatchrun.files import seed_from
+from hatchrun import methods
+from hatchrun.data.batches import BatchSource, in_order
+from hatchrun.experiment.regression import ScaledLoss
+from hatchrun.experiment.tensor_task import Posed, pose
+from hatchrun.inference import pooling
+from hatchrun.inference.calibration import Calibration, HeldOut
+from hatchrun.inference.ensembles import Ensemble
+from hatchrun.inference.saving import Manifest
+from hatchrun.methods.planner import Planner, TaskInfo
+from hatchrun.methods.widths import Layer
 from hatchrun.models.describe import describe
-from hatchrun.models.probe import evaluating, head_of
+from hatchrun.models.inspection import evaluating, head_of
 from hatchrun.models.reinit import reinitialise
-from hatchrun.posing import Posed, pose
-from hatchrun.recipes import Facts, Planner
-from hatchrun.regression import ScaledLoss
-from hatchrun.saving import Manifest
 from hatchrun.settings import MAX_MEMBERS, Settings, preset, validate
-from hatchrun.store import Shelf
-from hatchrun.train.feeds import Feed, in_order
-from hatchrun.train.host import borrowed_process
-from hatchrun.train.planned import check_plan, jobs_of
+from hatchrun.train.initial import load_network
+from hatchrun.train.parallel.device_worker import restoring_process_state
+from hatchrun.train.parallel.scheduler import train
+from hatchrun.train.plan_jobs import check_plan, jobs_of
 from hatchrun.train.problem import Loss
-from hatchrun.train.scheduler import train
-from hatchrun.train.start import restored
-from hatchrun.widths import Layer
+from hatchrun.train.store import MemoryStore
+from hatchrun.utils import machine
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import seed_from
 
 
 class Options(TypedDict, total=False):
@@ -100,8 +102,8 @@ def _train(
     model: nn.Module, data: Any, weights: str, method: str, size: int, epochs: float, o: Options
 ) -> Ensemble:
     settings = _settings(method, size, epochs, o)
-    devices, shelf = machine.devices(settings.device), Shelf()
-    with borrowed_process(), torch.inference_mode(False):
+    devices, store = machine.devices(settings.device), MemoryStore()
+    with restoring_process_state(), torch.inference_mode(False):
         held_out = o.get("validation_data"), settings.validation
         posed = pose(model, data, weights != "scratch", o.get("loss"), *held_out)
         problem, names = posed.problem, settings.task.layers
@@ -110,13 +112,15 @@ def _train(
             found = problem.layers(names)
             return {name: found[name] for name in names or found}
 
-        facts = Facts(problem.key, len(problem.train), None, weights, layers, reshapes=bool(names))
-        plan = _plan(settings, facts)
+        info = TaskInfo(
+            problem.key, len(problem.train), None, weights, layers, reshapes=bool(names)
+        )
+        plan = _plan(settings, info)
         check_plan(plan, problem)
-        jobs, quiet = jobs_of(plan, problem, shelf), not o.get("progress", True)
-        for failure in train(jobs, shelf, devices, workers=settings.workers, quiet=quiet).values():
+        jobs, quiet = jobs_of(plan, problem, store), not o.get("progress", True)
+        for failure in train(jobs, store, devices, workers=settings.workers, quiet=quiet).values():
             raise HatchrunError(_in_arguments(failure))
-        trained = _assemble(method, plan, posed, shelf).to(devices[0])
+        trained = _assemble(method, plan, posed, store).to(devices[0])
         if problem.classifies:
             parts = (_held_out(trained, x, devices[0]) for x in posed.held_out)
             update = {"calibration": Calibration.fit(*parts).to_json()}
@@ -154,21 +158,21 @@ def _settings(method: str, size: int, epochs: float, o: Options) -> Settings:
         raise HatchrunError(_in_arguments(str(error))) from None
 
 
-def _plan(settings: Settings, facts: Facts) -> methods.Plan:
+def _plan(settings: Settings, info: TaskInfo) -> methods.Plan:
     """With the unit of cost set so that each member trains for the epochs asked."""
-    training = methods.plan(Planner(settings, facts)).members[-1].training
+    training = methods.plan(Planner(settings, info)).members[-1].training
     asked = settings.train.epochs or 1
     unit = asked * asked / training.epochs if training else asked
     scaled = settings.model_copy(
         update={"train": settings.train.model_copy(update={"epochs": unit})}
     )
-    return methods.plan(Planner(scaled, facts))
+    return methods.plan(Planner(scaled, info))
 
 
-def _assemble(method: str, plan: methods.Plan, posed: Posed, shelf: Shelf) -> Ensemble:
+def _assemble(method: str, plan: methods.Plan, posed: Posed, store: MemoryStore) -> Ensemble:
     problem = posed.problem
-    members = [restored(problem, network, shelf.weights(network)) for network in plan.members]
-    head = problem.probe.head
+    members = [load_network(problem, network, store.weights(network)) for network in plan.members]
+    head = problem.model_info.head
     for member in members:
         if posed.units:
             posed.units.restore(member)
@@ -179,7 +183,7 @@ def _assemble(method: str, plan: methods.Plan, posed: Posed, shelf: Shelf) -> En
         architecture=describe(problem.template, problem.example),
         input_shape=list(problem.example.shape[1:]),
         input_dtype=cast(Any, str(problem.example.dtype).removeprefix("torch.")),
-        output_shape=list(problem.probe.output_shape),
+        output_shape=list(problem.model_info.output_shape),
         classes=posed.classes,
         columns=posed.columns,
         widths=[network.widths for network in plan.members],
@@ -192,13 +196,15 @@ def _assemble(method: str, plan: methods.Plan, posed: Posed, shelf: Shelf) -> En
     return Ensemble(members, manifest, masks)
 
 
-def _held_out(trained: Ensemble, feed: Feed | None, device: torch.device) -> HeldOut | None:
-    if not feed:
+def _held_out(
+    trained: Ensemble, source: BatchSource | None, device: torch.device
+) -> HeldOut | None:
+    if not source:
         return None
     with evaluating(trained):
         batches = [
             (pooling.pool(trained.member_outputs(x).double())[0], y)
-            for x, y in in_order(feed.to(device), trained.batch_size)
+            for x, y in in_order(source.to(device), trained.batch_size)
         ]
     log_probs, labels = (torch.cat(part).cpu().numpy() for part in zip(*batches, strict=True))
     return log_probs, labels

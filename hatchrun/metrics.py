@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 METRICS = ["acc", "nll", "brier", "ece"]  # the keys of a `summary`
 

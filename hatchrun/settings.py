@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from hatchrun.errors import HatchrunError, suggest
+from hatchrun.utils.errors import HatchrunError, suggest
 
 MAX_MEMBERS = 100
 MAX_WIDTH = 65_536
@@ -53,7 +53,7 @@ class Group(BaseModel):
     )
 
 
-class Task(Group):
+class TaskSettings(Group):
     name: Name = "custom"
     dataset: Literal["digits", "mnist", "fashion", "cifar10", "tiny_imagenet"] | None = None
     path: Location | None = None
@@ -74,7 +74,7 @@ class Task(Group):
     budget: Budget = 1.0
 
 
-class Method(Group):
+class MethodSettings(Group):
     name: Name = "hatch_b"
     dropout: OpenShare = 0.2
     samples: Annotated[Whole, Field(ge=1, le=4096)] = 256
@@ -94,7 +94,7 @@ class Widening(Group):
     widths: dict[str, Annotated[list[Width], Field(min_length=1)]] | None = None
 
 
-class Start(Group):
+class StartSettings(Group):
     """The part of a recipe that depends on where the first weights come from."""
 
     lr: Rate | None = None
@@ -115,11 +115,11 @@ class Recipe(Group):
     hatch_lr: Annotated[Number, Field(gt=0, le=10)] = 0.5
     hatch_epochs: Annotated[Number, Field(gt=0, le=10)] = 0.6
     hatch_clip: Rate | None = None
-    scratch: Start = Start()
-    trained: Start = Start()
+    scratch: StartSettings = StartSettings()
+    trained: StartSettings = StartSettings()
 
 
-class Train(Group):
+class TrainSettings(Group):
     epochs: Epochs | None = None
     batch_size: BatchSize | None = None
     lr: Rate | None = None
@@ -127,7 +127,7 @@ class Train(Group):
     compile: bool | None = None
 
 
-class Report(Group):
+class ReportSettings(Group):
     ece_bins: Annotated[Whole, Field(ge=1, le=1000)] = 15
     coverage: OpenShare = 0.9
     images: bool | None = None
@@ -135,12 +135,12 @@ class Report(Group):
 
 
 class Settings(Group):
-    task: Task = Task()
-    method: Method = Method()
+    task: TaskSettings = TaskSettings()
+    method: MethodSettings = MethodSettings()
     widening: Widening = Widening()
     recipe: Recipe = Recipe()
-    train: Train = Train()
-    report: Report = Report()
+    train: TrainSettings = TrainSettings()
+    report: ReportSettings = ReportSettings()
     ensemble_size: Annotated[Whole, Field(ge=1, le=MAX_MEMBERS)] = 5
     seed: Seed = 0
     budget: Budget | None = None

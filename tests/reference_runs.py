@@ -19,7 +19,7 @@ from torch import nn
 import hatchrun
 from hatchrun import cli
 from hatchrun.methods import METHODS
-from hatchrun.network import TRAINING_VERSION
+from hatchrun.methods.spec import TRAINING_VERSION
 
 FILE = Path(__file__).parent / "fixtures/reference-runs.json"
 TOLERANCE = 2e-5

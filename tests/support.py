@@ -11,7 +11,7 @@ import pandas as pd
 from PIL import Image
 
 from hatchrun.cli.compose import compose
-from hatchrun.runs import plan_runs
+from hatchrun.experiment.runs import plan_runs
 
 ROOT = Path(__file__).parents[1]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 70), "red": (210, 50, 40)}

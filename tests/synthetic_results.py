@@ -7,8 +7,8 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from hatchrun import metrics
-from hatchrun.results import NetworkSummary, Outputs, Result
 from hatchrun.runfolder import write_run
+from hatchrun.runfolder.result import NetworkSummary, Outputs, Result
 
 
 def outputs(labels, classes, size, stream, skill=3.0):

@@ -13,7 +13,7 @@ from scipy.stats import entropy
 from sklearn import metrics as reference
 
 from hatchrun import metrics
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 SCORES = [metrics.accuracy, metrics.nll, metrics.brier, metrics.ece, metrics.aurc]
 seeds = st.integers(0, 2**32 - 1)
@@ -162,6 +162,6 @@ def test_no_score_depends_on_the_order_of_tied_images(seed):
 
 
 def test_metrics_and_calibration_import_only_numpy():
-    code = "import sys, hatchrun.metrics, hatchrun.calibration; print(*sys.modules)"
+    code = "import sys, hatchrun.metrics, hatchrun.inference.calibration; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "scipy", "sklearn", "pandas", "hydra"} & set(loaded)

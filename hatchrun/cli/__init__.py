@@ -9,7 +9,7 @@ from importlib import resources
 from typing import NoReturn
 
 from hatchrun import __version__
-from hatchrun.errors import HatchrunError, is_out_of_memory
+from hatchrun.utils.errors import HatchrunError, is_out_of_memory
 
 COMMANDS = ("predict", "export", "report", "store")
 

@@ -17,8 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hatchrun.cli.configs import GROUPS, ConfigFolder
 from hatchrun.cli.overrides import AS_TYPED, FOLDERS, MAX_RUNS, parse
-from hatchrun.errors import HatchrunError
 from hatchrun.settings import Settings, validate
+from hatchrun.utils.errors import HatchrunError
 
 Grid = dict[str, list[Any]]
 

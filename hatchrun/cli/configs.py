@@ -7,8 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from hatchrun.errors import HatchrunError, suggest
-from hatchrun.files import digest
+from hatchrun.utils.errors import HatchrunError, suggest
+from hatchrun.utils.files import digest
 
 GROUPS = ("task", "method", "widening", "recipe", "experiment")
 SUFFIXES = (".yaml", ".yml")

@@ -11,7 +11,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("file", metavar="FILE.onnx", type=Path)
     options = parser.parse_args(arguments)
 
-    from hatchrun.onnx_export import export
+    from hatchrun.inference.onnx_export import export
 
     print(export(open_ensemble(options, "cpu"), options.file))
     return 0

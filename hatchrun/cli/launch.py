@@ -5,22 +5,25 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
+from hydra.experimental.callback import Callback
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from hatchrun import machine, runner
 from hatchrun.cli import logs
-from hatchrun.errors import HatchrunError
-from hatchrun.files import remove
+from hatchrun.experiment import pipeline
+from hatchrun.experiment.runs import Run, plan_runs, task_key
 from hatchrun.runfolder import RUN_FILE
-from hatchrun.runs import Run, plan_runs, workload_key
 from hatchrun.settings import Settings
-from hatchrun.store import Store
+from hatchrun.train.store import Store
+from hatchrun.utils import machine
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import remove
 
 REQUEUES = 1000  # the plugin's own default, 0, gives a job up at its first time limit
 FAILURE_FILE = "failure.txt"
@@ -39,12 +42,12 @@ class _Job:
         machine.keep_freed_memory()
         own, name = self.sweep[config.job], self.names[config.job]
         try:
-            alike = [other for other in self.sweep if workload_key(other) == workload_key(own)]
+            alike = [other for other in self.sweep if task_key(other) == task_key(own)]
             runs, failures = plan_runs([own, *alike])
             if not runs or runs[0].name != name:
                 raise HatchrunError(failures[0] if failures else "Its data or model has changed.")
             store = Store(Path(own.store_dir))
-            failure = runner.execute(runs[:1], store, self.folder, spare=runs[1:]).get(name)
+            failure = pipeline.execute(runs[:1], store, self.folder, spare=runs[1:]).get(name)
         except (HatchrunError, OSError) as error:
             failure = str(error)
         if failure:  # left in a file, since a launcher hands nothing back once any job has died
@@ -53,8 +56,6 @@ class _Job:
 
 def launch(runs: list[Run], launcher: DictConfig, folder: Path) -> dict[str, str]:
     """Wait for every job. Return why each failed run did, by name."""
-    from hydra._internal.callbacks import Callbacks
-
     sweep = [run.settings for run in runs]
     if "n_jobs" in launcher and not sweep[0].workers:  # joblib's jobs share this machine's cores
         jobs = min(len(runs), launcher.n_jobs if launcher.n_jobs > 0 else machine.cores())
@@ -75,7 +76,8 @@ def launch(runs: list[Run], launcher: DictConfig, folder: Path) -> dict[str, str
             if config.hydra.launcher.get("max_num_timeout") == 0:
                 config.hydra.launcher.max_num_timeout = REQUEUES
         HydraConfig.instance().set_config(config)
-        context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks())
+        no_callbacks: Any = Callback()  # the base class does nothing
+        context = HydraContext(GlobalHydra.instance().config_loader(), no_callbacks)
         plugin = Plugins.instance().instantiate_launcher(context, job, config)
         trouble = "Its job ended early."
         try:

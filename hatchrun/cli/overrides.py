@@ -1,15 +1,15 @@
 """`key=value` arguments in Hydra's grammar, except that paths are taken as they are typed."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Transformer
 from hydra.errors import HydraException
 
 from hatchrun.cli import COMMANDS
 from hatchrun.cli.configs import GROUPS
-from hatchrun.errors import HatchrunError, suggest
+from hatchrun.utils.errors import HatchrunError, suggest
 
 FOLDERS = ("data_dir", "store_dir", "output_dir")
 AS_TYPED = (*GROUPS, *FOLDERS, "task.name", "task.path", "task.checkpoint", "task.model", "ood")
@@ -38,15 +38,14 @@ def parse(argument: str, sweeping: bool) -> tuple[str, list[Any]]:
 
 def _in_hydras_grammar(key: str, text: str) -> list[Any]:
     try:
-        override = OverridesParser.create().parse_override(f"key={text}")
+        parser = OverridesParser.create()
+        override = parser.parse_override(f"key={text}")
         if not override.is_sweep_override():
             return [override.value()]
-        values = []
-        for value in override.sweep_iterator(Transformer.identity):
-            values.append(override._convert_value(value))
-            if len(values) > MAX_RUNS:
-                raise HatchrunError(f"{key}={text} makes more than {MAX_RUNS:,} runs.")
-        return values
+        texts = list(itertools.islice(override.sweep_string_iterator(), MAX_RUNS + 1))
+        if len(texts) > MAX_RUNS:
+            raise HatchrunError(f"{key}={text} makes more than {MAX_RUNS:,} runs.")
+        return [parser.parse_override(f"key={each}").value() for each in texts]
     except HydraException as error:
         raise HatchrunError(
             f"Cannot read {key}={text}. If it is text, quote it twice: \"{key}='{text}'\""

@@ -24,8 +24,8 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     options = parser.parse_intermixed_args(arguments)
 
-    from hatchrun import machine
-    from hatchrun.predicting import Columns, write_predictions
+    from hatchrun.inference.predict_csv import Columns, write_predictions
+    from hatchrun.utils import machine
 
     machine.keep_freed_memory()
     columns = Columns(options.probs, options.coverage, options.score, options.raw)

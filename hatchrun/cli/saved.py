@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hatchrun.ensembles import Ensemble
+    from hatchrun.inference.ensembles import Ensemble
 
 
 def parser_for(command: str, description: str) -> argparse.ArgumentParser:
@@ -16,9 +16,9 @@ def parser_for(command: str, description: str) -> argparse.ArgumentParser:
 
 
 def open_ensemble(options: argparse.Namespace, device: str) -> "Ensemble":
-    from hatchrun.ensembles import load
+    from hatchrun.inference.ensembles import load
+    from hatchrun.inference.saving import read_manifest
     from hatchrun.models.catalog import build
-    from hatchrun.saving import read_manifest
 
     manifest, model = read_manifest(options.ensemble), None
     if options.model:

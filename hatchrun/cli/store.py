@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from hatchrun.errors import HatchrunError, suggest
+from hatchrun.utils.errors import HatchrunError, suggest
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.action == "remove" and not (choosing or options.all):
         raise HatchrunError("Say what to remove: keys, --unused-for DAYS, --unfinished or --all.")
 
-    from hatchrun.store import Store
+    from hatchrun.train.store import Store
 
     store = Store(options.store_dir.expanduser())
     entries = store.entries()

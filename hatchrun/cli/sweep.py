@@ -3,14 +3,14 @@
 import sys
 from pathlib import Path
 
-from hatchrun import machine, runner
-from hatchrun.cli import outputs
 from hatchrun.cli.compose import Sweep
-from hatchrun.errors import HatchrunError
-from hatchrun.overview import overview
+from hatchrun.experiment import output_dir, pipeline
+from hatchrun.experiment.overview import overview
+from hatchrun.experiment.runs import plan_runs
 from hatchrun.runfolder import RUN_FILE
-from hatchrun.runs import plan_runs
-from hatchrun.store import Store
+from hatchrun.train.store import Store
+from hatchrun.utils import machine
+from hatchrun.utils.errors import HatchrunError
 
 
 def run_sweep(sweep: Sweep, plan_only: bool) -> int:
@@ -18,8 +18,8 @@ def run_sweep(sweep: Sweep, plan_only: bool) -> int:
     # A launcher's jobs find their own devices: a cluster's login node has none.
     device = None if sweep.launcher else machine.describe(machine.devices(shared.device))
     store = Store(Path(shared.store_dir))
-    outputs.check_writable("store_dir", store.root)
-    outputs.check_writable("output_dir", Path(shared.output_dir or "outputs"))
+    output_dir.check_writable("store_dir", store.root)
+    output_dir.check_writable("output_dir", Path(shared.output_dir or "outputs"))
     machine.keep_freed_memory()
 
     runs, failures = plan_runs(sweep.settings)
@@ -31,13 +31,13 @@ def run_sweep(sweep: Sweep, plan_only: bool) -> int:
     if plan_only:
         return int(bool(failures))
 
-    with outputs.claimed(shared.output_dir, {run.name for run in runs}) as folder:
+    with output_dir.claimed(shared.output_dir, {run.name for run in runs}) as folder:
         if sweep.launcher:
             from hatchrun.cli.launch import launch
 
             failed = launch(runs, sweep.launcher, folder)
         else:
-            failed = runner.execute(runs, store, folder)
+            failed = pipeline.execute(runs, store, folder)
         failures += [f"{run.name}: {failed[run.name]}" for run in runs if run.name in failed]
         if finished := [folder / run.name for run in runs if run.name not in failed]:
             _report(folder, [path for path in finished if (path / RUN_FILE).exists()])

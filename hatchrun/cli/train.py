@@ -8,7 +8,7 @@ from typing import NoReturn
 import yaml
 
 from hatchrun.cli.compose import compose
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 
 class _Parser(argparse.ArgumentParser):

@@ -2,8 +2,8 @@
 
 from hatchrun.data.decode import read_images
 from hatchrun.data.folder import load_folder
-from hatchrun.data.foreign import load_foreign
 from hatchrun.data.images import Geometry, Images, Splits
+from hatchrun.data.ood import load_ood
 from hatchrun.data.published import DATASETS, load_dataset
 from hatchrun.data.scan import find_images, labelled_images
 from hatchrun.data.shift import Shift, shifted
@@ -18,7 +18,7 @@ __all__ = [
     "labelled_images",
     "load_dataset",
     "load_folder",
-    "load_foreign",
+    "load_ood",
     "read_images",
     "shifted",
 ]

@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from hatchrun.data.disk import require_space, sole_writer, writing
 from hatchrun.data.pool import Pool, summarise, summary_type
-from hatchrun.errors import HatchrunError
-from hatchrun.files import atomic, digest, file_digest
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import atomic, digest, file_digest
 
 CACHE_FOLDER = "hatchrun"
 VERSION = 1  # raise it when the same files would decode to other pixels

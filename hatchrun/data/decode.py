@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hatchrun.data.images import Geometry
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 # Pillow knows more, but among them are documents, videos, and EPS, which runs Ghostscript.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from hatchrun.errors import HatchrunError
-from hatchrun.files import DRAFT_SUFFIX, remove
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import DRAFT_SUFFIX, remove
 
 
 @contextmanager

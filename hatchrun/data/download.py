@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from hatchrun.data.disk import require_space, sole_writer
 from hatchrun.data.scan import subfolders
-from hatchrun.errors import HatchrunError
-from hatchrun.files import atomic, file_digest
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import atomic, file_digest
 
 TIMEOUT = 30  # seconds of silence from the server
 

@@ -12,7 +12,7 @@ from hatchrun.data.imagefiles import UnreadableImages, decode_files, entry_name
 from hatchrun.data.images import Geometry, Splits
 from hatchrun.data.parts import part_folders
 from hatchrun.data.pool import Pool
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def load_folder(
     check_cache_is_outside(path, data_dir)
     beside = [] if folders["train"] == path else scan.subfolders(path)
     if others := [f.name for f in beside if f not in folders.values() and scan.has_images(f)]:
-        log.warning("Leaving out folders beside %s: %s", folders["train"], scan.some(others))
+        log.warning("Leaving out folders beside %s: %s", folders["train"], scan.abbreviate(others))
     classes, files = _list_files(folders)
     if presplit_only:
         _check_for_checkpoint(path, folders["train"], files, validation)
@@ -107,7 +107,7 @@ def _list_files(folders: dict[str, Path]) -> tuple[list[str], dict[str, list[tup
             f"The name of the class {garbled[0]!a} in {folders['train']} is not UTF-8. Rename it."
         )
     if empty := [f.name for f in scan.subfolders(folders["train"]) if not scan.has_images(f)]:
-        log.warning("Leaving out folders with no images: %s", scan.some(empty))
+        log.warning("Leaving out folders with no images: %s", scan.abbreviate(empty))
 
     files = {}
     for part, folder in folders.items():

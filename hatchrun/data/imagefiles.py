@@ -10,9 +10,9 @@ from hatchrun.data.cache import cached, stamp
 from hatchrun.data.decode import read_images
 from hatchrun.data.images import Geometry
 from hatchrun.data.pool import Pool
-from hatchrun.data.scan import some
-from hatchrun.errors import HatchrunError
-from hatchrun.files import digest
+from hatchrun.data.scan import abbreviate
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import digest
 
 
 class UnreadableImages(HatchrunError):
@@ -46,5 +46,5 @@ def examples(
     if faults:
         raise UnreadableImages(
             f"{len(faults):,} of the images in {root} cannot be read. Replace or remove them:\n  "
-            + some(faults, 50, "\n  ")
+            + abbreviate(faults, 50, "\n  ")
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from hatchrun.data import scan
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 PART_NAMES = {
     "train": "train",
@@ -46,9 +46,9 @@ def part_folders(path: Path) -> dict[str, Path]:
         )
     if others and len(parts) == 1:
         raise HatchrunError(
-            f"{path} has {named[0].name}/ beside {scan.some(others)}. If it holds the classes, use "
-            f"task.path={named[0]}, or rename the others to val/ and test/. If it is a class, "
-            "rename it or take its images out of their subfolders."
+            f"{path} has {named[0].name}/ beside {scan.abbreviate(others)}. If it holds the "
+            f"classes, use task.path={named[0]}, or rename the others to val/ and test/. If it is "
+            "a class, rename it or take its images out of their subfolders."
         )
     return parts
 

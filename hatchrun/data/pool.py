@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hatchrun.data.images import Images
-from hatchrun.files import digest
+from hatchrun.utils.files import digest
 
 
 def summary_type(channels: int) -> np.dtype:

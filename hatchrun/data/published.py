@@ -23,7 +23,7 @@ from hatchrun.data.split import (
     split_off_test,
     usual_validation,
 )
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 Part = Literal["train", "test"]
 NUMERALS = tuple("0123456789")

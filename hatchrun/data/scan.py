@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hatchrun.data.decode import is_image
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)
 
@@ -21,14 +21,16 @@ JUNK = {
 }
 ANNOTATIONS = "val_annotations.txt"  # TinyImageNet's labels for val/images
 
-Report = Callable[[HatchrunError], None]  # is told of an unreadable folder, which is then skipped
+ErrorHandler = Callable[
+    [HatchrunError], None
+]  # is told of an unreadable folder, which is then skipped
 
 
-def find_images(paths: Iterable[Path], report: Report | None = None) -> Iterator[Path]:
+def find_images(paths: Iterable[Path], on_error: ErrorHandler | None = None) -> Iterator[Path]:
     """The images under each folder, sorted. Anything else is passed on as it was named."""
     for path in map(Path, paths):
         if path.is_dir():
-            yield from map(Path, walk(path, report))
+            yield from map(Path, walk(path, on_error))
         else:
             yield path
 
@@ -50,10 +52,12 @@ def label_known(
     if not files:
         raise HatchrunError(
             f"{folder} has no images in a folder named after a class. "
-            f"The classes are {some(classes)}."
+            f"The classes are {abbreviate(classes)}."
         )
     if extra := sorted(found.keys() - set(map(_normal, classes))):
-        log.warning("Leaving out classes in %s that are not trained on: %s", folder, some(extra))
+        log.warning(
+            "Leaving out classes in %s that are not trained on: %s", folder, abbreviate(extra)
+        )
     return files
 
 
@@ -88,24 +92,24 @@ def has_images(folder: Path) -> bool:
     return any(walk(folder))
 
 
-def walk(folder: Path, report: Report | None = None) -> Iterator[str]:
+def walk(folder: Path, on_error: ErrorHandler | None = None) -> Iterator[str]:
     """Every image under `folder`, sorted. Links are followed unless they lead back up."""
-    return _walk(str(folder), (folder.resolve(), folder.absolute().parent.resolve()), report)
+    return _walk(str(folder), (folder.resolve(), folder.absolute().parent.resolve()), on_error)
 
 
-def _walk(folder: str, above: tuple[Path, ...], report: Report | None) -> Iterator[str]:
+def _walk(folder: str, above: tuple[Path, ...], on_error: ErrorHandler | None) -> Iterator[str]:
     try:
         entries = _entries(folder)
     except HatchrunError as error:
-        if report is None:
+        if on_error is None:
             raise
-        report(error)
+        on_error(error)
         return
     for entry in entries:
         if _is_folder(entry):
             real = Path(entry).resolve()
             if not any(place.is_relative_to(real) for place in above):
-                yield from _walk(entry.path, (*above, real), report)
+                yield from _walk(entry.path, (*above, real), on_error)
         # A broken link is kept, to be reported. A pipe or a device would block its reader.
         elif (entry.is_symlink() or entry.is_file()) and is_image(entry.path):
             yield entry.path
@@ -139,7 +143,7 @@ def _normal(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def some(names: Sequence[str], most: int = 10, between: str = ", ") -> str:
+def abbreviate(names: Sequence[str], most: int = 10, between: str = ", ") -> str:
     """The start of a list, for a message."""
     more = [f"and {len(names) - most:,} more"] if len(names) > most else []
     return between.join([*names[:most], *more])

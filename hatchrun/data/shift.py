@@ -15,8 +15,8 @@ from hatchrun.data.imagefiles import examples
 from hatchrun.data.images import Geometry, Images, Splits
 from hatchrun.data.published import published_order
 from hatchrun.data.split import sample
-from hatchrun.errors import HatchrunError
-from hatchrun.files import digest
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import digest
 
 SEVERITIES = range(1, 6)
 VALUES_AT_ONCE = 2**20  # corruptions work in floating point, on this much at a time

@@ -4,7 +4,7 @@ import numpy as np
 
 from hatchrun.data.images import Splits
 from hatchrun.data.pool import Pool
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 TEST_SHARE = 0.2
 MOST_HELD_OUT = 5000

@@ -1,0 +1,1 @@
+"""Architectures, checkpoints, and what a forward pass tells about a model."""

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from hatchrun.errors import HatchrunError, suggest
 from hatchrun.models.builtin import BUILTIN
 from hatchrun.models.custom import call_builder
+from hatchrun.utils.errors import HatchrunError, suggest
 
 TIMM = "timm/"
 # These have side heads for training, and their weights expect inputs between -1 and 1.

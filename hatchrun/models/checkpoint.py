@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 WRAPPERS = ("state_dict", "model_state_dict", "model")  # keys that training scripts save under
 PREFIX = re.compile(r"(^|(?<=\.))_orig_mod\.")  # torch.compile adds it wherever it was applied

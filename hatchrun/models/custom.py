@@ -16,8 +16,8 @@ from types import ModuleType
 import cloudpickle
 from torch import nn
 
-from hatchrun.errors import HatchrunError, suggest
-from hatchrun.files import digest
+from hatchrun.utils.errors import HatchrunError, suggest
+from hatchrun.utils.files import digest
 
 
 def call_builder(name: str, classes: int) -> nn.Module:

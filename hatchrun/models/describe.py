@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hatchrun.errors import HatchrunError
 from hatchrun.models import catalog
-from hatchrun.models.probe import evaluating
+from hatchrun.models.inspection import evaluating
 from hatchrun.models.reinit import seeded
+from hatchrun.utils.errors import HatchrunError
 
 Description = dict[str, Any]
 

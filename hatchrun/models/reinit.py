@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from hatchrun.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError
 
 
 @contextmanager

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from hatchrun.files import atomic, digest, remove
 from hatchrun.metrics import METRICS
-from hatchrun.report import canvas, figures, formats, layout, page, setups, tables
+from hatchrun.report import canvas, display, figures, formats, page, setups, tables
+from hatchrun.utils.files import atomic, digest, remove
 
 
 def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
@@ -25,9 +25,9 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
             _write(file, formats.to_csv(frame))
         else:  # left by an earlier report on other runs
             remove(file)
-    laid_out = layout.for_documents(frames, found)
+    documents = display.for_documents(frames, found)
     for name in ("table1", "table2", "table3", "table4"):
-        _write(directory / f"{name}.tex", formats.to_latex(laid_out[name]))
+        _write(directory / f"{name}.tex", formats.to_latex(documents[name]))
 
     colours = canvas.palette(setup.run.method for setup in found)
     drawn: dict[str, list[page.Picture]] = {}
@@ -38,13 +38,15 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
                 path = f"figures/{_file_name(task)}-{_file_name(name)}.pdf"
                 _write(directory / path, pdf)
                 drawn.setdefault(task, []).append(page.Picture(svg, caption, path))
-    _write(directory / "report.html", page.render(found, laid_out, drawn, len(skipped)))
+    _write(directory / "report.html", page.render(found, documents, drawn, len(skipped)))
 
     printed = [
         ("Table 1", frames["table1"], ["seeds", *METRICS]),
-        ("Cost", frames["table2"], layout.TRAINING_COSTS),
+        ("Cost", frames["table2"], display.TRAINING_COSTS),
     ]
-    text = [formats.to_terminal(layout.lay_out(*parts, found, typed=True)) for parts in printed]
+    text = [
+        formats.to_terminal(display.display_table(*parts, found, typed=True)) for parts in printed
+    ]
     return "\n\n".join(text + [f"Skipped: {message}" for message in skipped + skipped_tables])
 
 

@@ -16,7 +16,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from hatchrun.metrics import METRICS
 from hatchrun.report.canvas import WIDTH, panels, wrap
-from hatchrun.report.layout import GENERATED, HEADINGS
+from hatchrun.report.display import GENERATED, HEADINGS
 from hatchrun.report.setups import METHODS, Setup, family, group, shown
 from hatchrun.report.tables import PARTIAL_COST
 from hatchrun.runfolder import read_pictures

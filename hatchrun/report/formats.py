@@ -4,8 +4,8 @@ import textwrap
 
 import pandas as pd
 
-from hatchrun.files import inert
-from hatchrun.report.layout import Table
+from hatchrun.report.display import Table
+from hatchrun.utils.files import escape_formula
 
 _TERMINAL_COLUMNS = 100
 _LATEX = str.maketrans(
@@ -27,7 +27,7 @@ _LATEX = str.maketrans(
 
 
 def to_csv(frame: pd.DataFrame) -> str:
-    cells = [[inert(cell) for cell in row] for row in frame.to_numpy(dtype=object)]
+    cells = [[escape_formula(cell) for cell in row] for row in frame.to_numpy(dtype=object)]
     safe = pd.DataFrame(cells, columns=frame.columns, dtype=object)
     return safe.to_csv(index=False, lineterminator="\n")
 

@@ -7,9 +7,9 @@ from importlib import resources
 import jinja2
 
 from hatchrun import __version__
-from hatchrun.report.answer import answer
-from hatchrun.report.layout import Table
+from hatchrun.report.display import Table
 from hatchrun.report.setups import Setup, comparable, shown
+from hatchrun.report.summary import answer
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, TypeVar
 
-from hatchrun.errors import HatchrunError
-from hatchrun.files import digest
 from hatchrun.runfolder import RUN_FILE, FinishedRun, read_run
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import digest
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""The training loop, its optimisers, and the store of trained networks."""

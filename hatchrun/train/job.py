@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from hatchrun.machine import cores, has_amx, has_bf16
-from hatchrun.network import Network, Training
+from hatchrun.methods.spec import NetworkSpec, Training
 from hatchrun.train.problem import Problem
+from hatchrun.utils.machine import cores, has_amx, has_bf16
 
 # Multiply-adds of a forward pass on one batch, from which each of these pays.
 BF16_FROM = {"cpu": 2e7, "cuda": 1e9}
@@ -24,7 +24,7 @@ class Execution:
     compiled: bool
     pad_to: int  # convolutions are padded with zero channels to a multiple of this
     pad_all: bool  # on a GPU all of them are; on a CPU only narrow ones that lack a few channels
-    products: bool  # some convolutions are computed as matrix products: see `layout`
+    products: bool  # some convolutions are computed as matrix products: see `memory_format`
 
     def resuming(self, begun: "Execution") -> "Execution":
         """As it began, on the same kind of device. On another, only the shapes have to stay."""
@@ -35,7 +35,7 @@ class Execution:
 
 @dataclass(frozen=True)
 class Job:
-    network: Network
+    network: NetworkSpec
     problem: Problem
     label: str  # what messages call it
 
@@ -59,12 +59,12 @@ class Job:
 
     @property
     def step_work(self) -> int:
-        return max(1, self.problem.probe.multiply_adds) * self.batch_size
+        return max(1, self.problem.model_info.multiply_adds) * self.batch_size
 
     @property
     def memory(self) -> int:
         """Roughly the bytes that training it takes: activations, four sets of weights, PyTorch."""
-        probe = self.problem.probe
+        probe = self.problem.model_info
         return 6 * probe.activations * self.batch_size + 24 * probe.parameters + 2**28
 
     def execution(self, device: torch.device, compiled: bool | None) -> Execution:
@@ -90,7 +90,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Order:
+class JobRequest:
     """A job as a worker receives it."""
 
     job: Job

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
-from hatchrun.network import Training
+from hatchrun.methods.spec import Training
 
 DROPS = (0.45, 0.675, 0.9)  # the paper divides the rate by ten at these shares of a run
 REST_RATE = 1.25  # under Muon, the rate of the other parameters in units of its own

@@ -9,10 +9,10 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from hatchrun.models.probe import Probe, probe
-from hatchrun.train.feeds import ArrayFeed, Feed
+from hatchrun.data.batches import ArraySource, BatchSource
+from hatchrun.methods.widths import Layer
+from hatchrun.models.inspection import ModelInfo, inspect_model
 from hatchrun.widening import Channels
-from hatchrun.widths import Layer
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -25,16 +25,18 @@ class Problem:
     template: nn.Module  # the architecture, holding the user's weights if there are any
     build: Callable[[int], nn.Module]  # a new network from a seed
     example: Tensor
-    train: Feed
-    tuning: Feed | None  # held out
+    train: BatchSource
+    tuning: BatchSource | None  # held out
     loss: Loss = nn.functional.cross_entropy
     classifies: bool = True
-    _placed: dict[torch.device, tuple[Feed, Feed | None]] = field(default_factory=dict, init=False)
+    _placed: dict[torch.device, tuple[BatchSource, BatchSource | None]] = field(
+        default_factory=dict, init=False
+    )
     _tried: set[frozenset[str]] = field(default_factory=set, init=False)
 
     @cached_property
-    def probe(self) -> Probe:
-        return probe(self.template, self.example)
+    def model_info(self) -> ModelInfo:
+        return inspect_model(self.template, self.example)
 
     @cached_property
     def channels(self) -> Channels:
@@ -46,7 +48,7 @@ class Problem:
             names = self._widenable()[:AUTOMATIC_LAYERS]
         linear = [
             name
-            for name in self.probe.layers[:-1]
+            for name in self.model_info.layers[:-1]
             if isinstance(self.template.get_submodule(name), nn.Linear)
         ]
         taken = {self.channels.group(name) for name in names}
@@ -71,7 +73,7 @@ class Problem:
             self.channels.widen(self.template, widths)
             self._tried.add(frozenset(widths))
 
-    def feeds(self, device: torch.device) -> tuple[Feed, Feed | None]:
+    def sources(self, device: torch.device) -> tuple[BatchSource, BatchSource | None]:
         """The training and held-out data on `device`: one copy for all its networks."""
         if device not in self._placed:
             tuning = self.tuning.to(device) if self.tuning else None
@@ -85,7 +87,7 @@ class Problem:
         # Arrays go by multiprocessing's pickler, which shares their memory. The rest goes by
         # cloudpickle, which can carry a class or function that a notebook defined.
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
-        arrays = {name: value for name, value in values.items() if isinstance(value, ArrayFeed)}
+        arrays = {name: value for name, value in values.items() if isinstance(value, ArraySource)}
         rest = {name: value for name, value in values.items() if name not in arrays}
         return _unpack, (cloudpickle.dumps(rest), arrays)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from hatchrun.errors import HatchrunError, suggest
 from hatchrun.models.reinit import check_shaped, clone
+from hatchrun.utils.errors import HatchrunError, suggest
 from hatchrun.widening.check import structure_fault, value_fault
 from hatchrun.widening.coupling import Coupling, Segment
 from hatchrun.widening.resize import Growth, generator
@@ -146,7 +146,7 @@ class Channels:
 
     def _grow(self, copy: nn.Module, model: nn.Module, growth: Growth, uneven: float) -> str | None:
         """Widen `copy`, a copy of `model`, and say what is wrong with the result, if anything."""
-        evaluation, training = ({x.name: y for x, y in f.layouts.items()} for f in self.flows)
+        evaluation, training = ({x.name: y for x, y in f.channel_axes.items()} for f in self.flows)
         examples = self._examples()
         befores = [_run(copy, inputs, keep_values=True) for inputs in examples]
         ops, training_ops = ([describe(node) for node in flow.graph.nodes] for flow in self.flows)

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, fx
 
-from hatchrun.widening.coupling import Layout
+from hatchrun.widening.coupling import ChannelAxis
 from hatchrun.widening.resize import Growth
 from hatchrun.widening.rules import EXPANDS, RESHAPES, shape
 from hatchrun.widening.trace import LAYERS, Trace, describe, is_spare
 
 
 def structure_fault(
-    before: Trace, after: Trace, layouts: Mapping[str, Layout], growth: Growth
+    before: Trace, after: Trace, channel_axes: Mapping[str, ChannelAxis], growth: Growth
 ) -> str | None:
     """What differs in the operations, their constants or their shapes, beyond the widening.
 
@@ -27,8 +27,8 @@ def structure_fault(
             return f"{describe(old)} fails at the new width ({after.error})"
         new = ran[position]
         expected = shape(old)
-        if old.name in layouts:
-            axis, segments = layouts[old.name]
+        if old.name in channel_axes:
+            axis, segments = channel_axes[old.name]
             size = len(growth.along(segments).origin)
             expected = (*expected[:axis], size, *expected[axis + 1 :])
         if _call(old) != _call(new) or shape(new) != expected:
@@ -37,7 +37,11 @@ def structure_fault(
 
 
 def value_fault(
-    before: Trace, after: Trace, layouts: Mapping[str, Layout], growth: Growth, tolerance: float
+    before: Trace,
+    after: Trace,
+    channel_axes: Mapping[str, ChannelAxis],
+    growth: Growth,
+    tolerance: float,
 ) -> str | None:
     """Where the values first differ.
 
@@ -45,8 +49,8 @@ def value_fault(
     tiny layer further on hides nothing.
     """
     for (node, old), (_, new) in zip(before.values, after.values, strict=True):
-        if node.name in layouts:
-            axis, segments = layouts[node.name]
+        if node.name in channel_axes:
+            axis, segments = channel_axes[node.name]
             old = old.index_select(axis, growth.along(segments).origin.to(old.device))
         if not _close(old, new, tolerance):
             return f"the values change at or before {describe(node)}"

@@ -16,7 +16,7 @@ class Segment(NamedTuple):
 Segments = tuple[Segment, ...]
 
 
-class Layout(NamedTuple):
+class ChannelAxis(NamedTuple):
     """The axis of a tensor that holds channels, and whose they are."""
 
     axis: int

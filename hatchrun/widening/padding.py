@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from hatchrun.errors import HatchrunError
 from hatchrun.models.reinit import clone
+from hatchrun.utils.errors import HatchrunError
 from hatchrun.widening import rules
 from hatchrun.widening.channels import Channels
 from hatchrun.widening.resize import Growth
@@ -73,10 +73,10 @@ def _unsafe_groups(flow: rules.Flow) -> set[str]:
     unsafe: set[str] = set()
     nonzero: dict[fx.Node, set[str]] = {}  # for each tensor, the groups whose padding may be so
     for node in flow.graph.nodes:
-        if node not in flow.layouts:
+        if node not in flow.channel_axes:
             continue
         op, operands = node.meta["op"], node.all_input_nodes
-        groups = flow.coupling.roots(flow.layouts[node].segments)
+        groups = flow.coupling.roots(flow.channel_axes[node].segments)
         inherited = set().union(*(nonzero.get(x, ()) for x in operands))
         holders = [x for x in operands if (x, node) in flow.demanded]
         if op in LAYERS | rules.PER_CHANNEL:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from hatchrun.widening.coupling import Coupling, Layout, Segment, Segments, Slot
+from hatchrun.widening.coupling import ChannelAxis, Coupling, Segment, Segments, Slot
 from hatchrun.widening.trace import LAYERS, VALUE_READS, describe, is_spare, names
 
 POINTWISE = names("""
@@ -52,93 +52,93 @@ def source(node: fx.Node) -> fx.Node:
 
 
 class Flow:
-    """The layout of every tensor in one graph. What it learns of groups goes into `coupling`."""
+    """The channels of every tensor in one graph. What it learns of groups goes into `coupling`."""
 
     def __init__(self, graph: fx.Graph, coupling: Coupling) -> None:
         self.graph, self.coupling = graph, coupling
-        self.layouts: dict[fx.Node, Layout] = {}
+        self.channel_axes: dict[fx.Node, ChannelAxis] = {}
         self.branch: fx.Node | None = None  # where Python first looks at the data
-        self._carried: list[tuple[fx.Node, Layout]] = []
+        self._carried: list[tuple[fx.Node, ChannelAxis]] = []
         # (operand, operation) wherever the operand is required to hold the operation's channels.
         self.demanded: set[tuple[fx.Node, fx.Node]] = set()
         for node in graph.nodes:
             if not is_spare(node):
                 self._visit(node)
-        for node, layout in self.layouts.items():
+        for node, channels in self.channel_axes.items():
             # An unused `detach` is only a model keeping an activation for inspection.
             if not node.users and node.meta["op"] != "detach":
                 reason = f"the result of {describe(node)} is unused or goes to untraceable code"
-                coupling.block(layout.segments, reason)
+                coupling.block(channels.segments, reason)
         # A parameter may be resized only if every use of it expects that.
-        for node, layout in self._carried:
+        for node, channels in self._carried:
             for user in node.users:
                 if (node, user) not in self.demanded:
-                    coupling.block(layout.segments, f"{describe(user)} also uses its parameters")
+                    coupling.block(channels.segments, f"{describe(user)} also uses its parameters")
             if node.op != "get_attr":
-                self.layouts[node] = layout
+                self.channel_axes[node] = channels
 
     def _visit(self, node: fx.Node) -> None:
         op = node.meta["op"]
         if op in VALUE_READS and node.meta["varies"] and shape(node) is None:
             self.branch = self.branch or node
-        if op not in LAYERS and not any(x in self.layouts for x in node.all_input_nodes):
+        if op not in LAYERS and not any(x in self.channel_axes for x in node.all_input_nodes):
             return
         try:
             if op not in _RULES:
                 raise _Inexact
-            if layout := _RULES[op](self, node):
-                self.layouts[node] = layout
+            if channels := _RULES[op](self, node):
+                self.channel_axes[node] = channels
         except _Inexact:
             for operand in node.all_input_nodes:
                 self.stop(operand, node)
 
     def stop(self, operand: fx.Node, node: fx.Node) -> None:
         """Rule out widening the channels that `operand` brings to `node`."""
-        if operand in self.layouts:
-            self.coupling.block(self.layouts[operand].segments, f"it reaches {describe(node)}")
+        if operand in self.channel_axes:
+            self.coupling.block(self.channel_axes[operand].segments, f"it reaches {describe(node)}")
 
-    def layout(self, operand: fx.Node) -> Layout:
-        if operand not in self.layouts:
+    def channels(self, operand: fx.Node) -> ChannelAxis:
+        if operand not in self.channel_axes:
             raise _Inexact
-        return self.layouts[operand]
+        return self.channel_axes[operand]
 
     def along(self, operand: fx.Node, axis: int, node: fx.Node) -> Segments:
         """The channels on one axis of an operand; any that it has elsewhere are stopped."""
-        if operand in self.layouts and self.layouts[operand].axis == axis:
-            return self.layouts[operand].segments
+        if operand in self.channel_axes and self.channel_axes[operand].axis == axis:
+            return self.channel_axes[operand].segments
         self.stop(operand, node)
         return (Segment(None, shape(operand)[axis]),)
 
     def bind(self, parameter: fx.Node, axis: int, slot: Slot, node: fx.Node) -> None:
         self.coupling.bind(str(parameter.target), axis, slot, describe(node))
-        self._carried.append((parameter, Layout(axis, slot.segments)))
+        self._carried.append((parameter, ChannelAxis(axis, slot.segments)))
         self.demanded.add((parameter, node))
 
-    def demand(self, operand: fx.Node, layout: Layout, node: fx.Node) -> None:
+    def demand(self, operand: fx.Node, channels: ChannelAxis, node: fx.Node) -> None:
         """Require an operand of `node` to hold these channels, tracing back to its parameters."""
         op = operand.meta["op"]
         self.demanded.add((operand, node))
         if operand.op == "get_attr":
-            self.bind(operand, layout.axis, Slot(layout.segments, "follows"), node)
-        elif operand in self.layouts or operand.meta["varies"]:
-            found = self.along(operand, layout.axis, node)
-            self.coupling.join(layout.segments, found, describe(node))
+            self.bind(operand, channels.axis, Slot(channels.segments, "follows"), node)
+        elif operand in self.channel_axes or operand.meta["varies"]:
+            found = self.along(operand, channels.axis, node)
+            self.coupling.join(channels.segments, found, describe(node))
         elif op in POINTWISE:
-            self._carried.append((operand, layout))
-            self.broadcast(operand, layout, operand.all_input_nodes)
+            self._carried.append((operand, channels))
+            self.broadcast(operand, channels, operand.all_input_nodes)
         elif op in RESHAPES | {"getitem"} and (before := _only_axis(source(operand), operand)):
-            self._carried.append((operand, layout))
-            self.demand(source(operand), Layout(before[0], layout.segments), operand)
+            self._carried.append((operand, channels))
+            self.demand(source(operand), ChannelAxis(before[0], channels.segments), operand)
         else:
-            self.coupling.block(layout.segments, f"{describe(node)} ties it to a fixed size")
+            self.coupling.block(channels.segments, f"{describe(node)} ties it to a fixed size")
 
-    def broadcast(self, node: fx.Node, layout: Layout, operands: list[fx.Node]) -> None:
+    def broadcast(self, node: fx.Node, channels: ChannelAxis, operands: list[fx.Node]) -> None:
         """Require each operand to hold the result's channels or be broadcast over them."""
         for operand in operands:
-            axis = layout.axis - len(shape(node)) + len(shape(operand))
-            if axis >= 0 and shape(operand)[axis] == shape(node)[layout.axis]:
-                if shape(operand)[axis] > 1 or operand in self.layouts:
-                    self.demand(operand, Layout(axis, layout.segments), node)
+            axis = channels.axis - len(shape(node)) + len(shape(operand))
+            if axis >= 0 and shape(operand)[axis] == shape(node)[channels.axis]:
+                if shape(operand)[axis] > 1 or operand in self.channel_axes:
+                    self.demand(operand, ChannelAxis(axis, channels.segments), node)
             else:
                 self.stop(operand, node)
 
@@ -150,7 +150,7 @@ def _only_axis(vector: fx.Node, result: fx.Node) -> list[int]:
     return axes if same and (result.meta["op"] != "getitem" or _is_basic(result)) else []
 
 
-def _layer(flow: Flow, node: fx.Node) -> Layout | None:
+def _layer(flow: Flow, node: fx.Node) -> ChannelAxis | None:
     """A convolution or linear layer reads one group and writes another."""
     op, x = node.meta["op"], source(node)
     weight, bias = argument(node, 1, "weight"), argument(node, 2, "bias")
@@ -171,66 +171,66 @@ def _layer(flow: Flow, node: fx.Node) -> Layout | None:
         flow.bind(weight, columns, Slot(read, "reads", groups), node)
     flow.bind(weight, rows, Slot(written, "writes"), node)
     if bias is not None:
-        flow.demand(bias, Layout(0, written), node)
-    return Layout(axis, written) if flow.coupling.roots(written) else None
+        flow.demand(bias, ChannelAxis(0, written), node)
+    return ChannelAxis(axis, written) if flow.coupling.roots(written) else None
 
 
-def _per_channel(flow: Flow, node: fx.Node) -> Layout:
-    layout = flow.layout(source(node))
-    if layout.axis != 1:
+def _per_channel(flow: Flow, node: fx.Node) -> ChannelAxis:
+    channels = flow.channels(source(node))
+    if channels.axis != 1:
         raise _Inexact
-    flow.coupling.norms[node.meta["module"]] = layout.segments
+    flow.coupling.norms[node.meta["module"]] = channels.segments
     for vector in node.all_input_nodes:
         shared_slope = node.meta["op"] == "prelu" and math.prod(shape(vector)) == 1
         if vector is not source(node) and not shared_slope:
-            flow.demand(vector, Layout(0, layout.segments), node)
-    return layout
+            flow.demand(vector, ChannelAxis(0, channels.segments), node)
+    return channels
 
 
-def _pointwise(flow: Flow, node: fx.Node) -> Layout:
+def _pointwise(flow: Flow, node: fx.Node) -> ChannelAxis:
     """Activations, sums and gates. The operands' channels become one group."""
     operands = [source(node)] if node.meta["op"] in EXPANDS else node.all_input_nodes
     for operand in operands:
-        if operand in flow.layouts:
-            before, segments = flow.layouts[operand]
+        if operand in flow.channel_axes:
+            before, segments = flow.channel_axes[operand]
             axis = before + len(shape(node)) - len(shape(operand))
             if shape(node)[axis] == shape(operand)[before]:
-                flow.broadcast(node, Layout(axis, segments), operands)
-                return Layout(axis, segments)
+                flow.broadcast(node, ChannelAxis(axis, segments), operands)
+                return ChannelAxis(axis, segments)
     raise _Inexact
 
 
-def _spatial(flow: Flow, node: fx.Node) -> Layout:
+def _spatial(flow: Flow, node: fx.Node) -> ChannelAxis:
     """Pooling, resizing and padding work on the last axes only."""
     op, rank = node.meta["op"], len(shape(node))
-    layout = flow.layout(source(node))
+    channels = flow.channels(source(node))
     if op == "pad":
         amounts = argument(node, 1, "pad")
         axes = max((i // 2 + 1 for i, amount in enumerate(amounts) if amount), default=0)
     else:
         axes = POOLS.get(op, rank - 2)
-    if layout.axis >= rank - axes:
+    if channels.axis >= rank - axes:
         raise _Inexact
-    return layout
+    return channels
 
 
-def _other_axes(flow: Flow, node: fx.Node) -> Layout:
+def _other_axes(flow: Flow, node: fx.Node) -> ChannelAxis:
     """Reductions and softmax are exact over any axes but the channels'."""
     dims = argument(node, 1, "dim", node.kwargs.get("axis"))
     if isinstance(dims, fx.Node):  # torch.max(a, b)
         return _pointwise(flow, node)
-    axis, segments = flow.layout(source(node))
+    axis, segments = flow.channels(source(node))
     rank = len(shape(source(node)))
     dims = [dims] if isinstance(dims, int) else dims
     axes = {dim % rank for dim in dims or range(rank)}
     if axis in axes or isinstance(argument(node, 1, "dim"), bool):  # x.std(False) has no axes
         raise _Inexact
-    return Layout(axis - sum(dim < axis for dim in axes if len(shape(node)) < rank), segments)
+    return ChannelAxis(axis - sum(dim < axis for dim in axes if len(shape(node)) < rank), segments)
 
 
-def _reshape(flow: Flow, node: fx.Node) -> Layout:
+def _reshape(flow: Flow, node: fx.Node) -> ChannelAxis:
     """The channel axis may merge with its neighbours, but not be split."""
-    axis, segments = flow.layout(source(node))
+    axis, segments = flow.channels(source(node))
     old, new = shape(source(node)), shape(node)
     # Only a single channel fits in several places; it most likely stays where it is.
     for target in sorted(range(len(new)), key=lambda other: abs(other - axis)):
@@ -238,12 +238,12 @@ def _reshape(flow: Flow, node: fx.Node) -> Layout:
         inner, rest_after = divmod(math.prod(old[axis + 1 :]), math.prod(new[target + 1 :]))
         if rest_before == rest_after == 0:
             stretched = tuple(part._replace(repeat=part.repeat * inner) for part in segments)
-            return Layout(target, stretched * outer)
+            return ChannelAxis(target, stretched * outer)
     raise _Inexact
 
 
-def _permute(flow: Flow, node: fx.Node) -> Layout:
-    axis, segments = flow.layout(source(node))
+def _permute(flow: Flow, node: fx.Node) -> ChannelAxis:
+    axis, segments = flow.channels(source(node))
     op, rank = node.meta["op"], len(shape(node))
     order = list(range(rank))
     if op == "permute":
@@ -255,19 +255,19 @@ def _permute(flow: Flow, node: fx.Node) -> Layout:
     else:
         a, b = argument(node, 1, "dim0", -2), argument(node, 2, "dim1", -1)
         order[a], order[b] = order[b], order[a]
-    return Layout(order.index(axis), segments)
+    return ChannelAxis(order.index(axis), segments)
 
 
-def _concatenate(flow: Flow, node: fx.Node) -> Layout:
+def _concatenate(flow: Flow, node: fx.Node) -> ChannelAxis:
     parts = argument(node, 0, "tensors")
     dim = argument(node, 1, "dim", node.kwargs.get("axis", 0)) % len(shape(node))
-    layout = next(flow.layouts[part] for part in parts if part in flow.layouts)
+    channels = next(flow.channel_axes[part] for part in parts if part in flow.channel_axes)
     stacked = node.meta["op"] == "stack"
-    if layout.axis == dim and not stacked:
-        return Layout(dim, sum((flow.along(part, dim, node) for part in parts), ()))
+    if channels.axis == dim and not stacked:
+        return ChannelAxis(dim, sum((flow.along(part, dim, node) for part in parts), ()))
     for part in parts:
-        flow.demand(part, layout, node)
-    return layout._replace(axis=layout.axis + (stacked and dim <= layout.axis))
+        flow.demand(part, channels, node)
+    return channels._replace(axis=channels.axis + (stacked and dim <= channels.axis))
 
 
 def _indices(node: fx.Node) -> list[Any]:
@@ -279,9 +279,9 @@ def _is_basic(node: fx.Node) -> bool:
     return all(x is None or x is ... or type(x) in (int, slice) for x in _indices(node))
 
 
-def _index(flow: Flow, node: fx.Node) -> Layout:
+def _index(flow: Flow, node: fx.Node) -> ChannelAxis:
     """Slicing that takes all of the channels, as in `x[:, :, ::2]` or `x[:, 0]` on tokens."""
-    axis, segments = flow.layout(source(node))
+    axis, segments = flow.channels(source(node))
     if not _is_basic(node):
         raise _Inexact
     indices = _indices(node)
@@ -291,14 +291,14 @@ def _index(flow: Flow, node: fx.Node) -> Layout:
     position = [i for i, x in enumerate(indices) if x is not None][axis]
     if indices[position] != slice(None):
         raise _Inexact
-    return Layout(sum(not isinstance(x, int) for x in indices[:position]), segments)
+    return ChannelAxis(sum(not isinstance(x, int) for x in indices[:position]), segments)
 
 
 def _dtype_only(flow: Flow, node: fx.Node) -> None:
     """`x.new_empty(size)` reads nothing of `x` but its dtype and device."""
 
 
-_RULES: dict[str, Callable[[Flow, fx.Node], Layout | None]] = {
+_RULES: dict[str, Callable[[Flow, fx.Node], ChannelAxis | None]] = {
     op: rule
     for ops, rule in [
         (LAYERS, _layer),

@@ -2,7 +2,7 @@ import argparse
 
 from benchmark import quality, throughput, waits
 from benchmark.contenders import PEERS
-from hatchrun import machine
+from hatchrun.utils import machine
 
 parser = argparse.ArgumentParser("scripts/bench", description="Time hatchrun on an idle machine.")
 parser.add_argument(

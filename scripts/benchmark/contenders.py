@@ -21,15 +21,16 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from hatchrun import machine, metrics
+from hatchrun import metrics
+from hatchrun.data.batches import ArraySource, Batch, in_order
 from hatchrun.data.decode import to_pillow
-from hatchrun.runs import plan_runs
+from hatchrun.experiment.runs import plan_runs
 from hatchrun.settings import Settings, preset, validate
-from hatchrun.store import Store
-from hatchrun.train.feeds import ArrayFeed, Batch, in_order
 from hatchrun.train.job import Job
 from hatchrun.train.optim import DROPS
-from hatchrun.train.scheduler import train
+from hatchrun.train.parallel.scheduler import train
+from hatchrun.train.store import Store
+from hatchrun.utils import machine
 
 MEMBERS = 5
 
@@ -57,7 +58,7 @@ class Trial:
         }
         runs, failures = plan_runs([validate(Settings, values)])
         self.run = runs[0] if runs else sys.exit(failures[0])
-        self.problem = self.run.workload.problem
+        self.problem = self.run.task.problem
         self.job = Job(self.run.plan.members[0], self.problem, "")
         self.gpu = self.device != "cpu"
         self.reached: dict[str, float] = {}
@@ -72,13 +73,13 @@ class Trial:
         return {key: getattr(self.job.training, key) for key in keys} | {"fused": self.tuned}
 
     def loader(self) -> DataLoader[Any]:
-        feed, size = self.problem.train, self.job.batch_size
-        assert isinstance(feed, ArrayFeed)
+        source, size = self.problem.train, self.job.batch_size
+        assert isinstance(source, ArraySource)
         if self.tuned:
-            return InMemory(feed.to(torch.device(self.device)), size)
+            return InMemory(source.to(torch.device(self.device)), size)
         workers = self.loader_workers
         return DataLoader(
-            Pictures(feed),
+            Pictures(source),
             size,
             shuffle=True,
             num_workers=workers,
@@ -100,12 +101,17 @@ class Tuned(nn.Module):
 class Pictures(Dataset[Any]):
     """As torchvision's data sets work: one Pillow image at a time, through its transforms."""
 
-    def __init__(self, feed: ArrayFeed) -> None:
-        assert feed.scaling
-        self.pixels, self.labels = np.asarray(feed.inputs[:]), feed.targets.tolist()
-        steps = [transforms.RandomCrop(self.pixels.shape[1], feed.padding)] if feed.padding else []
-        steps += [transforms.RandomHorizontalFlip()] if feed.flip else []
-        steps += [transforms.ToTensor(), transforms.Normalize(feed.scaling.mean, feed.scaling.std)]
+    def __init__(self, source: ArraySource) -> None:
+        assert source.scaling
+        self.pixels, self.labels = np.asarray(source.inputs[:]), source.targets.tolist()
+        steps = (
+            [transforms.RandomCrop(self.pixels.shape[1], source.padding)] if source.padding else []
+        )
+        steps += [transforms.RandomHorizontalFlip()] if source.flip else []
+        steps += [
+            transforms.ToTensor(),
+            transforms.Normalize(source.scaling.mean, source.scaling.std),
+        ]
         self.transform = transforms.Compose(steps)
 
     def __len__(self) -> int:
@@ -118,12 +124,12 @@ class Pictures(Dataset[Any]):
 class InMemory(DataLoader[Any]):
     """hatchrun's own batched augmentation, lent to the peers."""
 
-    def __init__(self, feed: ArrayFeed, size: int) -> None:
-        super().__init__(feed, size)
-        self.feed, self.size = feed, size
+    def __init__(self, source: ArraySource, size: int) -> None:
+        super().__init__(source, size)
+        self.source, self.size = source, size
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.feed.batches(torch.randperm(len(self.feed)), self.size, torch.seed())
+        return self.source.batches(torch.randperm(len(self.source)), self.size, torch.seed())
 
 
 def hatchrun(trial: Trial, widened: bool = False) -> None:
@@ -159,7 +165,9 @@ def torchensemble(trial: Trial) -> None:
     jobs = machine.cores() if trial.tuned and not trial.gpu else None
     model = VotingClassifier(estimator=Member, n_estimators=MEMBERS, cuda=trial.gpu, n_jobs=jobs)
     model.set_optimizer("SGD", **trial.sgd())
-    model._decide_n_outputs = lambda _: trial.problem.probe.output_shape[0]  # spares it an epoch
+    model._decide_n_outputs = lambda _: trial.problem.model_info.output_shape[
+        0
+    ]  # spares it an epoch
     model.fit(trial.loader(), epochs=trial.epochs, save_model=False)
 
 
@@ -182,7 +190,7 @@ def torch_uncertainty(trial: Trial) -> None:
         callbacks = [LambdaCallback(on_train_epoch_end=partial(_score, trial, model))]
     routine = ClassificationRoutine(
         model,
-        trial.problem.probe.output_shape[0],
+        trial.problem.model_info.output_shape[0],
         nn.CrossEntropyLoss(),
         is_ensemble=True,
         format_batch_fn=RepeatTarget(MEMBERS),
@@ -203,10 +211,12 @@ def torch_uncertainty(trial: Trial) -> None:
 @torch.no_grad()
 def _score(trial: Trial, model: nn.Module, trainer: Any, _: object) -> None:
     """Stop the peer as soon as it is good enough, off its clock: both are in its favour."""
-    start, workload = time.perf_counter(), trial.run.workload
-    feed = ArrayFeed.of(workload.splits.test, workload.scaling).to(torch.device(trial.device))
-    probs = [model(x).softmax(1).view(MEMBERS, len(x), -1).mean(0) for x, _ in in_order(feed, 250)]
-    nll = metrics.nll(torch.cat(probs), feed.targets)
+    start, task = time.perf_counter(), trial.run.task
+    source = ArraySource.of(task.splits.test, task.scaling).to(torch.device(trial.device))
+    probs = [
+        model(x).softmax(1).view(MEMBERS, len(x), -1).mean(0) for x, _ in in_order(source, 250)
+    ]
+    nll = metrics.nll(torch.cat(probs), source.targets)
     trainer.should_stop = nll <= (trial.target_nll or 0)
     scoring = trial.reached.get("scoring", 0) + time.perf_counter() - start
     trial.reached = {"nll": nll, "epochs": trainer.current_epoch + 1, "scoring": scoring}
@@ -235,7 +245,7 @@ def main() -> None:
     result = {
         "seconds": time.perf_counter() - start - trial.reached.get("scoring", 0),
         "images": MEMBERS * trial.epochs * len(trial.problem.train),
-        "multiply_adds": trial.problem.probe.multiply_adds,
+        "multiply_adds": trial.problem.model_info.multiply_adds,
         "bf16": trial.job.execution(torch.device(trial.device), False).bf16,
         "gpu_megabytes": torch.cuda.max_memory_reserved() / 1e6 if trial.gpu else None,
     }

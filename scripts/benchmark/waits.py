@@ -13,10 +13,10 @@ from PIL import Image
 
 import hatchrun
 from benchmark.measure import measure, show
-from hatchrun import machine
 from hatchrun.data import load_dataset, read_images
-from hatchrun.ensembles import Ensemble
+from hatchrun.inference.ensembles import Ensemble
 from hatchrun.models.builtin import cifar_resnet18
+from hatchrun.utils import machine
 from hatchrun.widening import Channels
 
 Rows = Iterator[tuple[str, str]]

@@ -1,0 +1,162 @@
+"""Batches for training and evaluation, from arrays or from a torch Dataset."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from hatchrun.data.images import Images
+from hatchrun.data.scaling import Scaling, unit_range
+from hatchrun.utils.machine import cores
+
+Batch = tuple[Tensor, Tensor]
+
+# Values gathered, augmented and scaled in one go: a cache's worth on a CPU, and on a GPU enough
+# that launching those kernels costs nothing beside the steps.
+CHUNK = {"cpu": 2**19, "cuda": 2**25}
+
+
+def augment(pixels: Tensor, offsets: Tensor, flips: Tensor, padding: int) -> Tensor:
+    """Pad [N, H, W, C] with black, cut each image out at its offset, and mirror some."""
+    count, height, width, _ = pixels.shape
+    if padding:
+        padded = torch.nn.functional.pad(pixels, (0, 0, padding, padding, padding, padding))
+        windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
+        pixels = windows[torch.arange(count, device=pixels.device), offsets[:, 0], offsets[:, 1]]
+    return torch.where(flips.view(-1, 1, 1, 1), pixels.flip(2), pixels)
+
+
+@dataclass(frozen=True)
+class ArraySource:
+    """Inputs in one array: pixels, which have a `scaling`, or tensors ready for the network."""
+
+    inputs: Images | Tensor
+    targets: Tensor
+    scaling: Scaling | None = None
+    padding: int = 0
+    flip: bool = False
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    @classmethod
+    def of(cls, images: Images, scaling: Scaling, padding: int = 0, flip: bool = False) -> Self:
+        return cls(images, torch.tensor(images.labels), scaling, padding, flip)
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def to(self, device: torch.device) -> Self:
+        """A source that delivers to `device`, and lives there if it fits with room to spare."""
+        inputs = self.inputs
+        if device.type == "cuda" and len(self) * inputs[0].nbytes < _free_memory(device) / 3:
+            first = torch.as_tensor(inputs[:1])
+            inputs = first.new_empty(len(self), *first.shape[1:], device=device)
+            step = max(1, CHUNK["cuda"] // first.numel())  # so that the host never holds it all
+            for start in range(0, len(self), step):
+                inputs[start : start + step] = torch.as_tensor(self.inputs[start : start + step])
+        return replace(self, inputs=inputs, targets=self.targets.to(device), device=device)
+
+    def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]:
+        """The samples in `order`. With a seed, they are augmented."""
+        augmenting = seed is not None and (self.padding > 0 or self.flip)
+        if augmenting:  # drawn on the CPU, so that every device sees the same images
+            draws = np.random.default_rng(seed)
+            offsets = self._here(draws.integers(2 * self.padding + 1, size=(len(order), 2)))
+            flips = self._here(draws.random(len(order)) < 0.5 * self.flip)
+        rows = self._here(order)
+        if self.scaling:  # copied once: each copy to a GPU waits for the steps before it
+            mean, std = self.scaling.tensors(self.device)
+        chunk = size * max(1, CHUNK[self.device.type] // (size * math.prod(self.inputs[0].shape)))
+        for start in range(0, len(order), chunk):
+            part = slice(start, start + chunk)
+            if isinstance(self.inputs, Images):
+                x = self._here(self.inputs[order[part].numpy()])
+            else:
+                index = rows if self.inputs.device == rows.device else order
+                x = self._here(self.inputs.index_select(0, index[part]))
+            if augmenting:
+                x = augment(x, offsets[part], flips[part], self.padding)
+            if self.scaling:
+                x = unit_range(x).sub_(mean).div_(std)
+            yield from zip(x.split(size), self.targets[rows[part]].split(size), strict=True)
+
+    def _here(self, values: Tensor | np.ndarray) -> Tensor:
+        return torch.as_tensor(values).to(self.device)
+
+
+def _free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0]
+
+
+@dataclass(frozen=True)
+class DatasetSource:
+    """Some rows of a Dataset, read anew every epoch so that random transforms stay random."""
+
+    dataset: Dataset[Any]
+    rows: Tensor
+    dtype: torch.dtype  # of the model, which floating-point inputs and targets are cast to
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, device=device)
+
+    def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]:
+        batches = _SeededBatches(self.dataset, self.rows[order].split(size), seed or 0)
+        for x, y in DataLoader(batches, None, num_workers=self._readers()):
+            x, y = as_samples(x, y, self.dtype)
+            yield x.to(self.device), y.to(self.device)
+
+    def _readers(self) -> int:
+        """A CPU worker reads for itself. A GPU needs readers, if they can be forked."""
+        context = torch.multiprocessing
+        forks = (context.get_start_method(True) or context.get_all_start_methods()[0]) == "fork"
+        if self.device.type != "cuda" or not forks or context.current_process().daemon:
+            return 0
+        on_gpu = any(getattr(part, "is_cuda", False) for part in self.dataset[int(self.rows[0])])
+        return 0 if on_gpu else min(4, cores())
+
+
+@dataclass(frozen=True)
+class _SeededBatches(Dataset[Batch]):
+    """Each batch has its own seed, so it is the same whoever reads it, and whatever came before."""
+
+    dataset: Dataset[Any]
+    rows: Sequence[Tensor]
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Batch:
+        seed_process(self.seed + index)
+        x, y, *_ = default_collate([self.dataset[row] for row in self.rows[index].tolist()])
+        return x, y
+
+
+def seed_process(seed: int) -> None:
+    """Seed all that a transform or a layer may draw on, short of a GPU."""
+    torch.default_generator.manual_seed(seed)
+    # The three share an algorithm, so equal seeds would give related draws.
+    random.seed(f"python {seed}")
+    np.random.seed(divmod(seed, 2**32))
+
+
+BatchSource = ArraySource | DatasetSource
+
+
+def in_order(source: BatchSource, size: int) -> Iterator[Batch]:
+    return source.batches(torch.arange(len(source)), size)
+
+
+def as_samples(x: Tensor, y: Tensor, dtype: torch.dtype) -> Batch:
+    """Floating-point values in the model's type, and class labels as a vector of int64."""
+    x = x if x.dtype in (torch.int32, torch.int64) else x.to(dtype)  # indices, for an embedding
+    return x, y.to(dtype) if y.is_floating_point() else y.long().squeeze(tuple(range(1, y.ndim)))

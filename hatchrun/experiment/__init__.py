@@ -1,0 +1,1 @@
+"""The one pipeline: plan, train what is missing, calibrate, evaluate and write."""

@@ -1,0 +1,153 @@
+"""A run before any training: its data, its plan, and what tells it from other runs."""
+
+import re
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from hatchrun import methods
+from hatchrun.data import Images, Shift, load_ood, shifted
+from hatchrun.experiment import image_task
+from hatchrun.methods.planner import Planner
+from hatchrun.models import catalog
+from hatchrun.models.inspection import head_of
+from hatchrun.settings import Settings, flatten, preset, presets, validate
+from hatchrun.train.plan_jobs import check_plan
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import digest
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    settings: Settings
+    task: image_task.Task
+    planner: Planner
+    plan: methods.Plan
+    shifts: list[Shift]
+    foreign: Images | None
+
+    @property
+    def size(self) -> int:
+        return self.settings.ensemble_size if self.plan.samples else len(self.plan.members)
+
+    @property
+    def shortened(self) -> bool:
+        return bool(self.settings.task.subset) or self.planner.unit < (self._usual.task.epochs or 0)
+
+    @cached_property
+    def changed(self) -> dict[str, Any]:
+        """The settings that matter to this run and are not the built-in ones."""
+        usual_values = _effective(self._usual, Planner(self._usual, self.task.info))
+        return {
+            key: value
+            for key, value in _effective(self.settings, self.planner).items()
+            if self._matters(key) and value != usual_values[key]
+        }
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """With the task, method, recipe, size and seed, all that its scores depend on."""
+        splits, task = self.task.splits, self.settings.task
+        values = _effective(self.settings, self.planner)
+        always = (
+            "train.epochs",
+            "widening",
+            "budget",
+            "method.dropout",
+            "method.stop",
+            "method.seednet",
+        )
+        identity = {key: values[key] for key in always if self._matters(key)} | self.changed
+        parts = (splits.train, splits.tuning, splits.conformal, splits.test)
+        identity["data"] = digest([part.digest for part in parts])
+        if task.checkpoint or catalog.is_custom(task.model):  # files that change under one name
+            identity["model_digest"] = self.task.problem.key
+        return identity
+
+    @cached_property
+    def name(self) -> str:
+        """Of its folder. Two runs have the same name only if they would write the same results."""
+        s = self.settings
+        extras = [[shift.digest for shift in self.shifts], self.foreign and self.foreign.digest]
+        keys = [member.key for member in self.plan.members]
+        signature = digest([s.recipe.name, self.identity, keys, extras, s.report.model_dump()])
+        title = f"{s.task.name[:40]}-{s.method.name}-m{self.size}-seed{s.seed}"
+        return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', title)}-{signature[:6]}"
+
+    @property
+    def _usual(self) -> Settings:
+        return _built_in(*(getattr(self.settings, g).name for g in ("task", "recipe", "widening")))
+
+    def _matters(self, key: str) -> bool:
+        group = key.partition(".")[0]
+        if group in ("task", "recipe", "train", "validation"):
+            return key not in ("task.name", "recipe.name", "train.compile")
+        return key in self.planner.used or group in self.planner.used
+
+
+def plan_runs(sweep: list[Settings]) -> tuple[list[Run], list[str]]:
+    """The distinct runs of a sweep, and why any could not be planned."""
+    first: dict[str, Settings] = {}
+
+    @cache
+    def prepare(key: str) -> image_task.Task | HatchrunError:
+        try:
+            return image_task.prepare(first[key])
+        except HatchrunError as error:  # remembered, so that a failed download is tried only once
+            return error
+
+    @cache
+    def extras(key: str, source: str | None, ood: str | None) -> tuple[list[Shift], Images | None]:
+        chosen, data_dir, task = first[key].task, Path(first[key].data_dir), prepare(key)
+        assert isinstance(task, image_task.Task)
+        shifts = shifted(chosen.dataset, task.splits, data_dir, source) if source else []
+        return shifts, load_ood(ood, task.geometry, data_dir, chosen.subset) if ood else None
+
+    runs: dict[str, Run] = {}
+    failures: list[str] = []
+    for settings in sweep:
+        first.setdefault(key := task_key(settings), settings)
+        try:
+            if isinstance(task := prepare(key), HatchrunError):
+                raise task
+            planner = Planner(settings, task.info)
+            plan = methods.plan(planner)
+            check_plan(plan, task.problem)
+            if settings.report.tsne:
+                head_of(task.problem.template, task.problem.model_info.head)
+            source = settings.shift_source if settings.shift else None
+            run = Run(settings, task, planner, plan, *extras(key, source, settings.ood))
+            runs.setdefault(run.name, run)
+        except HatchrunError as error:
+            chosen = settings.task.layers and "can be widened" in str(error)
+            hint = " Name others in task.layers, or use task.layers=null." if chosen else ""
+            failures.append(f"{error}{hint}")
+    return list(runs.values()), list(dict.fromkeys(failures))
+
+
+def task_key(settings: Settings) -> str:
+    return settings.model_dump_json(include={"task", "validation"})
+
+
+def _effective(settings: Settings, planner: Planner) -> dict[str, Any]:
+    """Flat settings, with those that default to another's value filled in."""
+    values = dict(flatten(settings.model_dump()))
+    values["widening"] = values.pop("widening.name")
+    values["train.epochs"] = planner.unit
+    values["budget"] = settings.budget or settings.task.budget
+    values["method.noise"], values["method.keep"] = planner.noise, planner.keep
+    return values
+
+
+@cache
+def _built_in(task: str, recipe: str, widening: str) -> Settings:
+    """The built-in files of these names, whatever the user's own files of those names say."""
+    names = {"task": task, "recipe": recipe, "widening": widening}
+    values = {g: _preset(g, name)[0] for g, name in names.items()}
+    values["widening"]["name"] = _preset("recipe", recipe)[1].get("widening", "paper")
+    return validate(Settings, values)
+
+
+def _preset(group: str, name: str) -> tuple[dict[str, Any], dict[str, str]]:
+    return preset(group, name) if name in presets(group) else ({}, {})

@@ -1,0 +1,1 @@
+"""A trained ensemble: predicting, calibrating, saving and exporting."""

@@ -1,0 +1,73 @@
+"""Whatever users hand to `predict`, as batches of tensors."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from hatchrun.data import Geometry, find_images, read_images
+from hatchrun.data.decode import from_array
+from hatchrun.data.scaling import unit_range
+from hatchrun.data.tensors import as_tensor, check_finite
+from hatchrun.utils.errors import HatchrunError
+
+
+def batches(x: Any, size: int, geometry: Geometry | None) -> Iterator[Tensor]:
+    """With a geometry, files and uint8 images are fitted to it and brought between 0 and 1."""
+    if isinstance(x, str | os.PathLike):
+        x = [x]
+    if isinstance(x, Sequence) and x and isinstance(x[0], str | os.PathLike):
+        if geometry is None:
+            raise HatchrunError("This ensemble was trained on tensors, so it takes tensors.")
+        images = _read(find_images(x), geometry)
+        while batch := list(itertools.islice(images, size)):
+            yield stacked(batch)
+    else:
+        for tensor in _tensors(x, size):
+            check_finite(tensor, "x")
+            yield _fitted(tensor, geometry) if geometry else tensor
+
+
+def stacked(images: Sequence[np.ndarray]) -> Tensor:
+    return unit_range(torch.from_numpy(np.stack(images)))
+
+
+def _read(files: Iterable[Path], geometry: Geometry) -> Iterator[np.ndarray]:
+    for _, pixels in read_images(files, geometry):
+        if isinstance(pixels, HatchrunError):
+            raise pixels
+        yield pixels
+
+
+def _tensors(x: Any, size: int) -> Iterator[Tensor]:
+    if isinstance(x, Dataset | DataLoader):
+        for batch in x if isinstance(x, DataLoader) else DataLoader(x, size):
+            yield as_tensor(batch[0] if isinstance(batch, Sequence) else batch, "Each input")
+    elif hasattr(x, "shape") and len(x.shape):  # a slice at a time, since it may be mapped
+        for start in range(0, len(x), size):
+            yield as_tensor(x[start : start + size], "x")
+    else:
+        yield from filter(len, torch.atleast_1d(as_tensor(x, "x")).split(size))
+
+
+def _fitted(batch: Tensor, geometry: Geometry) -> Tensor:
+    shape = [geometry.channels, geometry.size, geometry.size]
+    if batch.dtype == torch.uint8 and batch.ndim == 4:
+        first = batch.shape[3] > 4 or [*batch.shape[1:]] == shape  # as torchvision decodes
+        pixels = (batch.permute(0, 2, 3, 1) if first else batch).cpu().numpy()
+        if pixels.shape[3] <= 4:
+            return stacked([from_array(image, geometry) for image in pixels])
+    elif batch.is_floating_point() and [*batch.shape[1:]] == shape:
+        if batch.min() >= -0.1 and batch.max() <= 1.1:  # resampling can overshoot a little
+            return batch
+        raise HatchrunError("x must be between 0 and 1: the ensemble standardises it itself.")
+    raise HatchrunError(
+        f"Expected image files, uint8 [N, H, W, C] or floats like {['N', *shape]}, not "
+        f"{batch.dtype} {[*batch.shape]}."
+    )

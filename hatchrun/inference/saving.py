@@ -1,0 +1,127 @@
+"""A saved ensemble: a JSON manifest and a safetensors file for each member."""
+
+import json
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import Tensor, nn
+
+from hatchrun import __version__
+from hatchrun.data.images import Geometry
+from hatchrun.data.scaling import Scaling
+from hatchrun.models.inspection import evaluating
+from hatchrun.settings import MAX_MEMBERS, Width
+from hatchrun.utils import checksummed
+from hatchrun.utils.checksummed import Tensors
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import atomic, write_json
+
+MANIFEST_FILE = "manifest.json"
+MASKS_FILE = "dropout-masks.safetensors"
+FORMAT_VERSION = 1
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    format_version: int = FORMAT_VERSION
+    hatchrun: str = __version__
+    method: str
+    architecture: dict[str, Any]  # see models/describe.py
+    input_shape: list[int]
+    input_dtype: Literal["float32", "float64", "int64", "int32"] = "float32"
+    output_shape: list[int]
+    widths: list[dict[str, Width]] = Field(min_length=1, max_length=MAX_MEMBERS)  # by member
+    calibration: dict[str, Any] | None  # None for a regression
+    classes: list[str] | None = None
+    columns: list[str] | None = None  # of the DataFrame that it was trained on
+    geometry: Geometry | None = None  # how an image file becomes an input
+    scaling: Scaling | None = None
+    sampled_head: str | None = None  # the layer before which MC-Dropout's masks apply
+    mark: list[float] | None = None  # the first member's outputs on `example`
+
+    def example(self) -> Tensor:
+        """Two made-up inputs: a real one would give the training data away."""
+        counts = torch.arange(1, 2 * math.prod(self.input_shape) + 1).view(2, *self.input_shape)
+        values = counts.double().sin() if "float" in self.input_dtype else counts % 2
+        return values.to(getattr(torch, self.input_dtype))
+
+    def marked(self, first_member: Callable[[], nn.Module]) -> Self:
+        """With a custom class's `mark`, by which the model passed to `load` is recognised."""
+        if "custom" not in self.architecture:
+            return self
+        return self.model_copy(update={"mark": self._outputs(first_member()).tolist()})
+
+    def check_mark(self, first_member: nn.Module) -> None:
+        if self.mark is None:
+            return
+        mark = torch.tensor(self.mark)
+        if (self._outputs(first_member) - mark).abs().max() > 0.01 * mark.abs().max():
+            raise HatchrunError(
+                "The weights fit this model, but it computes something else with them than the "
+                f"{self.architecture.get('custom')} that was trained. Pass that model."
+            )
+
+    def _outputs(self, member: nn.Module) -> Tensor:
+        with evaluating(member):
+            x = self.example().to(next(member.parameters()).device)
+            return member(x).flatten()[:64].float().cpu()
+
+
+def write_ensemble(
+    folder: Path, manifest: Manifest, members: Iterable[Tensors], masks: Tensor | None
+) -> None:
+    """Replaces an ensemble that is already there, and nothing else."""
+    folder = folder.resolve()
+    ours = {MANIFEST_FILE, MASKS_FILE, *(_member_file(index) for index in range(MAX_MEMBERS))}
+    present = {file.name for file in folder.glob("*")} - {".DS_Store", "Thumbs.db"}
+    replaceable = not present or (_member_file(0) in present and present <= ours)
+    if folder.is_file() or folder == Path.cwd() or not replaceable:
+        raise HatchrunError(f"Saving would replace {folder} and what is in it. Use a new folder.")
+    with atomic(folder) as draft:
+        for index, weights in enumerate(members):
+            checksummed.write(draft / _member_file(index), weights, {})
+        if masks is not None:
+            checksummed.write(draft / MASKS_FILE, checksummed.detached({"masks": masks}), {})
+        write_json(draft / MANIFEST_FILE, manifest.model_dump())
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        inside = [str(found.parent) for found in sorted(folder.glob(f"**/{MANIFEST_FILE}"))[:1]]
+        hint = f" Did you mean {inside[0]}?" if inside else ""
+        raise HatchrunError(f"{folder} is not a saved ensemble: it has no {MANIFEST_FILE}.{hint}")
+    try:
+        values = json.loads(path.read_bytes())
+        later = values["format_version"] > FORMAT_VERSION
+        if not later:
+            return Manifest.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise HatchrunError(f"{path} is damaged: {fault['loc'][0]}: {fault['msg']}.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise HatchrunError(f"{path} is damaged: {error!r}.") from error
+    raise HatchrunError(f"{path} has format {values['format_version']}, from a later hatchrun.")
+
+
+def read_member(folder: Path, index: int) -> Tensors:
+    return _read(folder / _member_file(index))
+
+
+def read_masks(folder: Path) -> Tensor:
+    return _read(folder / MASKS_FILE)["masks"]
+
+
+def _read(path: Path) -> Tensors:
+    if not path.is_file():
+        raise HatchrunError(f"The ensemble is incomplete: {path} is missing.")
+    return checksummed.read(path)[0]
+
+
+def _member_file(index: int) -> str:
+    return f"member-{index + 1}.safetensors"

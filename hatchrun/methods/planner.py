@@ -1,0 +1,199 @@
+"""How a recipe turns settings into networks: their epochs, rates, widths and starting weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Any
+
+from hatchrun.methods.spec import NetworkSpec, Training
+from hatchrun.methods.widths import Layer, member_widths, shared_widths
+from hatchrun.settings import Recipe, Settings, StartSettings, preset, validate
+from hatchrun.utils.errors import HatchrunError
+
+BUDGET_MEMBERS = 5  # `budget` is the cost of this many members; other sizes keep their epochs
+USUAL_BATCH = 128
+EPOCH_STEPS, MEMBER_STEPS = 32, 1500  # a batch size should leave at least this many
+
+
+@dataclass(frozen=True)
+class TaskInfo:
+    """What planning needs to know of the model and the data."""
+
+    problem: str
+    train_size: int
+    tuning: str | None  # the digest of the held-out data that may stop training
+    weights: str  # where the first weights come from: "scratch", "pretrained" or "checkpoint"
+    layers: Callable[[], dict[str, Layer]]  # traces the model, so it is called only when needed
+    reshapes: bool = True  # whether a network that is not hatched may get the members' widths too
+
+
+@dataclass
+class Planner:
+    """Makes the networks that methods ask for, and notes which settings they depended on."""
+
+    settings: Settings
+    info: TaskInfo
+    used: set[str] = field(default_factory=set)
+
+    def use(self, key: str) -> Any:
+        self.used.add(key)
+        return attrgetter(key)(self.settings)
+
+    @property
+    def size(self) -> int:
+        return self.settings.ensemble_size
+
+    @property
+    def unit(self) -> float:
+        """`train.epochs`. Without a task's own figure, a small data set is given more passes."""
+        if epochs := self.settings.train.epochs or self.settings.task.epochs:
+            return epochs
+        few, many = (40, 80) if self.info.weights == "scratch" else (10, 40)
+        return float(max(few, min(many, round(many * math.sqrt(1000 / self.info.train_size)))))
+
+    @property
+    def noise(self) -> float:
+        return (
+            self._start.noise if self.settings.method.noise is None else self.settings.method.noise
+        )
+
+    @property
+    def keep(self) -> float:
+        return self._start.keep if self.settings.method.keep is None else self.settings.method.keep
+
+    @property
+    def given(self) -> NetworkSpec | None:
+        """The user's own trained network."""
+        if self.info.weights != "checkpoint":
+            return None
+        return NetworkSpec(self.info.problem, "given", 0, 0, None)
+
+    def widths(self, index: int | None) -> dict[str, int]:
+        """The widths of member `index` of an ensemble B, or with None those of an ensemble A."""
+        if index is None:
+            return shared_widths(self.use("widening"), self._layers)
+        return member_widths(self.use("widening"), self._layers, index)
+
+    def single(self) -> NetworkSpec:
+        """One network. Under a budget it has all of it, and the members' widths."""
+        if not self._budgeted:
+            return self._fresh(0, self.unit)
+        return self._widened(self._fresh(0, self._total), None)
+
+    def independent(self, index: int) -> NetworkSpec:
+        """A Deep Ensemble's member. Under a budget it is the control for a HatchNet."""
+        if not self._budgeted:
+            return self._fresh(index, self.unit)
+        return self._widened(self._fresh(index, self._total / BUDGET_MEMBERS), index)
+
+    def seednet(self) -> tuple[NetworkSpec, bool]:
+        """The SeedNet, and whether it is taken to exist already."""
+        if self.given:
+            return self.given, True
+        if self.use("method.seednet") == "paper":
+            train = self.settings.train.model_copy(update={"lr": None, "batch_size": None})
+            recipe = validate(Recipe, preset("recipe", "paper")[0])
+            paper = self.settings.model_copy(update={"recipe": recipe, "train": train})
+            return Planner(paper, self.info).single(), True
+        share = self._start.seednet_share
+        return self._fresh(0, share * self._total if share else self.unit), False
+
+    def hatchnet(self, seednet: NetworkSpec, index: int, widths: dict[str, int]) -> NetworkSpec:
+        recipe, match = self.settings.recipe, self._match()
+        if share := self._start.seednet_share:
+            exists = self.given or self.settings.method.seednet == "paper"
+            epochs = self._total * (1 if exists else 1 - share) / BUDGET_MEMBERS
+        else:
+            epochs = self.unit * (1 if match else recipe.hatch_epochs)
+        training = self._training(epochs)
+        self.used |= {"method.noise", "method.keep"}
+        return NetworkSpec(
+            self.info.problem,
+            "hatchnet",
+            index,
+            self.settings.seed,
+            replace(
+                training, lr=training.lr * recipe.hatch_lr, clip=recipe.hatch_clip or recipe.clip
+            ),
+            seednet,
+            widths,
+            noise=self._noise_at(widths),
+            keep=self.keep,
+            match=match,
+        )
+
+    def _noise_at(self, widths: dict[str, int]) -> float:
+        """The recipe's noise would kill a member whose copies far outnumber its own units."""
+        if self.settings.method.noise is not None or self.keep < 1:
+            return self.noise
+        copies = [widths[name] / x.width - 1 for name, x in self._layers.items() if name in widths]
+        return round(self.noise / math.sqrt(max([1, *copies])), 9)
+
+    @property
+    def _start(self) -> StartSettings:
+        recipe = self.settings.recipe
+        return recipe.scratch if self.info.weights == "scratch" else recipe.trained
+
+    @property
+    def _layers(self) -> dict[str, Layer]:
+        # Doubling every MLP block of a large pretrained network would cost more than it gives.
+        linear = self.settings.widening.linear > 1 and self.info.weights == "scratch"
+        return {name: x for name, x in self.info.layers().items() if x.chosen or linear}
+
+    @property
+    def _budgeted(self) -> bool:
+        return self._start.seednet_share is not None
+
+    @property
+    def _total(self) -> float:
+        return (self.use("budget") or self.settings.task.budget) * self.unit
+
+    def _match(self) -> str | None:
+        if self.use("method.stop") != "match":
+            return None
+        if self.info.tuning is None:
+            raise HatchrunError("method.stop=match needs held-out images: set validation above 0.")
+        if self.settings.recipe.schedule != "steps":
+            raise HatchrunError("method.stop=match waits for a drop in rate: use recipe=paper.")
+        return self.info.tuning
+
+    def _fresh(self, index: int, epochs: float) -> NetworkSpec:
+        training = self._training(epochs)
+        return NetworkSpec(
+            self.info.problem, "independent", index, self.settings.seed, training, self.given
+        )
+
+    def _widened(self, network: NetworkSpec, index: int | None) -> NetworkSpec:
+        free = self.info.reshapes and self.info.weights == "scratch"
+        if not free or not (self.settings.widening.widths or self._layers):
+            return network
+        return replace(network, widths=self.widths(index), keep=0.0)
+
+    def _batch_size(self) -> int:
+        images, most = self.info.train_size, self.settings.recipe.batch_size
+        fitting = max(16, _power_of_two(images / EPOCH_STEPS))
+        if most is None:
+            return self.settings.task.batch_size or min(USUAL_BATCH, fitting)
+        # Large batches are faster, but only a long run has steps to spare for them.
+        epochs = self._total / BUDGET_MEMBERS if self._budgeted else self.unit
+        return min(most, fitting, max(USUAL_BATCH, _power_of_two(epochs * images / MEMBER_STEPS)))
+
+    def _training(self, epochs: float) -> Training:
+        task, recipe, train = self.settings.task, self.settings.recipe, self.settings.train
+        return Training(
+            epochs=round(epochs, 9),
+            batch_size=train.batch_size or self._batch_size(),
+            optimizer=recipe.optimizer,
+            schedule=recipe.schedule,
+            lr=train.lr or self._start.lr or task.lr,
+            momentum=recipe.momentum,
+            weight_decay=recipe.weight_decay,
+            warmup=recipe.warmup,
+            clip=recipe.clip,
+            precision=train.precision,
+        )
+
+
+def _power_of_two(at_most: float) -> int:
+    return 2 ** max(0, int(math.log2(at_most)))

@@ -1,0 +1,131 @@
+"""What one forward pass tells about a network."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.models.reinit import clone
+from hatchrun.utils.errors import HatchrunError
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+WEIGHTED = (*CONVOLUTIONS, nn.Linear)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    output_shape: tuple[int, ...]  # for one input
+    multiply_adds: int  # in convolutions and linear layers, for one input
+    activations: int  # the values of one input, and those that the layers put out for it
+    parameters: int
+    layers: list[str]  # the convolutions and linear layers, in the order they run
+    head: str | None  # the linear layer whose output is the network's
+    gives_probabilities: bool
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients, with every module's own mode put back afterwards."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def inspect_model(model: nn.Module, example: Tensor) -> ModelInfo:
+    names = {module: name for name, module in model.named_modules()}
+    calls: list[tuple[nn.Module, Tensor]] = []
+    versions: dict[int, int] = {}  # an operation in place raises a tensor's
+    example = torch.cat([example[:1]] * 2)  # `squeeze()` would take a batch of one for an axis
+
+    def note(module: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            calls.append((module, output))
+            versions[id(output)] = output._version
+
+    def is_final(out: Tensor) -> bool:
+        same = out.data_ptr() == output.data_ptr() and out._version == versions[id(out)]
+        return same and out.shape in (output.shape, (*output.shape, 1))
+
+    hooks = [module.register_forward_hook(note) for module in names if not any(module.children())]
+    try:
+        with evaluating(model):
+            output = model(example)
+    except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
+        shape = list(example.shape[1:])
+        hint = "" if example.is_floating_point() else " If they are not indices, make them floats."
+        message = f"The model fails on an input of shape {shape}: {str(error).rstrip('.')}.{hint}"
+        raise HatchrunError(message) from error
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not isinstance(output, Tensor):
+        raise HatchrunError(f"The model must return a tensor, not a {type(output).__name__}.")
+    weighted = [(module, out) for module, out in calls if isinstance(module, WEIGHTED)]
+    head = [names[m] for m, out in weighted if isinstance(m, nn.Linear) and is_final(out)]
+    return ModelInfo(
+        output_shape=tuple(output.shape[1:]),
+        multiply_adds=sum(m.weight[0].numel() * out.numel() for m, out in weighted) // len(example),
+        activations=(example.numel() + sum(out.numel() for _, out in calls)) // len(example),
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        layers=list(dict.fromkeys(names[module] for module, _ in weighted)),
+        head=head[0] if head else None,
+        gives_probabilities=bool(output.min() >= 0 and (output.sum(-1) - 1).abs().max() < 1e-5),
+    )
+
+
+def fastest_memory_format(model: nn.Module, example: Tensor) -> torch.memory_format:
+    """Move the model to channels_last if it can run so (`x.view(n, -1)` cannot), and say which."""
+    if example.ndim == 4:
+        pair = torch.cat([example[:1]] * 2).to(memory_format=torch.channels_last)
+        with suppress(RuntimeError), evaluating(model):
+            to_memory_format(model, torch.channels_last)(pair)
+            return torch.channels_last
+        to_memory_format(model, torch.contiguous_format)
+    return torch.contiguous_format
+
+
+def to_memory_format(model: nn.Module, memory_format: torch.memory_format) -> nn.Module:
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.to(memory_format=memory_format, copy=True)
+    return model
+
+
+def head_of(model: nn.Module, name: str | None) -> nn.Linear:
+    """The layer that a probe named as the head."""
+    head = None if name is None else model.get_submodule(name)
+    if not isinstance(head, nn.Linear):
+        raise HatchrunError(
+            "MC-Dropout and t-SNE need a model whose last operation is a Linear layer. If it ends "
+            "in log_softmax, take that out."
+        )
+    return head
+
+
+def without_head(model: nn.Module, head: str | None) -> nn.Module:
+    """A copy that puts out the features which the head would read."""
+    if head_of(model, head) is model:
+        return nn.Identity()
+    trunk = clone(model)
+    trunk.set_submodule(str(head), nn.Identity())
+    return trunk
+
+
+def outputs_on(
+    model: nn.Module, memory_format: torch.memory_format, batches: Iterable[tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """A model's outputs, [N, values], and the targets."""
+    with evaluating(model):
+        pairs = [
+            (model(x.contiguous(memory_format=memory_format)).reshape(len(x), -1), y)
+            for x, y in batches
+        ]
+    outputs, targets = zip(*pairs, strict=True)
+    return torch.cat(outputs), torch.cat(targets)

@@ -1,0 +1,138 @@
+"""Tables as people read them: rounded, with the single network and the paper under each row."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from hatchrun.metrics import METRICS
+from hatchrun.report.setups import Setup
+from hatchrun.report.tables import PARTIAL_COST
+
+SHORTENED = "Shortened runs used fewer epochs or images than the task has."
+GENERATED = "Corruptions marked as generated were made by hatchrun: not the published benchmark."
+HEADINGS = {
+    "acc": "Accuracy",
+    "nll": "NLL",
+    "brier": "Brier",
+    "ece": "ECE",
+    "seeds": "Seeds",
+    "ensemble_size": "Members",
+    "calibrated_nll": "Calibrated NLL",
+    "calibrated_ece": "Calibrated ECE",
+    "temperature": "Temperature",
+    "aurc": "AURC",
+    "conformal_level": "Target coverage",
+    "conformal_coverage": "Set coverage",
+    "conformal_set_size": "Set size",
+    "val_nll": "Held-out NLL",
+    "epochs": "Epochs",
+    "relative_cost": "Cost",
+    "extra_cost": "Extra cost",
+    "relative_multiply_adds": "Cost in mult-adds",
+    "seconds": "Seconds",
+    "prediction_parameters": "Parameters",
+    "prediction_multiply_adds": "Mult-adds to predict",
+    "mean_jsd": "Mean JSD",
+    "max_jsd": "Max JSD",
+    "deep_ensemble_equivalent": "Deep Ens equivalent",
+    "source": "Images",
+    "ood": "Foreign set",
+    "score": "Score",
+    "auroc": "AUROC",
+    "aupr": "AUPR",
+    "fpr95": "FPR95",
+}
+_FORMATS = {
+    **dict.fromkeys(["seeds", "ensemble_size", "conformal_level"], "g"),
+    **dict.fromkeys(["epochs", "seconds"], ".1f"),
+    **dict.fromkeys(["relative_cost", "extra_cost", "relative_multiply_adds"], ".2f"),
+    **dict.fromkeys(["temperature", "conformal_set_size", "deep_ensemble_equivalent"], ".2f"),
+    **dict.fromkeys(["prediction_parameters", "prediction_multiply_adds"], ","),
+    **dict.fromkeys(["mean_jsd", "max_jsd"], ".5f"),
+}
+TRAINING_COSTS = ["epochs", "relative_cost", "extra_cost", "relative_multiply_adds", "seconds"]
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    cells: list[str]
+    is_reference: bool = False  # a comparison for the row above it
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headings: list[str]
+    tasks: dict[str, list[Row]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def display_table(
+    title: str, frame: pd.DataFrame, columns: list[str], setups: list[Setup], typed: bool = False
+) -> Table:
+    """`typed` names the methods as the command line does."""
+    table = Table(title, [HEADINGS[column] for column in columns])
+    notes = []
+    for index, record in zip(frame.index, frame.to_dict("records"), strict=True):
+        setup = setups[index]
+        run = setup.run
+        label = setup.variant(run.method) if typed else setup.label()
+        rows = table.tasks.setdefault(run.task, [])
+        rows.append(Row(label, [_cell(record, column) or "–" for column in columns]))
+        references = {"paper": "paper_"}
+        if run.method != "vanilla":
+            references = {"single network": "single_"} | references
+        for name, prefix in references.items():
+            cells = [_cell(record, column, prefix) for column in columns]
+            if any(cells):
+                rows.append(Row(name, cells, is_reference=True))
+        notes += [
+            run.shortened and SHORTENED,
+            "conformal_coverage" in columns and run.conformal_note,
+            "relative_cost" in columns and setup.cost_is_partial and f"{label}: {PARTIAL_COST}",
+            record.get("source") == "generated" and GENERATED,
+        ]
+    table.notes.extend(dict.fromkeys(note for note in notes if isinstance(note, str) and note))
+    return table
+
+
+def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[str, Table]:
+    """The page's tables, by name. The first four are also written as LaTeX."""
+    calibrated = ["calibrated_nll", "calibrated_ece"]
+    conformal = ["conformal_level", "conformal_coverage", "conformal_set_size"]
+    prediction = ["prediction_parameters", "prediction_multiply_adds"]
+    frontier = ["relative_cost", "extra_cost", "acc", "nll", "deep_ensemble_equivalent"]
+    shift = frames["shift"].groupby(["setup", "source"])[METRICS].mean().reset_index("source")
+    contents = {
+        "table1": ("Table 1. Test scores", frames["table1"], ["seeds", *METRICS, *calibrated]),
+        "table2": ("Table 2. Cost", frames["table2"], [*TRAINING_COSTS, *prediction]),
+        "table3": ("Table 3. Diversity of members", frames["table3"], ["mean_jsd", "max_jsd"]),
+        "table4": ("Table 4. The first members", frames["table4"], ["ensemble_size", *METRICS]),
+        "abstention": (
+            "Calibration and abstention",
+            frames["table1"],
+            ["val_nll", "temperature", "aurc", *conformal],
+        ),
+        "frontier": ("Quality against cost", frames["frontier"], frontier),
+        "shift": ("Corrupted test images", shift, ["source", *METRICS]),
+        "ood": ("Foreign images", frames["ood"], ["ood", "score", "auroc", "aupr", "fpr95"]),
+    }
+    return {
+        name: display_table(*parts, setups) for name, parts in contents.items() if len(parts[1])
+    }
+
+
+def _cell(record: dict[Any, Any], column: str, prefix: str = "") -> str:
+    value = record.get(prefix + column)
+    if isinstance(value, str):
+        return value
+    if pd.isna(value):
+        return ""
+    spec = _FORMATS.get(column, ".4f")
+    text = format(value, spec)
+    if column == "deep_ensemble_equivalent" and record["equivalent_bound"]:
+        return f"{record['equivalent_bound']} {value:g}"
+    deviation = record.get(f"{prefix}{column}_std")
+    return text if pd.isna(deviation) else f"{text}±{deviation:{spec}}"

@@ -1,0 +1,1 @@
+"""The scheduler, and the workers that train several networks at once."""

@@ -1,0 +1,131 @@
+"""The trainers on one device, which train when they are given a run_slice."""
+
+import random
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from hatchrun.train.job import JobRequest
+from hatchrun.train.problem import Problem
+from hatchrun.train.store import Record
+from hatchrun.train.trainer import Trainer
+from hatchrun.utils.errors import HatchrunError, is_out_of_memory
+
+TIME_SLICE = 0.25  # seconds
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """Where a network stands after a run_slice."""
+
+    key: str
+    step: int = 0
+    seconds: float = 0.0
+    result: tuple[bytes, Record] | None = None  # its weights are in the safetensors format
+    error: str | None = None
+    out_of_memory: bool = False  # the error may pass if fewer networks train at once
+
+
+class DeviceWorker:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.trainers: dict[str, Trainer] = {}
+        self.problems: dict[str, Problem] = {}
+
+    def run_slice(self, requests: list[JobRequest]) -> list[JobStatus]:
+        """Take on new networks, then step them all in rotation for a moment."""
+        ended: list[JobStatus] = []
+        gpu = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        with gpu, _repeatable(), torch.enable_grad():
+            for request in requests:
+                with self._catching(request.job.network.key, ended):
+                    self._start(request)
+            clock = time.perf_counter()
+            deadline = clock + TIME_SLICE
+            while self.trainers and not ended and clock < deadline:
+                sharing = list(self.trainers.items())
+                shares = _shares([trainer for _, trainer in sharing])
+                for key, trainer in sharing:
+                    with self._catching(key, ended):
+                        trainer.advance()
+                elapsed = time.perf_counter() - clock
+                clock += elapsed
+                for (key, trainer), share in zip(sharing, shares, strict=True):
+                    trainer.charge(elapsed, share)
+                    if trainer.finished:
+                        with self._catching(key, ended):
+                            ended.append(self._finish(key))
+        if ended:
+            self._drop_unused_data()
+        return ended + [JobStatus(key, x.step, x.seconds) for key, x in self.trainers.items()]
+
+    def _start(self, request: JobRequest) -> None:
+        problem = self.problems.setdefault(request.job.problem.key, request.job.problem)
+        request = replace(request, job=replace(request.job, problem=problem))
+        self.trainers[request.job.network.key] = Trainer(request, self.device)
+
+    def _finish(self, key: str) -> JobStatus:
+        trainer = self.trainers.pop(key)
+        weights, record = trainer.result()
+        return JobStatus(
+            key, trainer.step, record.seconds, (safetensors.torch.save(weights), record)
+        )
+
+    def _drop_unused_data(self) -> None:
+        for key in self.problems.keys() - {x.job.problem.key for x in self.trainers.values()}:
+            self.problems.pop(key).release()
+
+    @contextmanager
+    def _catching(self, key: str, ended: list[JobStatus]) -> Iterator[None]:
+        """One network's failure is reported, and the others go on."""
+        try:
+            yield
+        except Exception as error:
+            self.trainers.pop(key, None)
+            message = str(error)
+            if out_of_memory := is_out_of_memory(error):
+                message = "It ran out of memory. Lower train.batch_size or task.image_size."
+            elif isinstance(error, OSError):
+                message += ". Mend that and repeat the command: it will carry on."
+            elif not isinstance(error, HatchrunError):
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                message = f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
+            ended.append(JobStatus(key, error=message, out_of_memory=out_of_memory))
+
+
+def _shares(trainers: list[Trainer]) -> list[float]:
+    """Of a round's time: by the size of their steps, or all to those that are still compiling."""
+    warming = any(trainer.runner.warming_up for trainer in trainers)
+    weights = [x.job.step_work * (x.runner.warming_up or not warming) for x in trainers]
+    return [weight / sum(weights) for weight in weights]
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """cuDNN's autotuner may choose another algorithm each run, and so another result."""
+    cudnn = torch.backends.cudnn  # its `flags` would also reset the caller's choice of TF32
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
+
+
+@contextmanager
+def restoring_process_state() -> Iterator[None]:
+    """Put back what a trainer changes, when it trains in its caller's own process."""
+    threads, python, numpy = torch.get_num_threads(), random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,143 @@
+"""How far each network has come, and how long the whole job will take."""
+
+import logging
+import sys
+import time
+from dataclasses import dataclass, field
+from typing import Self
+
+from tqdm import tqdm
+
+from hatchrun.train.job import Execution, Job
+
+log = logging.getLogger(__name__)
+
+FIRST_LINE, NEXT_LINE = 15, 60  # seconds between lines, where the output is not a terminal
+
+
+@dataclass(eq=False)
+class PendingJob:
+    """A job's place in the queue."""
+
+    job: Job
+    execution: Execution
+    required: bool  # false for a optional job
+    after: list["PendingJob"] = field(
+        default_factory=list
+    )  # its ancestors that are not yet trained
+    descendants_work: float = 0.0  # of the networks that wait for it
+    step: int = 0
+    step_seconds: float | None = None
+    running: bool = False
+    over: bool = False
+    announced: bool = False
+    failed_alone: bool = False
+    _first_report: tuple[int, float] | None = None
+
+    @property
+    def key(self) -> str:
+        return self.job.network.key
+
+    @property
+    def threads(self) -> int:
+        return self.execution.threads
+
+    @property
+    def work(self) -> float:
+        """The multiply-adds that it has left."""
+        return 0.0 if self.over else (self.job.steps - self.step) * self.job.step_work
+
+    @property
+    def urgency(self) -> tuple[float, float]:
+        """Sorts first the network that needs most cores, then the one that holds up most work."""
+        return -self.threads, -(self.work + self.descendants_work)
+
+    def note(self, step: int, seconds: float) -> None:
+        # The pace is taken from the first status on, which leaves out warming up.
+        if self._first_report is None or step < self._first_report[0]:
+            self._first_report = step, seconds
+        elif step > self._first_report[0]:
+            self.step_seconds = (seconds - self._first_report[1]) / (step - self._first_report[0])
+        self.step = step
+
+
+def seconds_left(queue: list[PendingJob], capacity: int) -> float | None:
+    """The longer of all the work spread over the capacity, and the longest chain of networks."""
+    paces = {  # runner-seconds for each multiply-add
+        t.job.problem.key: t.step_seconds * t.threads / t.job.step_work
+        for t in queue
+        if t.step_seconds
+    }
+    if not paces:
+        return None
+    usual = sum(paces.values()) / len(paces)
+    left = {t: t.work * paces.get(t.job.problem.key, usual) for t in queue if t.required}
+    chains = {t: sum(left.get(a, 0) / a.threads for a in t.after) for t in left}
+    longest = max(chains[t] + left[t] / t.threads for t in left)
+    # Members cannot keep every core busy until their SeedNet has finished.
+    descendants = [t for t in left if t.after and not t.over]
+    staged = (
+        min((chains[t] for t in descendants), default=0)
+        + sum(left[t] for t in descendants) / capacity
+    )
+    return max(sum(left.values()) / capacity, longest, staged)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3600), ("min", 60)):
+        if seconds >= 1.5 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+class Progress:
+    """Bars at a terminal; elsewhere, as in a batch job's log, a line now and then."""
+
+    def __init__(self, queue: list[PendingJob], capacity: int, quiet: bool) -> None:
+        self.queue, self.capacity = queue, capacity
+        self.total = sum(pending.work for pending in queue if pending.required)
+        self.bars: dict[PendingJob, tqdm] = {}
+        self.overall = None
+        self.next_line = time.monotonic() + FIRST_LINE
+        if not quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+            self.overall = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for bar in self.bars.values():
+            bar.close()
+        if self.overall is not None:
+            self.show()
+            self.overall.close()
+
+    def show(self) -> None:
+        if self.overall is None and time.monotonic() < self.next_line:
+            return
+        required = [pending for pending in self.queue if pending.required]
+        share = 1 - sum(pending.work for pending in required) / self.total
+        left = seconds_left(self.queue, self.capacity)
+        text = f"{sum(pending.over for pending in required)} of {len(required)} networks"
+        text += f", about {duration(left)} left" if left else ""
+        if self.overall is None:
+            self.next_line = time.monotonic() + NEXT_LINE
+            log.info(f"{share:4.0%} trained: {text}")
+            return
+        self.overall.n = share
+        self.overall.set_description_str(text)
+        for pending in self.queue if sys.stderr.isatty() else []:
+            if pending.running:
+                self._bar(pending).update(pending.step - self._bar(pending).n)
+            elif pending in self.bars:
+                self.bars.pop(pending).close()
+
+    def _bar(self, pending: PendingJob) -> tqdm:
+        if pending not in self.bars:
+            self.bars[pending] = tqdm(
+                desc=pending.job.label,
+                total=pending.job.steps,
+                leave=False,
+                bar_format="{percentage:3.0f}%|{bar:20}| {desc}",
+            )
+        return self.bars[pending]

@@ -1,0 +1,245 @@
+"""Decides which networks train when, so that no core or GPU waits while there is work."""
+
+import logging
+import multiprocessing
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+
+import safetensors.torch
+import torch
+
+from hatchrun.train.job import Execution, Job, JobRequest
+from hatchrun.train.parallel.device_worker import JobStatus, restoring_process_state
+from hatchrun.train.parallel.progress import PendingJob, Progress
+from hatchrun.train.parallel.workers import ProcessWorker, Worker
+from hatchrun.train.store import MemoryStore, read_or_discard
+from hatchrun.utils import machine
+
+log = logging.getLogger(__name__)
+
+STREAMS = 8  # networks that share one GPU
+MIN_PROCESS_WORK = 2e9  # multiply-adds; less is done before a worker would have started
+POLL = 0.2  # seconds between looks at networks that another command is training
+
+
+@dataclass(eq=False)
+class WorkerSlot:
+    """A worker and its networks: one on a CPU, several on a GPU."""
+
+    worker: Worker
+    queue: dict[str, PendingJob] = field(default_factory=dict)
+    requests: list[JobRequest] = field(default_factory=list)
+    busy: bool = False
+
+
+def train(
+    jobs: Sequence[Job],
+    store: MemoryStore,
+    devices: list[torch.device],
+    *,
+    optional: Sequence[Job] = (),
+    workers: int | None = None,
+    compiled: bool | None = None,
+    quiet: bool = False,
+) -> dict[str, str]:
+    """Train the jobs that `store` lacks. Return why each one that failed did, by key.
+
+    `optional` jobs are taken up only while another command holds all those that could start.
+    """
+    queue = {
+        job.network.key: PendingJob(job, job.execution(devices[0], compiled), required)
+        for required, group in ((False, optional), (True, jobs))
+        for job in group
+        if store.record(job.network) is None
+    }
+    if not any(pending.required for pending in queue.values()):
+        return {}
+    scheduler = Scheduler(queue, store, devices, workers)
+    with (
+        restoring_process_state(),
+        Progress(list(queue.values()), scheduler.capacity, quiet) as progress,
+    ):
+        try:
+            while scheduler.advance():
+                progress.show()
+        finally:
+            scheduler.close()
+    return scheduler.failures
+
+
+class Scheduler:
+    def __init__(
+        self,
+        queue: dict[str, PendingJob],
+        store: MemoryStore,
+        devices: list[torch.device],
+        workers: int | None,
+    ) -> None:
+        self.store, self.devices = store, devices
+        self.waiting = dict(queue)
+        self.failures: dict[str, str] = {}
+        self.slots: list[WorkerSlot] = []
+        self.gpu = devices[0].type == "cuda"
+        self.capacity = len(devices) if self.gpu else machine.cores()
+        work = sum(pending.work for pending in queue.values())
+        alone = len(devices) == 1 if self.gpu else work < MIN_PROCESS_WORK
+        self.inline = alone or multiprocessing.current_process().daemon
+        # With up to twice as many under way as there are cores, the last few can take turns.
+        self.limit = workers or (STREAMS * self.capacity if self.gpu else 2 * self.capacity - 1)
+        if not self.gpu:
+            self.limit = 1 if self.inline else self.limit
+            self.capacity = min(self.capacity, self.limit)
+        self.memory = float("inf") if self.gpu else 0.8 * machine.free_memory()
+        for pending in queue.values():
+            for ancestor in pending.job.network.lineage[:-1]:
+                if ancestor.key in queue:
+                    pending.after.append(queue[ancestor.key])
+                    queue[ancestor.key].descendants_work += pending.work
+
+    def advance(self) -> bool:
+        """Start what can start, hand out turns and hear from a worker. False once all is done."""
+        if self._start_ready():
+            return True
+        if not self._running():
+            if not any(pending.required for pending in self.waiting.values()):
+                return False
+            time.sleep(POLL)
+            return True
+        self._start_slices()
+        busy = [slot for slot in self.slots if slot.busy]
+        pipes = [slot.worker.connection for slot in busy if slot.worker.connection]
+        ready = wait(pipes, POLL) if pipes else []
+        for slot in busy:
+            if slot.worker.connection is None or slot.worker.connection in ready:
+                self._receive(slot)
+        return True
+
+    def close(self) -> None:
+        for slot in self.slots:
+            slot.worker.close()
+            for key in slot.queue:
+                self.store.release(key)
+
+    def _running(self) -> list[PendingJob]:
+        return [pending for slot in self.slots for pending in slot.queue.values()]
+
+    def _start_ready(self) -> bool:
+        """Start the networks that there is room for. True if a second look may find more."""
+        for pending in list(self.waiting.values()):
+            if failed := [each for each in pending.after if each.key in self.failures]:
+                self._close_job(pending, self.failures[failed[0].key])
+        ready = [t for t in self.waiting.values() if all(each.over for each in t.after)]
+        to_come = sum(pending.threads for pending in ready if pending.required)
+        for pending in sorted(ready, key=lambda t: (not t.required, t.urgency)):
+            if not self._has_room(pending, to_come):
+                break
+            to_come -= pending.threads
+            if not self.store.claim(pending.key):
+                if pending.required and not pending.announced:
+                    pending.announced = True
+                    _log_job(pending, "is being trained by another command")
+            elif self.store.record(pending.job.network):  # another command has trained it
+                self.store.release(pending.key)
+                self._close_job(pending)
+                return True
+            else:
+                self._assign(pending)
+        return False
+
+    def _has_room(self, pending: PendingJob, to_come: int) -> bool:
+        running = self._running()
+        if not pending.required:
+            return not running and any(each.required for each in self.waiting.values())
+        if not running:
+            return True
+        needed = sum(each.job.memory for each in [*running, pending])
+        if len(running) >= self.limit or needed > self.memory:
+            return False
+        # Taking turns costs memory and cache, so it is kept for the end, where it evens the load.
+        in_use = sum(each.threads for each in running)
+        return self.gpu or in_use < self.capacity or in_use + to_come < 2 * self.capacity
+
+    def _assign(self, pending: PendingJob) -> None:
+        network = pending.job.network
+        checkpoint = self.store.checkpoint(network)
+        # Before a worker is chosen, since one that was forked cannot have more threads.
+        if saved := checkpoint and read_or_discard(checkpoint):
+            pending.execution = pending.execution.resuming(Execution(**saved[1]["execution"]))
+        slot = self._free_slot(pending)
+        slot.queue[pending.key] = self.waiting.pop(pending.key)
+        pending.running = True
+        parent = (
+            safetensors.torch.save(self.store.weights(network.parent)) if network.parent else None
+        )
+        slot.requests.append(JobRequest(pending.job, pending.execution, parent, checkpoint))
+        _log_job(pending, "resumes" if saved else "starts", logging.DEBUG)
+
+    def _free_slot(self, pending: PendingJob) -> WorkerSlot:
+        unused = [d for d in self.devices if all(slot.worker.device != d for slot in self.slots)]
+        if self.gpu and (self.slots if self.inline else not unused):
+            return min(self.slots, key=lambda slot: len(slot.queue))
+        device = (unused or self.devices)[0]
+        worker = Worker(device) if self.inline else ProcessWorker(device, pending.threads)
+        self.slots.append(WorkerSlot(worker))
+        return self.slots[-1]
+
+    def _start_slices(self) -> None:
+        """The network with the most left goes first, so that all finish together."""
+        idle = [slot for slot in self.slots if slot.queue and not slot.busy]
+        for slot in sorted(idle, key=lambda slot: min(t.urgency for t in slot.queue.values())):
+            held = [s for s in self.slots if s.busy]
+            threads = sum(t.threads for s in [*held, slot] for t in s.queue.values())
+            if held and not self.gpu and threads > self.capacity:
+                return
+            requests, slot.requests, slot.busy = slot.requests, [], True
+            slot.worker.run_slice(requests)
+
+    def _receive(self, slot: WorkerSlot) -> None:
+        slot.busy, dead = False, False
+        try:
+            statuses = slot.worker.statuses()
+        except ChildProcessError as error:
+            message = f"Its worker died ({error}), perhaps for lack of memory."
+            statuses, dead = (
+                [JobStatus(key, error=message, out_of_memory=True) for key in slot.queue],
+                True,
+            )
+        crowd = len(self._running())
+        for status in statuses:
+            pending = slot.queue[status.key]
+            if status.error is None:
+                pending.note(status.step, status.seconds)
+            if status.result:
+                weights, record = status.result
+                tensors = safetensors.torch.load(weights)
+                self.store.put(pending.job.network, tensors, record, pending.job.label)
+                _log_job(pending, f"trained in {record.seconds:.1f} s", logging.DEBUG)
+            if status.result or status.error:
+                del slot.queue[status.key]
+                self.store.release(status.key)
+                self._end(pending, status, crowd)
+        if dead or not (self.gpu or slot.queue):
+            slot.worker.close()
+            self.slots.remove(slot)
+
+    def _end(self, pending: PendingJob, status: JobStatus, crowd: int) -> None:
+        pending.running = False
+        if status.out_of_memory and not pending.failed_alone:
+            pending.failed_alone = self.limit == 1
+            self.limit = max(1, min(self.limit, crowd - 1))
+            self.waiting[pending.key] = pending
+            _log_job(pending, f"will be tried again, {self.limit} at a time. {status.error}")
+        else:
+            self._close_job(pending, status.error and f"{pending.job.label}: {status.error}")
+
+    def _close_job(self, pending: PendingJob, error: str | None = None) -> None:
+        self.waiting.pop(pending.key, None)
+        pending.over = True
+        if error:
+            self.failures[pending.key] = error
+
+
+def _log_job(pending: PendingJob, news: str, level: int = logging.INFO) -> None:
+    log.log(level, f"{pending.job.label} {news}", extra={"network": pending.key})

@@ -1,0 +1,148 @@
+"""A worker in this process, or in a process of its own, behind the same three calls."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hatchrun.train.job import JobRequest
+from hatchrun.train.parallel.device_worker import DeviceWorker, JobStatus
+from hatchrun.utils.machine import keep_freed_memory
+
+log = logging.getLogger("hatchrun")
+
+
+class Worker:
+    """Trains in the caller's process, when its statuses are asked for."""
+
+    connection: Connection | None = None
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._device_worker = DeviceWorker(device)
+        self._requests: list[JobRequest] = []
+
+    def run_slice(self, requests: list[JobRequest]) -> None:
+        self._requests = requests
+
+    def statuses(self) -> list[JobStatus]:
+        return self._device_worker.run_slice(self._requests)
+
+    def close(self) -> None:
+        self._device_worker.trainers.clear()
+
+
+class ProcessWorker(Worker):
+    """Its process starts with its first jobs, which a fork then inherits without a copy."""
+
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device, self._threads = device, threads
+        self._process: Any = None
+
+    def run_slice(self, requests: list[JobRequest]) -> None:
+        if self.connection:
+            with suppress(OSError):  # if it has died, `statuses` says so
+                self.connection.send(requests)
+            return
+        context = self._context()
+        self.connection, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs, self.device, requests), daemon=True
+        )
+        with _starting_worker():
+            self._process.start()
+        theirs.close()
+
+    def statuses(self) -> list[JobStatus]:
+        """Raises ChildProcessError if the process has died."""
+        assert self.connection
+        try:
+            statuses, messages = self.connection.recv()
+        except (EOFError, OSError) as error:
+            self._process.join()
+            raise ChildProcessError(f"exit code {self._process.exitcode}") from error
+        for level, message in messages:
+            log.log(level, message)
+        return statuses
+
+    def close(self) -> None:
+        if self.connection and self._process.pid:
+            self._process.kill()
+            self._process.join()
+            self.connection.close()
+
+    def _context(self) -> Any:
+        if sys.platform != "linux" or multiprocessing.get_start_method(allow_none=True) == "spawn":
+            return multiprocessing.get_context("spawn")
+        if self._threads == 1 and not torch.cuda.is_available() and not _autograd_has_threads():
+            return multiprocessing.get_context("fork")
+        # The threads of OpenMP, autograd and a GPU do not survive a fork. A server that has started
+        # none imports PyTorch once for all workers.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])
+        return context
+
+
+def _autograd_has_threads() -> bool:
+    """Even without a GPU it can, as after the caller has trained with `torch.compile`."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # a thread may end meanwhile
+            if name.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
+
+
+@contextmanager
+def _starting_worker() -> Iterator[None]:
+    """Keep a spawned worker from running the user's script again: cloudpickle brings its parts."""
+    main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
+    stand_in = types.ModuleType("__main__")
+    stand_in.__dict__.update(vars(main), __spec__=None, __file__=None)
+    # Threads that spin while they wait stall each other whenever something else takes a core.
+    spin = "GOMP_SPINCOUNT" not in os.environ
+    sys.modules["__main__"] = stand_in
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        multiprocessing.set_start_method(method, force=True)  # spawning fixes it, if it was unset
+        if spin:
+            del os.environ["GOMP_SPINCOUNT"]
+
+
+def _serve(connection: Connection, device: torch.device, requests: list[JobRequest]) -> None:
+    torch.set_num_threads(1)
+    # Ctrl-C and Slurm's warning reach every process. They are the parent's to act on.
+    for name in ("SIGINT", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    keep_freed_memory()
+    worker, unsent = DeviceWorker(device), BufferingHandler(sys.maxsize)
+    log.handlers, log.propagate = [unsent], False  # the parent tells the user
+    with suppress(EOFError, ConnectionError):
+        while True:
+            statuses = worker.run_slice(requests)
+            connection.send((statuses, [(x.levelno, x.getMessage()) for x in unsent.buffer]))
+            unsent.flush()
+            requests = connection.recv()
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,96 @@
+"""One optimiser step, on a copy of the network laid out for the device."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.models.inspection import fastest_memory_format, head_of
+from hatchrun.models.reinit import clone, is_frozen
+from hatchrun.train.job import Execution, Job
+from hatchrun.train.kernels.optimise import optimised
+from hatchrun.train.optim import Optimiser
+from hatchrun.train.problem import Loss
+from hatchrun.utils.checksummed import Tensors
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.machine import has_bf16
+from hatchrun.widening import unpad
+
+
+class TrainStep:
+    def __init__(
+        self, model: nn.Module, job: Job, execution: Execution, device: torch.device
+    ) -> None:
+        problem, self.device, self.bf16 = job.problem, device, execution.bf16
+        self.model = optimised(model, problem.example, execution).to(device).train()
+        for module in filter(is_frozen, self.model.modules()):
+            if getattr(module, "track_running_stats", False):  # it keeps its statistics too
+                module.eval()
+        loss = problem.loss
+        self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
+        self.memory_format = fastest_memory_format(self.model, problem.example.to(device))
+        if job.network.dropout:
+            rate = job.network.dropout
+            head_of(self.model, problem.model_info.head).register_forward_pre_hook(
+                lambda head, inputs: nn.functional.dropout(inputs[0], rate, head.training)
+            )
+        low = has_bf16(device) and job.training.precision != "fp32"
+        self.optimiser = Optimiser(
+            self.model,
+            job.training,
+            hidden=problem.model_info.layers[1:-1],
+            dtype=torch.bfloat16 if low else torch.float32,
+        )
+        self.total_loss = torch.zeros((), device=device)
+        self.forward = _compiled_forward() if execution.compiled else _forward
+
+    def __call__(self, x: Tensor, y: Tensor) -> None:
+        for parameter in self.optimiser.parameters:
+            parameter.grad = None
+        with self.autocast():
+            loss = self.forward(
+                self.model, self.loss, x.contiguous(memory_format=self.memory_format), y
+            )
+        loss.backward()
+        self.optimiser.step()
+        self.total_loss += loss.detach()
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
+
+    def state(self) -> Tensors:
+        """The model's tensors and the optimiser's."""
+        weights = {f"model.{key}": value for key, value in self.model.state_dict().items()}
+        return weights | {f"optimiser.{i}": x for i, x in enumerate(self.optimiser.state)}
+
+    @torch.no_grad()
+    def load(self, state: Tensors) -> None:
+        for key, tensor in self.state().items():
+            tensor.copy_(state[key])
+
+    def copy_to(self, model: nn.Module) -> None:
+        unpad(self.model, model)
+
+
+def _forward(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
+    outputs = model(x)
+    if not isinstance(outputs, Tensor):
+        raise HatchrunError(
+            f"In training the model returns a {type(outputs).__name__}, not a tensor. "
+            "Build it without auxiliary outputs."
+        )
+    return loss(outputs, y)
+
+
+@cache
+def _compiled_forward() -> Callable[[nn.Module, Loss, Tensor, Tensor], Tensor]:
+    """One compiled function for the process, so that members of one shape share its code."""
+    import torch._dynamo
+
+    config = torch._dynamo.config
+    # At the limit PyTorch would stop compiling, and a result would depend on what came before.
+    config.recompile_limit = config.accumulated_recompile_limit
+    config.skip_nnmodule_hook_guards = False  # or MC-Dropout would get a plain network's code
+    config.suppress_errors = True  # without a compiler, or on code it cannot take, run uncompiled
+    return torch.compile(_forward, dynamic=False)

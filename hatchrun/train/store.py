@@ -1,0 +1,165 @@
+"""Trained networks, keyed by what determines them, in a folder that commands can share."""
+
+import logging
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from hatchrun.methods.spec import NetworkSpec
+from hatchrun.utils import checksummed
+from hatchrun.utils.checksummed import Tensors
+from hatchrun.utils.files import DRAFT_SUFFIX, remove
+
+log = logging.getLogger(__name__)
+
+NETWORK_FILE = "network.safetensors"
+CHECKPOINT_FILE = "checkpoint.safetensors"
+
+
+@dataclass(frozen=True)
+class Record:
+    """How a network's training went."""
+
+    epochs: float
+    seconds: float
+    parameters: int
+    multiply_adds: int
+    history: list[dict[str, float]]
+    execution: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    about: str
+    finished: bool
+    size: int  # in bytes
+    used: float  # Unix time
+
+
+class MemoryStore:
+    """Networks kept in memory for the length of one library call."""
+
+    def __init__(self) -> None:
+        self._records: dict[str, Record] = {}
+        self._weights: dict[str, Tensors] = {}
+
+    def record(self, network: NetworkSpec) -> Record | None:
+        """None if the network has yet to be trained."""
+        return self._records.get(network.key)
+
+    def weights(self, network: NetworkSpec) -> Tensors:
+        return self._weights[network.key]
+
+    def put(self, network: NetworkSpec, weights: Tensors, record: Record, label: str) -> None:
+        self._records[network.key], self._weights[network.key] = record, weights
+
+    def claim(self, key: str) -> bool:
+        """Take the sole right to train a network, unless somebody else has it."""
+        return True
+
+    def release(self, key: str) -> None:
+        """Give up a claim."""
+
+    def checkpoint(self, network: NetworkSpec) -> Path | None:
+        return None
+
+
+class Store(MemoryStore):
+    def __init__(self, root: Path) -> None:
+        super().__init__()
+        self.root = root
+        self._locks: dict[str, BaseFileLock] = {}
+
+    def record(self, network: NetworkSpec) -> Record | None:
+        path = self.root / network.key / NETWORK_FILE
+        if network.key not in self._records and (found := read_or_discard(path)):
+            self._records[network.key] = Record(**found[1]["record"])
+            with suppress(OSError):  # the store may be somebody else's
+                os.utime(path)  # `hatchrun store` shows when a network was last used
+        return super().record(network)
+
+    def weights(self, network: NetworkSpec) -> Tensors:
+        return checksummed.read(self.root / network.key / NETWORK_FILE)[0]
+
+    def put(self, network: NetworkSpec, weights: Tensors, record: Record, label: str) -> None:
+        folder = self.root / network.key
+        # What was computed from earlier weights under this key goes before the new ones come.
+        for file in folder.glob("outputs-*"):
+            remove(file)
+        about = {"label": label, "network": network.description, "record": asdict(record)}
+        checksummed.write(folder / NETWORK_FILE, weights, about)
+        for file in [folder / CHECKPOINT_FILE, *folder.glob(f".*{DRAFT_SUFFIX}")]:
+            remove(file)
+        self._records[network.key] = record
+
+    def claim(self, key: str) -> bool:
+        # The system drops such a lock when its owner dies, however it dies.
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.root / "locks" / key)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            return False
+        self._locks[key] = lock
+        return True
+
+    def release(self, key: str) -> None:
+        self._locks.pop(key).release()
+
+    def checkpoint(self, network: NetworkSpec) -> Path:
+        return self.root / network.key / CHECKPOINT_FILE
+
+    def cached(self, network: NetworkSpec, name: str) -> Tensors | None:
+        """Something that was computed from a network, such as its logits on some images."""
+        found = read_or_discard(self._outputs(network, name))
+        return found[0] if found else None
+
+    def cache(self, network: NetworkSpec, name: str, tensors: Tensors) -> Tensors:
+        checksummed.write(self._outputs(network, name), tensors, {})
+        return tensors
+
+    def entries(self) -> list[Entry]:
+        """What the store holds, least recently used first. Nothing else in its folder counts."""
+        folders = [path for path in self.root.glob("[0-9a-f]" * 20) if path.is_dir()]
+        return sorted(map(_entry, folders), key=lambda entry: entry.used)
+
+    def remove(self, key: str) -> bool:
+        """Delete a network, unless it is being trained."""
+        if claimed := self.claim(key):
+            remove(self.root / key)
+            self.release(key)
+        return claimed
+
+    def _outputs(self, network: NetworkSpec, name: str) -> Path:
+        return self.root / network.key / f"outputs-{name}.safetensors"
+
+
+def _entry(folder: Path) -> Entry:
+    files = [file.stat() for file in folder.iterdir()]
+    about, finished = "unfinished", False
+    try:
+        found = checksummed.peek(folder / NETWORK_FILE)
+        epochs, seed = found["record"]["epochs"], found["network"]["seed"]
+        about, finished = f"{found['label']}, seed {seed}, {epochs:.4g} epochs", True
+    except FileNotFoundError:
+        pass
+    except (checksummed.DamagedFile, KeyError):
+        about = "damaged"
+    used = max((file.st_mtime for file in files), default=folder.stat().st_mtime)
+    return Entry(folder.name, about, finished, sum(file.st_size for file in files), used)
+
+
+def read_or_discard(path: Path) -> tuple[Tensors, dict[str, Any]] | None:
+    try:
+        return checksummed.read(path)
+    except FileNotFoundError:
+        return None
+    except checksummed.DamagedFile as error:
+        log.warning(f"{error} It will be made again.")
+        remove(path)
+        return None

@@ -1,0 +1,206 @@
+"""The training loop: one network, advanced a step at a time so that several can take turns."""
+
+import copy
+import math
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hatchrun.data.batches import Batch, in_order
+from hatchrun.models.inspection import evaluating, inspect_model, outputs_on
+from hatchrun.train.initial import load_network, starting_model
+from hatchrun.train.job import JobRequest
+from hatchrun.train.kernels.cuda_graph import runner_for
+from hatchrun.train.optim import DROPS, rate_at
+from hatchrun.train.step import TrainStep
+from hatchrun.train.store import Record, read_or_discard
+from hatchrun.utils import checksummed
+from hatchrun.utils.errors import HatchrunError
+
+SAVE_EVERY = 4.0  # seconds of training that may go unsaved, where epochs are shorter than that
+COLLAPSE_MIN_STEPS = (
+    100  # steps; before that, BatchNorm's lagging statistics can make a network constant
+)
+COLLAPSE_SAMPLES = (
+    4096  # training samples on which a network must be constant to count as collapsed
+)
+
+
+class Trainer:
+    def __init__(self, request: JobRequest, device: torch.device) -> None:
+        self.job, self.checkpoint = request.job, request.checkpoint
+        network, problem = self.job.network, self.job.problem
+        self.train_source, self.tuning_source = problem.sources(device)
+        self.step = 0
+        self.seconds = 0.0  # its share of the device's time
+        self.history: list[dict[str, float]] = []
+        self.finished = False
+        self.target: float | None = None  # the held-out accuracy at which it may stop
+        self._waited = self._waited_at_epoch = self._waited_at_save = 0.0
+        self._batches: Iterator[tuple[Tensor, Batch]] | None = None
+        self._saver, self._saving = ThreadPoolExecutor(1), Future[None]()
+        self._saving.set_result(None)
+
+        saved = read_or_discard(self.checkpoint) if self.checkpoint else None
+        self.execution = request.execution
+        torch.set_num_threads(self.execution.threads)
+        parent = None
+        if network.parent and request.parent_weights:
+            parent = load_network(
+                problem, network.parent, safetensors.torch.load(request.parent_weights)
+            )
+        self.runner = runner_for(device)
+        with self.runner.active():
+            if network.match and parent:
+                seednet = copy.deepcopy(parent).to(device)
+                self.target = self._validate(seednet, torch.contiguous_format)["val_acc"]
+            self.model = starting_model(problem, network, parent)
+            self.train_step = TrainStep(self.model, self.job, self.execution, device)
+            if saved:
+                self._resume(*saved)
+
+    def advance(self) -> None:
+        """Take one step. Nothing is read back from the device until the epoch ends."""
+        with self.runner.active():
+            if self._batches is None:
+                self._batches = self._begin_epoch()
+            rate, self._batch = next(self._batches)
+            self.train_step.optimiser.rate.copy_(rate)
+            self.runner.run(self.train_step, *self._batch)
+            self.step += 1
+            if self.step % self.job.epoch_steps == 0 or self.step == self.job.steps:
+                self._end_epoch()
+
+    def charge(self, seconds: float, share: float) -> None:
+        self.seconds += seconds * share
+        self._waited += seconds
+
+    def result(self) -> tuple[checksummed.Tensors, Record]:
+        """The weights at their true widths, and how training went."""
+        self._saving.result()
+        self._saver.shutdown()
+        with self.runner.active():
+            self.train_step.copy_to(self.model)
+        weights = checksummed.detached(self.model.state_dict())
+        if not all(value.isfinite().all() for _, value in self.model.named_parameters()):
+            raise self._diverged()
+        if self._has_collapsed():
+            raise self._diverged("It collapsed, and gives every input the same output")
+        measured = inspect_model(self.model, self.job.problem.example)
+        epochs = self.job.training.epochs
+        return weights, Record(
+            epochs if self.step == self.job.steps else self.step / self.job.epoch_steps,
+            self.seconds,
+            measured.parameters,
+            measured.multiply_adds,
+            self.history,
+            asdict(self.execution),
+        )
+
+    def _begin_epoch(self) -> Iterator[tuple[Tensor, Batch]]:
+        """The epoch's batches, each with its rate."""
+        # Every draw follows from the network and the epoch, so a checkpoint needs no random state.
+        network, epoch = self.job.network, self.step // self.job.epoch_steps
+        self.runner.seed(network.stream("layers", epoch))
+        order = np.random.default_rng(network.stream("order", epoch)).permutation(
+            len(self.train_source)
+        )
+        size = self.job.batch_size
+        order = np.resize(order, size * self.job.epoch_steps)  # the last batch is topped up
+        self.train_step.total_loss.zero_()
+        steps = range(self.step, self.step + self.job.epoch_steps)
+        rates = [rate_at(self.job.training, step, self.job.steps) for step in steps]
+        batches = self.train_source.batches(
+            torch.tensor(order), size, network.stream("crop", epoch)
+        )
+        return zip(torch.tensor(rates, device=self.train_step.device), batches, strict=True)
+
+    def _end_epoch(self) -> None:
+        self._batches = None
+        steps = (self.step - 1) % self.job.epoch_steps + 1
+        loss = self.train_step.total_loss.item() / steps
+        if not math.isfinite(loss):
+            raise self._diverged()
+        row = {"epoch": self.step / self.job.epoch_steps, "loss": loss, "seconds": self.seconds}
+        with self.train_step.autocast():
+            self.history.append(
+                row | self._validate(self.train_step.model, self.train_step.memory_format)
+            )
+        may_stop = self.target is not None and self.step >= DROPS[0] * self.job.steps
+        matched = may_stop and self.history[-1]["val_acc"] >= (self.target or 0)
+        self.finished = matched or self.step == self.job.steps
+        # Save now if the end of the next epoch would be too late.
+        epoch_time, self._waited_at_epoch = self._waited - self._waited_at_epoch, self._waited
+        if not self.finished and self._waited + epoch_time - self._waited_at_save >= SAVE_EVERY:
+            self._save()
+
+    def _validate(
+        self, model: torch.nn.Module, memory_format: torch.memory_format
+    ) -> dict[str, float]:
+        if not self.tuning_source or not self.job.problem.classifies:
+            return {}
+        logits, labels = outputs_on(
+            model, memory_format, in_order(self.tuning_source, self.job.batch_size)
+        )
+        return {
+            "val_acc": (logits.argmax(1) == labels).double().mean().item(),
+            "val_nll": torch.nn.functional.cross_entropy(logits.double(), labels).item(),
+        }
+
+    def _has_collapsed(self) -> bool:
+        """A layer of dead units leaves the loss finite, and the network useless."""
+        if self.step < COLLAPSE_MIN_STEPS:
+            return False
+        x = self._batch[0][:8].cpu().contiguous()
+        with evaluating(self.model):
+            if not _is_constant(self.model(x)):
+                return False
+        source = self.job.problem.train  # on a few inputs, one output may well be the right answer
+        spread = torch.linspace(0, len(source) - 1, min(len(source), COLLAPSE_SAMPLES)).long()
+        outputs, targets = outputs_on(
+            self.model, torch.contiguous_format, source.batches(spread, 32)
+        )
+        return _is_constant(outputs) and not _is_constant(targets)
+
+    def _diverged(self, symptom: str | None = None) -> HatchrunError:
+        network, lr = self.job.network, self.job.training.lr
+        noise = f", or method.noise (now {network.noise:g})" if network.noise else ""
+        epoch = math.ceil(self.step / self.job.epoch_steps)
+        if self.checkpoint:
+            self._saving.result()
+            self.checkpoint.unlink(missing_ok=True)
+        symptom = symptom or f"The loss became NaN or infinite in epoch {epoch}"
+        return HatchrunError(
+            f"{symptom}. The learning rate ({lr:g}) is probably too high: lower train.lr{noise}."
+            + ("" if getattr(self.train_source, "scaling", None) else " Or standardise the inputs.")
+        )
+
+    def _save(self) -> None:
+        if self.checkpoint is None:
+            return
+        self._saving.result()  # raises if the last one met a full disk
+        self._waited_at_save = self._waited
+        progress = {
+            "step": self.step,
+            "seconds": self.seconds,
+            "history": list(self.history),
+            "execution": asdict(self.execution),
+        }
+        # Only the copy holds training up. Hashing and writing go on behind it.
+        state = checksummed.detached(self.train_step.state())
+        self._saving = self._saver.submit(checksummed.write, self.checkpoint, state, progress)
+
+    def _resume(self, state: dict[str, Tensor], progress: dict[str, Any]) -> None:
+        self.train_step.load(state)
+        self.step, self.seconds = progress["step"], progress["seconds"]
+        self.history = progress["history"]
+
+
+def _is_constant(values: Tensor) -> bool:
+    return bool((values == values[:1]).all())

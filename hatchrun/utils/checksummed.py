@@ -1,0 +1,79 @@
+"""Files of tensors and a JSON record, with a checksum over both, so that damage is noticed."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import atomic
+
+Tensors = dict[str, Tensor]
+
+FORMAT = 1
+
+
+class DamagedFile(HatchrunError):
+    """A file that is not as it was written."""
+
+
+def detached(tensors: Tensors) -> Tensors:
+    """Contiguous copies on the CPU, which share no memory: the form that safetensors takes."""
+    memory_format = torch.contiguous_format
+    return {
+        k: v.detach().to("cpu", memory_format=memory_format, copy=True) for k, v in tensors.items()
+    }
+
+
+def write(path: Path, tensors: Tensors, record: dict[str, Any]) -> None:
+    text = json.dumps(record)
+    metadata = {"format": str(FORMAT), "record": text, "sha256": _checksum(tensors, text)}
+    with atomic(path) as draft:
+        # Python does the writing, so that a full disk is an OSError and the umask is kept.
+        draft.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+def read(path: Path) -> tuple[Tensors, dict[str, Any]]:
+    metadata, tensors = _open(path, with_tensors=True)
+    if metadata["sha256"] != _checksum(tensors, metadata["record"]):
+        raise DamagedFile(f"{path} is damaged: its checksum is wrong.")
+    return tensors, json.loads(metadata["record"])
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """The record alone, unchecked."""
+    try:
+        return json.loads(_open(path, with_tensors=False)[0]["record"])
+    except json.JSONDecodeError as error:
+        raise DamagedFile(f"{path} is damaged: {error}.") from error
+
+
+def _open(path: Path, with_tensors: bool) -> tuple[dict[str, str], Tensors]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = {key: (file.metadata() or {})[key] for key in ("format", "record", "sha256")}
+            version = int(metadata["format"])
+            names = file.keys() if with_tensors else []
+            tensors = {name: file.get_tensor(name) for name in names}
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise DamagedFile(f"{path} is damaged: {error}.") from error
+    if version > FORMAT:
+        raise HatchrunError(f"{path} has format {version}, from a later hatchrun. Upgrade.")
+    return metadata, tensors
+
+
+def _checksum(tensors: Tensors, text: str) -> str:
+    checksum = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        checksum.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        checksum.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return checksum.hexdigest()
+
+
+def tensors_digest(tensors: Tensors) -> str:
+    return _checksum(detached(tensors), "")[:20]

@@ -1,0 +1,69 @@
+"""Writing files so that a crash or a full disk leaves the old state or the new, never half."""
+
+import hashlib
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+DRAFT_SUFFIX = ".draft"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a free name beside `path`. The file or folder made there replaces `path` on success."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _draft_name(path)
+    old = _draft_name(path)
+    try:
+        yield draft
+        if draft.is_dir() and path.is_dir():  # a rename cannot replace a folder that has files
+            path.replace(old)
+        draft.replace(path)
+    finally:
+        if old.exists() and not path.exists():  # stopped between the two renames
+            old.replace(path)
+        remove(draft)
+        remove(old)
+
+
+def _draft_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder if it is there."""
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def escape_formula(cell: Any) -> Any:
+    """A CSV cell that a spreadsheet will not run as a formula, as it would even in quotes."""
+    is_formula = isinstance(cell, str) and re.match(r"(?![+-]?[\d.]*$)[=+\-@\t\r]", cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def file_digest(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def seed_from(value: Any) -> int:
+    """A seed of 60 bits. Values that differ at all give unrelated random streams."""
+    return int(digest(value)[:15], 16)

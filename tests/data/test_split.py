@@ -1,0 +1,101 @@
+"""Seeded, stratified splits."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hatchrun.data import load_dataset
+from hatchrun.data.pool import Pool
+from hatchrun.data.split import draw, sample
+from hatchrun.utils.errors import HatchrunError
+
+class_sizes = st.lists(st.integers(1, 80), min_size=1, max_size=8)
+seeds = st.integers(-5, 2**32)
+
+
+@given(class_sizes, st.floats(0, 1), seeds)
+def test_a_draw_is_exact_repeatable_and_empties_no_class(sizes, share, seed):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    count = int(share * (len(labels) - len(sizes)))
+    drawn = draw(labels, count, seed, "test")
+    assert drawn.sum() == count
+    assert set(labels[~drawn]) == set(labels)
+    assert (drawn == draw(labels, count, seed, "test")).all()
+
+
+@given(st.lists(st.integers(10, 300), min_size=2, max_size=5), st.floats(0, 0.5), seeds)
+def test_each_class_gives_its_share(sizes, share, seed):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    count = int(share * len(labels))
+    given_up = np.bincount(labels[draw(labels, count, seed, "test")], minlength=len(sizes))
+    assert np.abs(given_up - np.array(sizes) * count / len(labels)).max() <= 2
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 25)), min_size=1, max_size=90), seeds)
+def test_equal_images_stay_together_even_under_two_labels(images, seed):
+    labels, hashes = np.array(images).T
+    drawn = draw(labels, len(labels) // 2, seed, "test", hashes)
+    assert not set(hashes[drawn]) & set(hashes[~drawn])
+    assert set(labels[~drawn]) == set(labels)
+    assert drawn.sum() <= len(labels) // 2
+
+
+@given(class_sizes, st.integers(2, 300), seeds)
+def test_a_subset_keeps_order_and_as_many_classes_as_it_can(sizes, most, seed):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    rows = sample(labels, most, seed)
+    assert len(rows) == min(most, len(labels))
+    assert (np.diff(rows) > 0).all()
+    assert len(set(labels[rows])) == min(most, len(sizes))
+
+
+@pytest.mark.parametrize(
+    ("validation", "subset", "sizes"),
+    [
+        (None, None, [1295, 72, 71, 359]),
+        (0, None, [1438, 0, 0, 359]),
+        (1, None, [1437, 1, 0, 359]),
+        (300, None, [1138, 150, 150, 359]),
+        (None, 200, [180, 10, 10, 200]),
+        (None, 5, [5, 0, 0, 5]),
+        (None, 10**6, [1295, 72, 71, 359]),
+    ],
+)
+def test_parts_are_disjoint_and_of_the_size_asked_for(tmp_path, validation, subset, sizes):
+    splits = load_dataset("digits", tmp_path, validation, subset, 0)
+    parts = splits.train, splits.tuning, splits.conformal, splits.test
+    assert [len(part) for part in parts] == sizes
+    assert len({row for part in parts for row in part.rows}) == sum(sizes)
+    assert splits.conformal[:].shape == (sizes[2], 8, 8, 1)
+
+
+def test_the_seed_moves_the_held_out_images_and_never_the_test_images(tmp_path):
+    first, second = (load_dataset("digits", tmp_path, None, 300, seed) for seed in (0, 1))
+    assert first.tuning.digest != second.tuning.digest
+    assert first.train.digest != second.train.digest
+    assert first.test.digest == second.test.digest
+
+
+def test_splits_are_those_that_stored_networks_were_trained_on(tmp_path):
+    assert load_dataset("digits", tmp_path, None, None, 0).train.digest == "b761990505d27199487d"
+
+
+@pytest.mark.parametrize(
+    ("validation", "subset", "message"),
+    [
+        (1438, None, "validation=1438 .* validation=1428 or less"),
+        (5000, 100, "validation=5000 .* 100 training images"),
+    ],
+)
+def test_an_impossible_count_names_its_key(tmp_path, validation, subset, message):
+    with pytest.raises(HatchrunError, match=message):
+        load_dataset("digits", tmp_path, validation, subset, 0)
+
+
+def test_statistics_are_of_the_chosen_images_and_a_constant_channel_is_left_unscaled():
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 5, 5, 3), np.uint8)
+    pixels[..., 2] = 77
+    mean, std = Pool.in_memory(pixels, np.zeros(9, int)).take(slice(4)).mean_and_std()
+    assert mean == pytest.approx(pixels[:4].mean(axis=(0, 1, 2)) / 255)
+    assert std == pytest.approx([*pixels[:4, ..., :2].std(axis=(0, 1, 2)) / 255, 1])

@@ -1,0 +1,146 @@
+"""Convolutions as matrix products, against PyTorch's own."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.functional import conv2d, max_pool2d
+from training_support import PLAIN, first_job, learn, textbook_losses
+
+from hatchrun.models.builtin import cifar_resnet18, cifar_vgg11, lenet
+from hatchrun.train.kernels import pooled_conv, winograd
+from hatchrun.train.kernels.optimise import optimised
+from hatchrun.widening import unpad
+
+PRODUCTS = replace(PLAIN, pad_to=8, products=True)
+few, sides, seeds = st.integers(1, 4), st.integers(1, 9), st.integers(0, 2**32 - 1)
+
+
+def assert_same(ours, theirs, leaves):
+    """In value, and in the gradient of every leaf."""
+    torch.testing.assert_close(ours, theirs)
+    grad, leaves = torch.randn_like(theirs), [leaf for leaf in leaves if leaf is not None]
+    torch.testing.assert_close(*(torch.autograd.grad(y, leaves, grad) for y in (ours, theirs)))
+
+
+def leaf(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+@settings(max_examples=60)
+@given(few, few, few, sides, sides, st.booleans(), seeds)
+def test_winograd_is_a_convolution(count, inputs, outputs, height, width, biased, seed):
+    torch.manual_seed(seed)
+    x, weight = leaf(count, inputs, height, width), leaf(outputs, inputs, 3, 3)
+    leaves = x, weight, leaf(outputs) if biased else None
+    assert_same(winograd.convolve(*leaves), conv2d(*leaves, padding=1), leaves)
+
+
+@settings(max_examples=60)
+@given(
+    few, few, few, sides, sides, st.sampled_from([3, 5]), st.integers(0, 2), st.booleans(), seeds
+)
+def test_a_pooled_convolution_is_one_also_at_ties(
+    count, inputs, outputs, height, width, kernel, padding, biased, seed
+):
+    torch.manual_seed(seed)
+    # Whole numbers, so that many windows tie.
+    x = leaf(count, inputs, height + kernel, width + kernel).round()
+    leaves = x, leaf(outputs, inputs, kernel, kernel).round(), leaf(outputs) if biased else None
+    theirs = max_pool2d(conv2d(*leaves[:2], padding=padding), 2)
+    theirs = theirs + leaves[2].view(-1, 1, 1) if biased else theirs
+    assert_same(pooled_conv.convolve_and_pool(*leaves, padding), theirs, leaves)
+
+
+def test_winograd_in_bfloat16_errs_by_under_a_hundredth():
+    torch.manual_seed(0)
+    x, weight = torch.randn(8, 128, 4, 4).relu(), torch.randn(128, 128, 3, 3)
+    exact = conv2d(x, weight, padding=1)
+    assert (winograd.convolve(x.bfloat16(), weight, None) - exact).norm() < 0.01 * exact.norm()
+
+
+class Sliced(nn.Module):
+    """Reads between a convolution and its pool, and views what its Sequential puts out."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = narrow()
+
+    def forward(self, x):
+        inner = self.body[:2](x)
+        pooled = self.body[2:](inner) + self.body(x)
+        return inner.mean((1, 2, 3)) + self.body(x).view(-1).mean() + pooled.sum((1, 2, 3))
+
+
+def narrow(pool=None, **options):
+    return nn.Sequential(nn.Conv2d(3, 6, 3, **options), nn.ReLU(), pool or nn.MaxPool2d(2))
+
+
+def hooked():
+    model = narrow()
+    model[0].register_forward_hook(lambda _, __, y: y + 1)
+    return model
+
+
+def deep(**options):
+    return nn.Sequential(nn.Conv2d(3, 128, 8, 8), nn.Conv2d(128, 128, 3, **options))
+
+
+@pytest.mark.parametrize(
+    ("build", "pooled", "tiled"),
+    [
+        (lambda: lenet(10, 3, 32), 2, 0),
+        (lambda: cifar_vgg11(10, 3, 32), 0, 5),
+        (lambda: cifar_resnet18(10, 3, 32), 0, 6),
+        (narrow, 1, 0),
+        (Sliced, 2, 0),
+        (hooked, 0, 0),
+        (lambda: narrow(stride=2), 0, 0),
+        (lambda: narrow(dilation=2), 0, 0),
+        (lambda: narrow(groups=3), 0, 0),
+        (lambda: narrow(padding="same"), 0, 0),
+        (lambda: narrow(padding=(1, 0)), 0, 0),
+        (lambda: narrow(padding=1, padding_mode="reflect"), 0, 0),
+        (lambda: narrow(nn.MaxPool2d(2, 1)), 0, 0),
+        (lambda: narrow(nn.MaxPool2d(2, padding=1)), 0, 0),
+        (lambda: narrow(nn.MaxPool2d(2, ceil_mode=True)), 0, 0),
+        (lambda: narrow(nn.AvgPool2d(2)), 0, 0),
+        (lambda: deep(padding=1), 0, 1),
+        (deep, 0, 0),
+        (lambda: deep(padding=1, padding_mode="circular"), 0, 0),
+    ],
+)
+def test_a_network_keeps_its_function_and_its_parameters(monkeypatch, build, pooled, tiled):
+    torch.manual_seed(0)
+    model, x = build().double().eval(), torch.randn(2, 3, 32, 32, dtype=torch.float64)
+    fast, calls = optimised(model, x, PRODUCTS), []
+    for module, name in ((pooled_conv, "convolve_and_pool"), (winograd, "convolve")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *a, f=real, m=module: calls.append(m) or f(*a))
+    torch.testing.assert_close(fast(x), model(x))
+    assert (calls.count(pooled_conv), calls.count(winograd)) == (pooled, tiled)
+    unpad(fast, back := copy.deepcopy(model))
+    torch.testing.assert_close(back.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 0.01), (True, 0.03)])
+@pytest.mark.parametrize("model", ["digitnet", "convnet"])
+def test_products_follow_the_plain_loss_curve(model, bf16, tolerance):
+    job = first_job("train.epochs=3", "train.lr=0.005", f"task.model={model}")
+    losses = [row["loss"] for row in learn(job, replace(PRODUCTS, bf16=bf16)).history]
+    assert losses == pytest.approx(list(textbook_losses(job)), rel=tolerance)
+
+
+def test_a_model_that_views_a_deep_convolutions_output_trains():
+    class Viewing(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x)).view(len(x), -1))
+
+    job = first_job("train.epochs=1")
+    model = Viewing(nn.Conv2d(1, 128, 2, 2), nn.Conv2d(128, 128, 3, 1, 1), nn.Linear(2048, 10))
+    job = replace(job, problem=replace(job.problem, template=model, build=lambda _: model))
+    assert learn(job, PRODUCTS).history[0]["val_acc"] > 0.5

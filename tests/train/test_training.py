@@ -1,0 +1,270 @@
+import copy
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT, planned
+from torch import nn
+from torchvision.transforms.v2 import functional as vision
+from training_support import CPU, GPU, PLAIN, first_job, learn, needs_gpu, textbook_losses, trained
+
+from hatchrun.data.batches import augment
+from hatchrun.train.initial import load_network, starting_model
+from hatchrun.train.job import Job, JobRequest
+from hatchrun.train.optim import Optimiser, rate_at
+from hatchrun.train.parallel import device_worker, scheduler
+from hatchrun.train.parallel.progress import PendingJob, seconds_left
+from hatchrun.train.plan_jobs import jobs_of
+from hatchrun.train.store import MemoryStore, Store
+from hatchrun.train.trainer import Trainer
+
+
+@pytest.mark.parametrize("model", ["digitnet", "convnet"])
+@pytest.mark.parametrize(
+    ("changes", "device", "tolerance"),
+    [
+        ({}, CPU, 0.01),
+        ({"pad_to": 16, "pad_all": True}, CPU, 0.01),
+        ({"bf16": True}, CPU, 0.03),
+        pytest.param({"compiled": True}, CPU, 0.01, marks=pytest.mark.full),
+        pytest.param({}, GPU, 0.05, marks=needs_gpu),
+        pytest.param({"bf16": True, "pad_to": 16, "pad_all": True}, GPU, 0.1, marks=needs_gpu),
+        pytest.param({"bf16": True, "compiled": True}, GPU, 0.1, marks=needs_gpu),
+    ],
+)
+def test_each_fast_path_follows_the_plain_loss_curve(model, changes, device, tolerance):
+    # At a higher rate, rounding alone can move the curve by a tenth.
+    typed = ["train.epochs=3", "train.lr=0.005", f"task.model={model}"]
+    job = first_job(*typed, widths={"conv1": 35}, keep=0.0)
+    trainer = learn(job, replace(PLAIN, **changes), device)
+    weights, record = trainer.result()
+    losses = [row["loss"] for row in record.history]
+    assert losses == pytest.approx(list(textbook_losses(job)), rel=tolerance)
+    assert losses[-1] < losses[0]
+    assert len(weights["conv1.weight"]) == 35
+    assert trainer.train_step.model.conv1.out_channels == (48 if "pad_to" in changes else 35)
+    assert device == CPU or trainer.runner.graph
+
+
+@needs_gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_network_with_dropout_gets_a_graph(compiled):
+    job = first_job("train.epochs=1", dropout=0.5)
+    assert learn(job, replace(PLAIN, compiled=compiled), GPU).runner.graph
+
+
+def test_compiled_networks_keep_their_dropout_and_leave_workers_possible():
+    """In a process of its own, since compiling leaves threads behind."""
+    script = """
+import functools, torch
+from training_support import *
+torch.compile = functools.partial(torch.compile, backend="eager")
+jobs = [first_job("train.epochs=2", dropout=rate) for rate in (0.0, 0.5)]
+for compiled in True, False:
+    print(*(learn(job, replace(PLAIN, compiled=compiled)).history[1]["loss"] for job in jobs))
+scheduler.MIN_PROCESS_WORK = 0
+assert scheduler.train(jobs, MemoryStore(), [CPU]) == {}
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "tests")
+    compiled, plain = np.loadtxt(printed.splitlines())
+    assert compiled == pytest.approx(plain, rel=1e-4)
+    assert plain[0] != pytest.approx(plain[1], rel=0.01)
+
+
+def test_a_checkpoint_from_more_threads_gets_a_worker_that_can_have_them(monkeypatch, tmp_path):
+    job, store = first_job("train.epochs=3"), Store(tmp_path)
+    with device_worker.restoring_process_state():
+        begun = Trainer(
+            JobRequest(job, replace(PLAIN, threads=2), None, store.checkpoint(job.network)), CPU
+        )
+        begun._save()
+        begun._saving.result()
+    monkeypatch.setattr("hatchrun.train.job.cores", lambda: 2)
+    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
+    asked, worker = [], scheduler.ProcessWorker
+    monkeypatch.setattr(scheduler, "ProcessWorker", lambda d, n: asked.append(n) or worker(d, n))
+    assert scheduler.train([job], store, [CPU]) == {}
+    assert asked == [store.record(job.network).execution["threads"]] == [2]
+
+
+def test_networks_on_one_device_divide_its_time_by_their_work():
+    def trainer(work, warming_up=False):
+        return SimpleNamespace(
+            job=SimpleNamespace(step_work=work), runner=SimpleNamespace(warming_up=warming_up)
+        )
+
+    assert device_worker._shares([trainer(1), trainer(3)]) == [0.25, 0.75]
+    assert device_worker._shares([trainer(1, warming_up=True), trainer(3)]) == [1, 0]
+
+
+def test_padding_stays_zero_under_muon():
+    job = first_job("recipe=fast", "train.epochs=2")
+    padded = learn(job, replace(PLAIN, pad_to=64, pad_all=True)).train_step.model
+    width = job.network.widths["conv2"]
+    assert padded.conv2.weight[:width].any()
+    assert not padded.conv2.weight[width:].any()
+
+
+def test_muon_takes_torchs_steps():
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Conv2d(4, 8, 3, bias=False))
+    theirs = nn.Parameter(ours[0].weight.detach().flatten(1).clone())
+    start, training = theirs.detach().clone(), first_job("recipe=fast").training
+    optimiser = Optimiser(ours, training, ["0"], torch.bfloat16)
+    optimiser.rate.fill_(0.04)
+    muon = torch.optim.Muon([theirs], 0.04, training.weight_decay, training.momentum, ns_steps=3)
+    for _ in range(5):
+        theirs.grad = torch.randn_like(theirs)
+        ours[0].weight.grad = theirs.grad.view(8, 4, 3, 3).clone()
+        optimiser.step()
+        muon.step()
+    assert (ours[0].weight.flatten(1) - theirs).norm() < 0.02 * (theirs - start).norm()
+
+
+def test_schedules():
+    paper, fast = first_job().training, first_job("recipe=fast").training
+    rates = [rate_at(paper, step, 200) / paper.lr for step in (0, 89, 90, 134, 135, 179, 180)]
+    assert rates == pytest.approx([1, 1, 0.1, 0.1, 0.01, 0.01, 0.001])
+    rates = [rate_at(fast, step, 200) / fast.lr for step in (0, 9, 10, 105, 200)]
+    assert rates == pytest.approx([0.1, 1, 1, 0.5, 0])
+
+
+@given(st.integers(0, 4), st.integers(0, 2**32 - 1))
+def test_batched_augmentation_is_torchvisions(padding, seed):
+    generator = torch.Generator().manual_seed(seed)
+    pixels = torch.randint(256, (5, 6, 7, 3), generator=generator, dtype=torch.uint8)
+    offsets = torch.randint(2 * padding + 1, (5, 2), generator=generator)
+    flips = torch.rand(5, generator=generator) < 0.5
+    results = augment(pixels, offsets, flips, padding)
+    for image, (top, left), flip, result in zip(pixels, offsets, flips, results, strict=True):
+        expected = vision.crop(vision.pad(image.permute(2, 0, 1), [padding]), top, left, 6, 7)
+        assert torch.equal(result.permute(2, 0, 1), expected.flip(2) if flip else expected)
+
+
+def test_only_training_batches_are_augmented_and_anew_for_each_seed():
+    source = planned("task.flip=true", "task.crop=0.125").task.problem.train
+    plain, again, one, other = (
+        next(source.batches(torch.arange(64), 64, seed))[0] for seed in (None, None, 0, 1)
+    )
+    assert torch.equal(plain, again)
+    assert not torch.equal(one, plain)
+    assert not torch.equal(one, other)
+
+
+def test_a_last_batch_of_one_image_does_not_reach_batchnorm():
+    job = first_job("task.model=convnet", "train.epochs=1", "train.batch_size=647")
+    assert len(job.problem.train) % 647 == 1
+    assert learn(job, PLAIN).step == 3
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=needs_gpu)])
+@pytest.mark.parametrize("method", ["hatch_b", "mc_dropout"])
+def test_a_network_does_not_depend_on_what_trains_beside_it(monkeypatch, method, device):
+    run = planned(f"method={method}", "train.epochs=2", "ensemble_size=1", "task.flip=true")
+    alone = trained(run, [device], workers=1).weights(run.plan.members[0])
+
+    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
+    monkeypatch.setattr(device_worker, "TIME_SLICE", 0.005)
+    store, jobs = MemoryStore(), []
+    for seed in (1, 0):
+        other = planned(f"method={method}", "train.epochs=2", f"seed={seed}", "task.flip=true")
+        jobs += jobs_of(other.plan, other.task.problem, store)
+    assert scheduler.train(jobs, store, [device]) == {}
+    torch.testing.assert_close(store.weights(run.plan.members[0]), alone, rtol=0, atol=0)
+
+
+@needs_gpu
+def test_a_network_that_cannot_be_captured_still_trains():
+    job = first_job("train.epochs=3")
+
+    def reading_back(logits, labels):
+        return nn.functional.cross_entropy(logits, labels) * (1 + 0 * logits.sum().item())
+
+    trainer = learn(replace(job, problem=replace(job.problem, loss=reading_back)), PLAIN, GPU)
+    assert trainer.runner.graph is None
+    assert trainer.history[-1]["val_acc"] > 0.8
+
+
+def test_without_noise_a_hatchnet_starts_as_its_seednet():
+    run = planned("task.model=convnet", "train.epochs=1", "method.noise=0", "ensemble_size=1")
+    member, problem = run.plan.members[0], run.task.problem
+    seednet = load_network(problem, member.parent, trained(run).weights(member.parent)).eval()
+    hatched = starting_model(problem, member, copy.deepcopy(seednet))
+    x = torch.randn(4, 1, 8, 8)
+    assert hatched.conv1.out_channels > seednet.conv1.out_channels
+    torch.testing.assert_close(hatched(x), seednet(x))
+
+
+@pytest.mark.parametrize(
+    ("typed", "separate"), [("seed=0", True), ("recipe=fast", True), ("method.noise=0", False)]
+)
+def test_copies_separate_under_the_defaults(typed, separate):
+    run = planned("train.epochs=2", "ensemble_size=1", typed)
+    filters = trained(run).weights(run.plan.members[0])["conv1.weight"].flatten(1)
+    assert (torch.pdist(filters).min() > 0.1 * filters.norm(dim=1).mean()) == separate
+
+
+def test_match_stops_at_the_seednets_accuracy_but_not_before_the_first_drop():
+    run = planned("method.stop=match", "train.epochs=10", "ensemble_size=3")
+    store = trained(run)
+    target = store.record(run.plan.networks["SeedNet"]).history[-1]["val_acc"]
+    records = [store.record(member) for member in run.plan.members]
+    for record in records:
+        matched = [r["epoch"] for r in record.history if r["val_acc"] >= target and r["epoch"] > 4]
+        assert record.epochs == (matched or [10])[0] == record.history[-1]["epoch"]
+    assert min(record.epochs for record in records) < 10
+
+
+def test_a_snapshot_goes_on_from_the_one_before():
+    run = planned("method=snapshot", "recipe=fast", "train.epochs=5", "ensemble_size=2")
+    (first, second), problem = run.plan.members, run.task.problem
+    weights = trained(run).weights(first)
+    order = JobRequest(Job(second, problem, ""), PLAIN, safetensors.torch.save(weights), None)
+    torch.testing.assert_close(dict(Trainer(order, CPU).model.state_dict()), weights)
+
+
+def test_fewer_train_at_once_when_memory_runs_out(monkeypatch, tmp_path):
+    run, advance = planned("method=deep_ens", "train.epochs=1", "ensemble_size=3"), Trainer.advance
+
+    def room_for_one(self):  # forked workers inherit this
+        if not (tmp_path / "retrying").exists():
+            torch.empty(2**60, dtype=torch.uint8)
+        advance(self)
+
+    def give_turns(self, original=scheduler.Scheduler._start_slices):
+        if self.limit == 1:
+            (tmp_path / "retrying").touch()
+        original(self)
+
+    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
+    monkeypatch.setattr(Trainer, "advance", room_for_one)
+    monkeypatch.setattr(scheduler.Scheduler, "_start_slices", give_turns)
+    store = trained(run, workers=3)
+    assert all(store.record(member) for member in run.plan.members)
+
+
+def test_a_network_too_large_to_train_alone_fails_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(Trainer, "advance", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    (message,) = scheduler.train([first_job("train.epochs=1")], MemoryStore(), [CPU]).values()
+    assert "memory" in message
+    assert "train.batch_size" in message
+
+
+def test_the_estimate_covers_networks_that_have_not_started():
+    run = planned("train.epochs=10", "ensemble_size=4")
+    queue = [
+        PendingJob(job, PLAIN, True) for job in jobs_of(run.plan, run.task.problem, MemoryStore())
+    ]
+    for member in queue[1:]:
+        member.after = queue[:1]
+    assert seconds_left(queue, 2) is None
+    queue[0].note(1, 9.0)
+    queue[0].note(21, 29.0)  # a second a step, and 21 steps an epoch
+    assert seconds_left(queue, 2) == pytest.approx(21 * (9 + 4 * 6 / 2))
