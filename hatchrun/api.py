@@ -1,85 +1,90 @@
-"""`ensemble`, `fit` and `hatch`: the command line's engine, on a model and data from Python."""
+"""`fit`, `hatch` and `ensemble`: the library's way into the pipeline."""
 
-import re
+from collections.abc import Mapping
 from numbers import Integral
-from typing import Any, TypedDict, Unpack, cast
+from os import PathLike
+from typing import Any
 
 import torch
 from torch import nn
 
-from hatchrun import methods
-from hatchrun.data.batches import BatchSource, in_order
-from hatchrun.experiment.regression import ScaledLoss
-from hatchrun.experiment.tensor_task import Posed, pose
-from hatchrun.inference import pooling
-from hatchrun.inference.calibration import Calibration, HeldOut
+from hatchrun.experiment.library import train_ensemble
 from hatchrun.inference.ensembles import Ensemble
-from hatchrun.inference.saving import Manifest
-from hatchrun.methods.planner import Planner, TaskInfo
-from hatchrun.methods.widths import Layer
-from hatchrun.models.describe import describe
-from hatchrun.models.inspection import evaluating, head_of
+from hatchrun.methods.base import Loss
 from hatchrun.models.reinit import reinitialise
-from hatchrun.settings import MAX_MEMBERS, Settings, preset, validate
-from hatchrun.train.initial import load_network
-from hatchrun.train.parallel.device_worker import restoring_process_state
-from hatchrun.train.parallel.scheduler import train
-from hatchrun.train.plan_jobs import check_plan, jobs_of
-from hatchrun.train.problem import Loss
-from hatchrun.train.store import MemoryStore
-from hatchrun.utils import machine
+from hatchrun.settings import MAX_MEMBERS
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import seed_from
 
-
-class Options(TypedDict, total=False):
-    """What `fit` and `hatch` also take. `docs/python.md` has the defaults."""
-
-    validation_data: Any
-    validation: int | None
-    loss: Loss | None
-    lr: float | None
-    batch_size: int | None
-    device: str | torch.device
-    seed: int
-    recipe: str
-    layers: list[str] | None
-    noise: float | None
-    precision: str
-    workers: int | None
-    progress: bool
-
-
-def ensemble(
-    model: nn.Module, num_members: int = 5, seed: int | None = None, *, strict: bool = True
-) -> nn.ModuleList:
-    """Untrained copies of `model`, each re-initialised. Without a seed, torch's is drawn on.
-
-    Args:
-        strict: False lets parameters that nothing resets, such as a class token, keep their values.
-    """
-    if not isinstance(num_members, Integral) or not 1 <= num_members <= MAX_MEMBERS:
-        raise HatchrunError(f"num_members must be a whole number from 1 to {MAX_MEMBERS}.")
-    seed = int(torch.randint(2**31, ()) if seed is None else seed)
-    seeds = (seed_from([seed, index]) for index in range(num_members))
-    return nn.ModuleList(reinitialise(model, each, strict=strict) for each in seeds)
+Folder = str | PathLike[str]
 
 
 def fit(
-    model: nn.Module,
+    model: nn.Module | str,
     train_data: Any,
     method: str = "hatch_b",
     ensemble_size: int = 5,
-    epochs: float = 10,
-    **options: Unpack[Options],
+    epochs: float | None = None,
+    *,
+    validation_data: Any = None,
+    test_data: Any = None,
+    validation: int | None = None,
+    loss: Loss | None = None,
+    recipe: str = "fast",
+    lr: float | None = None,
+    batch_size: int | None = None,
+    layers: list[str] | None = None,
+    noise: float | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    precision: str = "auto",
+    workers: int | None = None,
+    store_dir: Folder | None = None,
+    output_dir: Folder | None = None,
+    data_key: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    progress: bool = True,
 ) -> Ensemble:
-    """Train an ensemble from scratch. `model` gives the architecture, and is not changed.
+    """Train an ensemble. Nothing is written unless `store_dir` or `output_dir` is given.
 
     Args:
-        train_data: A Dataset or an (x, y) pair. Float targets mean regression.
-        epochs: How long each member trains. A SeedNet's training comes on top.
+        model: A module, which gives the architecture and is not changed. Or a name, as for the
+            command line's `task.model`.
+        train_data: For a module, a Dataset or an (x, y) pair; float targets mean regression. For a
+            name, a folder of images, as for `task.path`.
+        method: "hatch_b", "hatch_a", "deep_ens", "snapshot", "mc_dropout" or "vanilla".
+        ensemble_size: The number of members, up to 100.
+        epochs: How long each member trains: by default 10, or for a folder as on the command line.
+            A SeedNet's training comes on top.
+        validation_data: Calibrates the ensemble.
+        validation: Without `validation_data`, how many samples to hold out for that. By default a
+            tenth, and at most 5,000.
+        test_data: Is only scored. The scores are in the result's `scores`.
+        loss: `loss(outputs, targets)`. By default cross-entropy, or squared error.
+        recipe: "fast" or "paper".
+        lr: The learning rate. By default the recipe's.
+        batch_size: By default 16 to 512, by the size of the data.
+        layers: The names of the layers to widen. By default the first three that can be.
+        noise: On the copied units' weights, in standard deviations. By default the recipe's.
+        seed: Decides every random draw of the networks.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        precision: "auto", "fp32" or "bf16".
+        workers: The most networks that train at once. By default it follows the cores.
+        store_dir: Keeps the trained networks, so that a repeated call resumes or trains nothing.
+        output_dir: Gets the run's folder with the ensemble and, given a classifier's test data,
+            the tables and the report.
+        data_key: With `store_dir`, your name for a Dataset whose samples are random. Change it
+            whenever the data or its transforms change.
+        settings: Any other of the command line's settings, such as `{"method.samples": 64}`.
+        progress: Show a progress bar in a terminal or a notebook.
+
+    Example:
+        >>> x = torch.randn(200, 4)
+        >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))
+        >>> fit(model, (x, x[:, 0] > 0), ensemble_size=2).predict(x).probs.shape
+        torch.Size([200, 2])
     """
-    return _train(model, train_data, "scratch", method, ensemble_size, epochs, options)
+    return train_ensemble(locals(), trained=False)
 
 
 def hatch(
@@ -88,123 +93,82 @@ def hatch(
     ensemble_size: int = 5,
     epochs: float = 3,
     method: str = "hatch_b",
-    **options: Unpack[Options],
+    *,
+    validation_data: Any = None,
+    test_data: Any = None,
+    validation: int | None = None,
+    loss: Loss | None = None,
+    recipe: str = "fast",
+    lr: float | None = None,
+    batch_size: int | None = None,
+    layers: list[str] | None = None,
+    noise: float | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    precision: str = "auto",
+    workers: int | None = None,
+    store_dir: Folder | None = None,
+    output_dir: Folder | None = None,
+    data_key: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    progress: bool = True,
 ) -> Ensemble:
-    """Turn a trained model into an ensemble. It is the SeedNet, and is not changed.
+    """Turn a trained model into an ensemble, by fine-tuning widened copies of it.
 
-    The result is calibrated only with `validation_data`, since the model may have seen all of
-    `train_data`.
+    Args:
+        model: The SeedNet. It is not changed.
+        train_data: A Dataset or an (x, y) pair. Float targets mean regression.
+        ensemble_size: The number of members, up to 100.
+        epochs: How long each member trains.
+        method: As for `fit`. Every method starts from the model's weights.
+        validation_data: Calibrates the ensemble. The model must not have been trained on it.
+        validation: Only 0 or None, since the model may have seen all of `train_data`.
+        test_data: Is only scored. The scores are in the result's `scores`.
+        loss: `loss(outputs, targets)`. By default cross-entropy, or squared error.
+        recipe: "fast" or "paper".
+        lr: The learning rate. By default the recipe's.
+        batch_size: By default 16 to 512, by the size of the data.
+        layers: The names of the layers to widen. By default the first three that can be.
+        noise: On the copied units' weights, in standard deviations. By default the recipe's.
+        seed: Decides every random draw of the networks.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        precision: "auto", "fp32" or "bf16".
+        workers: The most networks that train at once. By default it follows the cores.
+        store_dir: Keeps the trained networks, so that a repeated call resumes or trains nothing.
+        output_dir: Gets the run's folder with the ensemble and, given a classifier's test data,
+            the tables and the report.
+        data_key: With `store_dir`, your name for a Dataset whose samples are random. Change it
+            whenever the data or its transforms change.
+        settings: Any other of the command line's settings, such as `{"method.samples": 64}`.
+        progress: Show a progress bar in a terminal or a notebook.
+
+    Example:
+        >>> x = torch.randn(200, 4)
+        >>> y = x[:, 0] > 0
+        >>> model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 2))  # trained, really
+        >>> len(hatch(model, (x[:150], y[:150]), 2, validation_data=(x[150:], y[150:])))
+        2
     """
-    return _train(model, train_data, "checkpoint", method, ensemble_size, epochs, options)
+    return train_ensemble(locals(), trained=True)
 
 
-def _train(
-    model: nn.Module, data: Any, weights: str, method: str, size: int, epochs: float, o: Options
-) -> Ensemble:
-    settings = _settings(method, size, epochs, o)
-    devices, store = machine.devices(settings.device), MemoryStore()
-    with restoring_process_state(), torch.inference_mode(False):
-        held_out = o.get("validation_data"), settings.validation
-        posed = pose(model, data, weights != "scratch", o.get("loss"), *held_out)
-        problem, names = posed.problem, settings.task.layers
+def ensemble(
+    model: nn.Module, num_members: int = 5, seed: int | None = None, *, strict: bool = True
+) -> nn.ModuleList:
+    """Untrained copies of `model`, each re-initialised, for a training loop of your own.
 
-        def layers() -> dict[str, Layer]:
-            found = problem.layers(names)
-            return {name: found[name] for name in names or found}
+    Args:
+        model: Gives the architecture. It is not changed.
+        num_members: How many copies, up to 100.
+        seed: Decides their weights. By default it is drawn from torch's global generator.
+        strict: False lets parameters that nothing resets, such as a class token, keep their values.
 
-        info = TaskInfo(
-            problem.key, len(problem.train), None, weights, layers, reshapes=bool(names)
-        )
-        plan = _plan(settings, info)
-        check_plan(plan, problem)
-        jobs, quiet = jobs_of(plan, problem, store), not o.get("progress", True)
-        for failure in train(jobs, store, devices, workers=settings.workers, quiet=quiet).values():
-            raise HatchrunError(_in_arguments(failure))
-        trained = _assemble(method, plan, posed, store).to(devices[0])
-        if problem.classifies:
-            parts = (_held_out(trained, x, devices[0]) for x in posed.held_out)
-            update = {"calibration": Calibration.fit(*parts).to_json()}
-            trained.manifest = trained.manifest.model_copy(update=update)
-    return trained
-
-
-def _in_arguments(message: str) -> str:
-    """The command line's `train.lr` is the library's `lr`."""
-    return re.sub(r"\b(train|task|method)\.(?!py\b)(?=[a-z])", "", message)
-
-
-def _settings(method: str, size: int, epochs: float, o: Options) -> Settings:
-    if unknown := sorted(o.keys() - Options.__annotations__.keys()):
-        raise TypeError(f"Unexpected argument {unknown[0]}; see hatchrun.api.Options.")
-    recipe, choices = preset("recipe", o.get("recipe", "fast"))
-    values: dict[str, Any] = {
-        "task": {"layers": o.get("layers")},
-        "method": {"name": method, "noise": o.get("noise")},
-        "recipe": recipe,
-        "widening": preset("widening", choices.get("widening", "paper"))[0],
-        "train": {
-            "epochs": epochs,
-            "lr": o.get("lr"),
-            "batch_size": o.get("batch_size"),
-            "precision": o.get("precision", "auto"),
-        },
-        "ensemble_size": size,
-        "device": str(o.get("device", "auto")),
-    }
-    values |= {key: o.get(key) for key in ("seed", "validation", "workers") if key in o}
-    try:
-        return validate(Settings, values)
-    except HatchrunError as error:
-        raise HatchrunError(_in_arguments(str(error))) from None
-
-
-def _plan(settings: Settings, info: TaskInfo) -> methods.Plan:
-    """With the unit of cost set so that each member trains for the epochs asked."""
-    training = methods.plan(Planner(settings, info)).members[-1].training
-    asked = settings.train.epochs or 1
-    unit = asked * asked / training.epochs if training else asked
-    scaled = settings.model_copy(
-        update={"train": settings.train.model_copy(update={"epochs": unit})}
-    )
-    return methods.plan(Planner(scaled, info))
-
-
-def _assemble(method: str, plan: methods.Plan, posed: Posed, store: MemoryStore) -> Ensemble:
-    problem = posed.problem
-    members = [load_network(problem, network, store.weights(network)) for network in plan.members]
-    head = problem.model_info.head
-    for member in members:
-        if posed.units:
-            posed.units.restore(member)
-        if isinstance(problem.loss, ScaledLoss) and problem.loss.rewrites:
-            problem.loss.restore_units(head_of(member, head))
-    manifest = Manifest(
-        method=method,
-        architecture=describe(problem.template, problem.example),
-        input_shape=list(problem.example.shape[1:]),
-        input_dtype=cast(Any, str(problem.example.dtype).removeprefix("torch.")),
-        output_shape=list(problem.model_info.output_shape),
-        classes=posed.classes,
-        columns=posed.columns,
-        widths=[network.widths for network in plan.members],
-        calibration=Calibration().to_json() if problem.classifies else None,
-        sampled_head=head if plan.samples else None,
-    )
-    masks = None
-    if plan.samples:
-        masks = pooling.dropout_masks(plan.members[0], plan.samples, head_of(members[0], head))
-    return Ensemble(members, manifest, masks)
-
-
-def _held_out(
-    trained: Ensemble, source: BatchSource | None, device: torch.device
-) -> HeldOut | None:
-    if not source:
-        return None
-    with evaluating(trained):
-        batches = [
-            (pooling.pool(trained.member_outputs(x).double())[0], y)
-            for x, y in in_order(source.to(device), trained.batch_size)
-        ]
-    log_probs, labels = (torch.cat(part).cpu().numpy() for part in zip(*batches, strict=True))
-    return log_probs, labels
+    Example:
+        >>> len(ensemble(nn.Linear(4, 2), num_members=3))
+        3
+    """
+    if not isinstance(num_members, Integral) or not 1 <= num_members <= MAX_MEMBERS:
+        raise HatchrunError(f"num_members must be a whole number from 1 to {MAX_MEMBERS}.")
+    seed = int(torch.randint(2**31, ()) if seed is None else seed)
+    seeds = (seed_from([seed, index]) for index in range(num_members))
+    return nn.ModuleList(reinitialise(model, each, strict=strict) for each in seeds)

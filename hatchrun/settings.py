@@ -156,8 +156,6 @@ class Settings(Group):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        if self.method.name == "mc_dropout" and self.method.samples < self.ensemble_size:
-            raise ValueError("method.samples must be at least ensemble_size: raise it.")
         if self.task.path and self.task.dataset:
             raise ValueError(f"task={self.task.name} does not read task.path. Use task=folder.")
         if self.task.image_size and self.task.dataset:

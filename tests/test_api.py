@@ -1,4 +1,6 @@
 import copy
+import doctest
+import inspect
 import json
 import random
 import subprocess
@@ -252,9 +254,9 @@ def test_a_dataset_stays_random_across_epochs_and_members_yet_repeats_by_seed():
     first, second = [], []
     for seen in (first, second):
         hatchrun.fit(mlp(3, 2), Noisy(seen), "deep_ens", 2, epochs=3, validation=0)
-    draws = np.array(first[32:])  # after the look at the data
-    assert len(np.unique(draws)) == draws.size == 2 * 3 * 32 * 3
-    assert first[32:] == second[32:]
+    draws = np.array(first[-2 * 3 * 32 :])  # two members of three epochs
+    assert len(np.unique(draws)) == draws.size
+    assert first == second
 
 
 @pytest.mark.parametrize(
@@ -489,3 +491,14 @@ def test_a_model_that_scales_its_own_columns_gets_them_as_they_are():
     x = torch.linspace(1, 100, 200)[:, None]
     fitted = hatchrun.fit(Scaling(nn.Linear(1, 1)), (x, 3 * x.log()), "vanilla", epochs=40)
     torch.testing.assert_close(fitted.predict(x).mean, 3 * x.log(), atol=0.3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["fit", "hatch", "ensemble", "widen", "load"])
+def test_a_public_function_explains_each_argument_and_has_an_example_that_runs(name):
+    function = getattr(hatchrun, name)
+    assert [
+        x for x in inspect.signature(function).parameters if f" {x}: " not in function.__doc__
+    ] == []
+    (test,) = doctest.DocTestFinder().find(function)
+    assert test.examples
+    assert not doctest.DocTestRunner().run(test).failed

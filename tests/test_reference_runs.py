@@ -18,7 +18,8 @@ def test_training_gives_what_was_recorded_under_its_version(cli, no_figures, tmp
 
 
 @pytest.mark.parametrize(
-    ("constant", "value"), [("NEWTON_SCHULZ_STEPS", 4), ("REST_RATE", 1.27), ("DROPS", (0.3,))]
+    ("constant", "value"),
+    [("NEWTON_SCHULZ_STEPS", 4), ("SGD_RATE_FACTOR", 1.27), ("DROPS", (0.3,))],
 )
 def test_a_small_change_to_training_is_noticed(
     cli, no_figures, tmp_path, monkeypatch, constant, value

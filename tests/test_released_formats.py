@@ -37,11 +37,18 @@ def test_the_run_folder_gives_its_report(cli, old):
     assert table(old, "table2").relative_cost.item() == pytest.approx(1.6)
 
 
-def test_the_store_is_listed_and_used(cli, old, no_figures):
-    assert "digits hatch_b member 1" in cli("store", "--store-dir", old / "store").out
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_store_is_listed_and_used_while_training_is_the_same(
+    cli, old, no_figures, monkeypatch, version
+):
+    monkeypatch.setattr("hatchrun.methods.spec.TRAINING_VERSION", version)
     before = stored(old / "store")
-    assert "0 to train, 2 stored" in cli(*MADE_BY, f"store_dir={old}/store", "output_dir=o").out
-    assert stored(old / "store") == before
-    np.testing.assert_allclose(
-        predictions("o")["probs"], predictions(old, "run")["probs"], atol=1e-6
-    )
+    plan = cli(*MADE_BY, f"store_dir={old}/store", "output_dir=o").out
+    assert ("0 to train, 2 stored" if version == 1 else "2 to train, 0 stored") in plan
+    assert before.items() <= stored(old / "store").items()
+    listing = cli("store", "--store-dir", old / "store").out
+    assert all(f"{file.parent.name} " in listing for file in before)
+    assert "damaged" not in listing
+    if version == 1:
+        expected = predictions(old, "run")["probs"]
+        np.testing.assert_allclose(predictions("o")["probs"], expected, atol=1e-6)

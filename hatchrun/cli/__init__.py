@@ -52,7 +52,7 @@ def _explain(error: Exception) -> str:
     if is_out_of_memory(error):
         return "Out of memory. Close other programs, or lower task.image_size or the widths."
     if isinstance(error, OSError):
-        return f"{error}. Mend that and repeat the command; nothing that was finished is lost."
+        return f"{error}. Fix that and repeat the command; nothing that was finished is lost."
     raise error
 
 

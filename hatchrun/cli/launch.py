@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +32,7 @@ FAILURE_FILE = "failure.txt"
 
 @dataclass(frozen=True)
 class _Job:
-    """Travels to each job, and finishes the run that the job's config points to."""
+    """Is pickled and sent to each job, and finishes the run that the job's config points to."""
 
     sweep: list[Settings]
     names: list[str]
@@ -47,15 +48,16 @@ class _Job:
             if not runs or runs[0].name != name:
                 raise HatchrunError(failures[0] if failures else "Its data or model has changed.")
             store = Store(Path(own.store_dir))
-            failure = pipeline.execute(runs[:1], store, self.folder, spare=runs[1:]).get(name)
+            outcome = pipeline.execute(runs[:1], store, self.folder, optional=runs[1:])
+            failure = outcome.failures.get(name)
         except (HatchrunError, OSError) as error:
             failure = str(error)
         if failure:  # left in a file, since a launcher hands nothing back once any job has died
             (self.folder / name / FAILURE_FILE).write_text(failure, encoding="utf-8")
 
 
-def launch(runs: list[Run], launcher: DictConfig, folder: Path) -> dict[str, str]:
-    """Wait for every job. Return why each failed run did, by name."""
+def launch(launcher: DictConfig, runs: Sequence[Run], _: object, folder: Any) -> pipeline.Outcome:
+    """In place of `pipeline.execute`: submit a job for each run, and wait for them all."""
     sweep = [run.settings for run in runs]
     if "n_jobs" in launcher and not sweep[0].workers:  # joblib's jobs share this machine's cores
         jobs = min(len(runs), launcher.n_jobs if launcher.n_jobs > 0 else machine.cores())
@@ -91,7 +93,7 @@ def launch(runs: list[Run], launcher: DictConfig, folder: Path) -> dict[str, str
         if not (folder / run.name / RUN_FILE).exists():
             file = folder / run.name / FAILURE_FILE
             failures[run.name] = file.read_text(encoding="utf-8") if file.exists() else trouble
-    return failures
+    return pipeline.Outcome(failures)
 
 
 def _wait_for_slurm(jobs: Path) -> None:

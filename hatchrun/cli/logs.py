@@ -13,6 +13,6 @@ class _Terminal(logging.Handler):
 
 def to_terminal() -> None:
     root = logging.getLogger("hatchrun")
-    root.setLevel(logging.DEBUG)  # which a run's own log takes
+    root.setLevel(logging.INFO)
     root.propagate = False
     root.handlers = [_Terminal(logging.INFO)]

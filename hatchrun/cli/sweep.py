@@ -1,13 +1,14 @@
 """A checked sweep from its plan to its tables."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 from hatchrun.cli.compose import Sweep
+from hatchrun.cli.launch import launch
 from hatchrun.experiment import output_dir, pipeline
 from hatchrun.experiment.overview import overview
 from hatchrun.experiment.runs import plan_runs
-from hatchrun.runfolder import RUN_FILE
 from hatchrun.train.store import Store
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
@@ -31,24 +32,14 @@ def run_sweep(sweep: Sweep, plan_only: bool) -> int:
     if plan_only:
         return int(bool(failures))
 
-    with output_dir.claimed(shared.output_dir, {run.name for run in runs}) as folder:
-        if sweep.launcher:
-            from hatchrun.cli.launch import launch
-
-            failed = launch(runs, sweep.launcher, folder)
-        else:
-            failed = pipeline.execute(runs, store, folder)
-        failures += [f"{run.name}: {failed[run.name]}" for run in runs if run.name in failed]
-        if finished := [folder / run.name for run in runs if run.name not in failed]:
-            _report(folder, [path for path in finished if (path / RUN_FILE).exists()])
+    folder = Path(shared.output_dir) if shared.output_dir else output_dir.new_folder()
+    executor = partial(launch, sweep.launcher) if sweep.launcher else pipeline.execute
+    outcome = pipeline.run_all(runs, store, folder, executor)
+    if outcome.summary:
+        print(f"\n{outcome.summary}\n\nReport:   {folder / 'report.html'}")
+    if len(finished := [run for run in runs if run.name not in outcome.failures]) == 1:
+        print(f"Ensemble: {folder / finished[0].name / 'ensemble'}")
+    failures += [f"{name}: {message}" for name, message in outcome.failures.items()]
     for failure in failures:
         print(f"hatchrun: {failure}", file=sys.stderr)
     return int(bool(failures))
-
-
-def _report(folder: Path, finished: list[Path]) -> None:
-    from hatchrun import report  # late, so that no worker carries pandas and matplotlib
-
-    print(f"\n{report.build(folder, finished)}\n\nReport:   {folder / 'report.html'}")
-    if len(finished) == 1:
-        print(f"Ensemble: {finished[0] / 'ensemble'}")

@@ -41,17 +41,18 @@ class ArraySource:
     scaling: Scaling | None = None
     padding: int = 0
     flip: bool = False
+    digest: str = ""  # of the inputs and targets
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     @classmethod
     def of(cls, images: Images, scaling: Scaling, padding: int = 0, flip: bool = False) -> Self:
-        return cls(images, torch.tensor(images.labels), scaling, padding, flip)
+        return cls(images, torch.tensor(images.labels), scaling, padding, flip, images.digest)
 
     def __len__(self) -> int:
         return len(self.targets)
 
     def to(self, device: torch.device) -> Self:
-        """A source that delivers to `device`, and lives there if it fits with room to spare."""
+        """A source that delivers to `device`, and is kept there if it fits easily."""
         inputs = self.inputs
         if device.type == "cuda" and len(self) * inputs[0].nbytes < _free_memory(device) / 3:
             first = torch.as_tensor(inputs[:1])
@@ -100,6 +101,9 @@ class DatasetSource:
     dataset: Dataset[Any]
     rows: Tensor
     dtype: torch.dtype  # of the model, which floating-point inputs and targets are cast to
+    targets: Tensor = field(default_factory=Tensor)  # as they were first read
+    digest: str = ""
+    is_random: bool = False  # a sample differs each time that it is read
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Tables that train alike whatever their columns' units."""
+"""Tables that train alike whatever their columns' scaler."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -22,8 +22,9 @@ class ColumnScaler:
     scale: Tensor
 
     @classmethod
-    def of(cls, model: nn.Module, layer: str, source: BatchSource) -> Self | None:
-        """None unless a column is large and this linear layer is all that reads the columns."""
+    def of(cls, model: nn.Module, layers: list[str], source: BatchSource) -> Self | None:
+        """None unless a column is large, and only a first `Linear` layer reads the columns."""
+        layer = layers[0] if layers else ""
         first, x = model.get_submodule(layer), getattr(source, "inputs", None)
         if not isinstance(first, nn.Linear) or not all(p.requires_grad for p in first.parameters()):
             return None
@@ -34,11 +35,11 @@ class ColumnScaler:
             return None
         if first.bias is None:
             std, mean = std.hypot(mean), torch.zeros_like(mean)
-        units, twin = cls(layer, mean, torch.where(std > 0, std, 1.0)), clone(model)
-        units.restore(twin)
-        with evaluating(model), evaluating(twin):
-            ours, theirs = twin(x[:32]), model(units.standardised(x[:32]))
-        return units if (ours - theirs).norm() <= 0.01 * theirs.norm() else None
+        scaler, rewritten = cls(layer, mean, torch.where(std > 0, std, 1.0)), clone(model)
+        scaler.restore(rewritten)
+        with evaluating(model), evaluating(rewritten):
+            ours, theirs = rewritten(x[:32]), model(scaler.standardised(x[:32]))
+        return scaler if (ours - theirs).norm() <= 0.01 * theirs.norm() else None
 
     def standardised(self, x: Tensor) -> Tensor:
         return (x - self.shift).div_(self.scale)

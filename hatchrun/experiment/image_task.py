@@ -1,8 +1,9 @@
-"""From a task's settings to its images, its model and the problem that they make."""
+"""A task from its settings: a built-in data set or a folder of images, and a named model."""
 
-from dataclasses import dataclass
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,9 @@ from hatchrun.data import Geometry, Splits, load_dataset, load_folder
 from hatchrun.data.batches import ArraySource
 from hatchrun.data.parts import usual_side
 from hatchrun.data.scaling import Scaling, unit_range
+from hatchrun.experiment.task import Task
 from hatchrun.methods.planner import TaskInfo
-from hatchrun.models import catalog
+from hatchrun.models import catalog, describe
 from hatchrun.models.checkpoint import load_checkpoint
 from hatchrun.models.custom import source_digest
 from hatchrun.models.inspection import inspect_model
@@ -28,16 +30,7 @@ BUILTIN_SIZE, OTHER_SIZE = 64, 224  # a folder's images are not made larger than
 PUBLISHED_MIN_SIZE = 32  # such networks halve an image five times
 
 
-@dataclass(frozen=True)
-class Task:
-    splits: Splits
-    geometry: Geometry
-    scaling: Scaling
-    problem: Problem
-    info: TaskInfo
-
-
-def prepare(settings: Settings) -> Task:
+def image_task(settings: Settings) -> Task:
     task, data_dir = settings.task, Path(settings.data_dir)
     weights = _weights(task)
     native = catalog.preprocessing(task.model) if catalog.is_published(task.model) else None
@@ -65,10 +58,21 @@ def prepare(settings: Settings) -> Task:
         _per_channel("task.std", task.std or source.std, geometry),
     )
     problem = _problem(task, weights, splits, geometry, scaling)
-    tuning = splits.tuning.digest if len(splits.tuning) else None
+    tuning, conformal, test = (
+        ArraySource.of(part, scaling) for part in (splits.tuning, splits.conformal, splits.test)
+    )
     layers = partial(problem.layers, task.layers)
-    info = TaskInfo(problem.key, len(splits.train), tuning, weights, layers)
-    return Task(splits, geometry, scaling, problem, info)
+    info = TaskInfo(
+        problem.key, len(splits.train), tuning.digest if tuning else None, weights, layers
+    )
+    named = describe.named(task.model, len(splits.classes), geometry.channels, geometry.size)
+    manifest: dict[str, Any] = {
+        "architecture": named,
+        "classes": splits.classes,
+        "geometry": geometry,
+    }
+    manifest["scaling"] = scaling
+    return Task(problem, info, tuning, conformal, test, manifest, splits)
 
 
 def _weights(task: TaskSettings) -> str:
@@ -134,26 +138,18 @@ def _problem(
         load_checkpoint(template, Path(task.checkpoint))
     architecture = [task.model]
     if catalog.is_custom(task.model):  # it may be renamed or moved; what it builds is what counts
-        architecture = [task.model.rpartition(":")[2], source_digest(task.model, template)]
+        architecture = [task.model.rpartition(":")[2], source_digest(template, task.model)]
     if weights != "scratch" or catalog.is_custom(task.model):
         architecture.append(tensors_digest(template.state_dict()))
     padding = round(task.crop * geometry.size)
-    key = [
-        architecture,
-        classes,
-        splits.train.digest,
-        scaling.mean,
-        scaling.std,
-        padding,
-        task.flip,
-    ]
+    key = [architecture, classes, splits.train.digest, *astuple(scaling), padding, task.flip]
     problem = Problem(
         digest(key),
         template,
         build,
         example,
         ArraySource.of(splits.train, scaling, padding, task.flip),
-        ArraySource.of(splits.tuning, scaling) if len(splits.tuning) else None,
+        ArraySource.of(splits.tuning, scaling) or None,
     )
     try:
         outputs = problem.model_info.output_shape

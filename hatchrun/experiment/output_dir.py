@@ -16,7 +16,7 @@ RESULTS = ("table?.csv", "table?.tex", "frontier.csv", "shift.csv", "ood.csv", "
 
 
 def check_writable(key: str, folder: Path) -> None:
-    """Of a folder, or the nearest one above it that exists. Nothing is left behind."""
+    """Try the folder, or the nearest one above it that exists. Nothing is left behind."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()
@@ -27,9 +27,8 @@ def check_writable(key: str, folder: Path) -> None:
 
 
 @contextmanager
-def claimed(output_dir: str | None, runs: Collection[str]) -> Iterator[Path]:
-    """The named folder, if all the results in it are among `runs`; or else a new folder."""
-    folder = Path(output_dir) if output_dir else _new_folder()
+def claimed(folder: Path, runs: Collection[str]) -> Iterator[None]:
+    """Lock the folder, provided that all the results in it are among `runs`."""
     folder.mkdir(parents=True, exist_ok=True)
     others = [f.parent for f in folder.glob(f"*/{RUN_FILE}") if f.parent.name not in runs]
     if not any((folder / name).is_dir() for name in runs):
@@ -44,10 +43,10 @@ def claimed(output_dir: str | None, runs: Collection[str]) -> Iterator[Path]:
     except Timeout as error:
         raise HatchrunError(f"Another command is writing to output_dir={folder}.") from error
     with lock:
-        yield folder
+        yield
 
 
-def _new_folder() -> Path:
+def new_folder() -> Path:
     stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
     for count in itertools.count(1):
         folder = Path("outputs", stamp if count == 1 else f"{stamp}_{count}")

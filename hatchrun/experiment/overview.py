@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from hatchrun.data.scan import abbreviate
 from hatchrun.experiment.runs import Run
 from hatchrun.methods.spec import NetworkSpec
-from hatchrun.train.store import Store
+from hatchrun.train.store import MemoryStore
 
 ORIGINS = {"scratch": "from scratch", "pretrained": "pretrained", "checkpoint": "your checkpoint"}
 
 
-def overview(runs: Sequence[Run], store: Store) -> str:
+def overview(runs: Sequence[Run], store: MemoryStore) -> str:
     """Each task, each run, and each network under the first run that needs it."""
     lines: list[str] = []
     seen: dict[str, NetworkSpec] = {}
@@ -21,11 +21,11 @@ def overview(runs: Sequence[Run], store: Store) -> str:
             lines += _task(run)
         settings = run.settings
         typed = [f"{key}={value}" for key, value in run.changed.items() if "task." not in key]
-        facts = [f"recipe={settings.recipe.name}", f"seed={settings.seed}", *typed]
+        details = [f"recipe={settings.recipe.name}", f"seed={settings.seed}", *typed]
         new = {name: net for name, net in run.plan.networks.items() if net.key not in seen}
         shared = len(run.plan.networks) - len(new)
         lines.append(
-            f"  {settings.method.name} ×{run.size}: {' '.join(facts)}"
+            f"  {settings.method.name} ×{run.size}: {' '.join(details)}"
             + (" (shortened)" if run.shortened else "")
             + (f"; shares {shared} above" if shared else "")
         )
@@ -37,25 +37,25 @@ def overview(runs: Sequence[Run], store: Store) -> str:
 
 def _task(run: Run) -> list[str]:
     task, chosen = run.task, run.settings.task
-    splits, geometry, scaling = task.splits, task.geometry, task.scaling
-    mean, std = (" ".join(f"{x:.3f}" for x in values) for values in (scaling.mean, scaling.std))
-    held_out = len(splits.tuning) + len(splits.conformal)
+    line = f"  input {'×'.join(map(str, task.problem.example.shape[1:]))}"
+    for name, values in vars(task.manifest["scaling"]).items() if task.splits else []:
+        line += f", {name} {' '.join(f'{x:.3f}' for x in values)}"
     return [
         f"{chosen.name}: {chosen.model}, {ORIGINS[task.info.weights]}; "
-        f"{len(splits.classes)} classes; {len(splits.train):,} training, "
-        f"{held_out:,} held-out, {len(splits.test):,} test images",
-        *([f"  classes {abbreviate(splits.classes, 6)}"] if chosen.path else []),
-        f"  input {geometry.channels}×{geometry.size}×{geometry.size}, mean {mean}, std {std}",
+        f"{len(task.classes)} classes; {task.info.train_size:,} training, "
+        f"{len(task.tuning) + len(task.conformal):,} held-out, {len(task.test):,} test images",
+        *([f"  classes {abbreviate(task.classes, 6)}"] if chosen.path else []),
+        line,
     ]
 
 
-def _network(name: str, network: NetworkSpec, store: Store) -> str:
+def _network(name: str, network: NetworkSpec, store: MemoryStore) -> str:
     if network.training is None:
         return f"    {name:<11}as given"
     state = "to train"
     if store.record(network):
         state = "stored"
-    elif store.checkpoint(network).exists():
+    elif (checkpoint := store.checkpoint(network)) and checkpoint.exists():
         state = "to resume"
     epochs = f"{'up to ' if network.match else ''}{network.training.epochs:.4g} epochs"
     widths = ", ".join(f"{layer}={width}" for layer, width in network.widths.items())

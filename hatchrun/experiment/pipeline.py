@@ -1,145 +1,122 @@
-"""Train what planned runs lack, evaluate them, and write their folders."""
+"""From planned runs to ensembles: train what is missing, calibrate, evaluate and write."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-import yaml
-
 from hatchrun import runfolder
-from hatchrun.experiment.evaluate import Evaluator
-from hatchrun.experiment.overview import overview
+from hatchrun.experiment import output_dir
+from hatchrun.experiment.evaluate import Evaluator, Row
+from hatchrun.experiment.run_log import logging_to
 from hatchrun.experiment.runs import Run
 from hatchrun.inference import saving
-from hatchrun.inference.calibration import Calibration
-from hatchrun.models import describe
-from hatchrun.runfolder.result import Result
+from hatchrun.inference.ensembles import Ensemble
+from hatchrun.runfolder import scores
 from hatchrun.train.job import Job
 from hatchrun.train.parallel.scheduler import train
 from hatchrun.train.plan_jobs import jobs_of
-from hatchrun.train.store import Store
+from hatchrun.train.store import MemoryStore
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
-from hatchrun.utils.files import write_json
 
 log = logging.getLogger(__name__)
 
 
-def execute(
-    runs: Sequence[Run], store: Store, output_dir: Path, spare: Sequence[Run] = ()
-) -> dict[str, str]:
-    """Finish every run that can be finished. Return why each of the others failed, by name.
+@dataclass
+class Outcome:
+    failures: dict[str, str]  # why each failed run did, by name
+    ensembles: list[Ensemble] = field(default_factory=list)  # only if they were asked for
+    summary: str = ""  # the report's main tables, as text
 
-    The networks of `spare` runs are trained while another process holds all those of `runs`.
+
+def execute(
+    runs: Sequence[Run],
+    store: MemoryStore,
+    folder: Path | None,
+    *,
+    optional: Sequence[Run] = (),
+    keep: bool = False,
+    quiet: bool = False,
+) -> Outcome:
+    """Finish every run that can be finished, in this process and its workers.
+
+    Args:
+        folder: Gets a subfolder for each run.
+        optional: Runs whose networks train while other processes hold the locks on those of `runs`.
+        keep: Return the ensembles too.
     """
     settings = runs[0].settings
     devices = machine.devices(settings.device)
-    with _logging_to(runs, store, output_dir, devices):
+    with logging_to(folder, runs, store, devices):
         failed = train(
             _jobs(runs, store),
             store,
             devices,
-            optional=_jobs(spare, store),
+            optional=_jobs(optional, store),
             workers=settings.workers,
             compiled=settings.train.compile,
+            quiet=quiet,
         )
-        failures = {
-            run.name: failed[network.key]
-            for run in runs
-            for network in reversed(run.plan.networks.values())
-            if network.key in failed
-        }
-        trained = [run for run in runs if run.name not in failures]
-        for task in {id(run.task): run.task for run in trained}.values():
-            group = [run for run in trained if run.task is task]
-            failures |= _finish(group, Evaluator(task, store, devices[0]), output_dir)
-        for name, message in failures.items():
-            log.debug(f"Failed: {message}", extra={"run": name})
-    return failures
-
-
-def _jobs(runs: Sequence[Run], store: Store) -> list[Job]:
-    prefixes = {run: f"{run.settings.task.name} {run.settings.method.name} " for run in runs}
-    return [
-        job for run in runs for job in jobs_of(run.plan, run.task.problem, store, prefixes[run])
-    ]
-
-
-def _finish(runs: list[Run], evaluator: Evaluator, output_dir: Path) -> dict[str, str]:
-    shift, failures = evaluator.shift_rows(runs)
-    for run in [run for run in runs if run.name not in failures]:
-        try:
-            result = evaluator.result(run, shift[run])
-            _save_ensemble(run, result, evaluator, output_dir / run.name / "ensemble")
-            runfolder.write_run(output_dir / run.name, result)
-            log.debug("Finished.", extra={"run": run.name})
-        except HatchrunError as error:
-            failures[run.name] = str(error)
-    return failures
-
-
-def _save_ensemble(run: Run, result: Result, evaluator: Evaluator, folder: Path) -> None:
-    problem, geometry, plan = run.task.problem, run.task.geometry, run.plan
-    classes = len(result.classes)
-    manifest = saving.Manifest(
-        method=result.method,
-        architecture=describe.named(
-            run.settings.task.model, classes, geometry.channels, geometry.size
-        ),
-        input_shape=list(problem.example.shape[1:]),
-        output_shape=[classes],
-        widths=[member.widths for member in plan.members],
-        calibration=Calibration.fit(result.tuning, result.conformal).to_json(),
-        classes=result.classes,
-        geometry=geometry,
-        scaling=run.task.scaling,
-        sampled_head=problem.model_info.head if plan.samples else None,
-    )
-    manifest = manifest.marked(lambda: evaluator.model(plan.members[0])[0])
-    members = (evaluator.store.weights(member) for member in plan.members)
-    saving.write_ensemble(folder, manifest, members, evaluator.masks(run))
-
-
-class _RunLogs(logging.Handler):
-    """Appends each line to the log of every run that it concerns."""
-
-    def __init__(self, runs: Sequence[Run], output_dir: Path) -> None:
-        super().__init__()
-        self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        self.subjects = {
-            output_dir / run.name / "run.log": {
-                run.name,
-                *(n.key for n in run.plan.networks.values()),
-            }
-            for run in runs
-        }
-
-    def emit(self, record: logging.LogRecord) -> None:
-        subject = getattr(record, "run", None) or getattr(record, "network", None)
-        for path, subjects in self.subjects.items():
-            if subject is None or subject in subjects:
-                with path.open("a", encoding="utf-8") as file:
-                    print(self.format(record), file=file)
-
-
-@contextmanager
-def _logging_to(
-    runs: Sequence[Run], store: Store, output_dir: Path, devices: list[torch.device]
-) -> Iterator[None]:
-    """Start each run's folder with its config, its environment and its log."""
-    environment = machine.environment(devices)
-    for run in runs:
-        folder = output_dir / run.name
-        write_json(folder / "environment.json", environment)
-        config = yaml.safe_dump(run.settings.model_dump(), sort_keys=False, allow_unicode=True)
-        (folder / "config.yaml").write_text(config, encoding="utf-8")
-    handler, root = _RunLogs(runs, output_dir), logging.getLogger("hatchrun")
-    root.addHandler(handler)
-    try:
+        needed = ((run, x.key) for run in runs for x in reversed(run.plan.networks.values()))
+        outcome = Outcome({run.name: failed[key] for run, key in needed if key in failed})
+        for task in dict.fromkeys(run.task for run in runs):
+            group = [run for run in runs if run.task is task and run.name not in outcome.failures]
+            evaluator = Evaluator(task, store, devices[0])
+            shift, failures = evaluator.shift_rows(group)
+            for run in [run for run in group if run.name not in failures]:
+                try:
+                    outcome.ensembles += _finish(run, evaluator, shift[run], folder, keep)
+                except HatchrunError as error:
+                    failures[run.name] = str(error)
+                evaluator.models.clear()  # a long sweep would pile them up
+            outcome.failures |= failures
         for run in runs:
-            log.debug(overview([run], store), extra={"run": run.name})
-        yield
-    finally:
-        root.removeHandler(handler)
+            log.debug(outcome.failures.get(run.name, "Finished."), extra={"run": run.name})
+    return outcome
+
+
+def run_all(
+    runs: Sequence[Run],
+    store: MemoryStore,
+    folder: Path | None,
+    executor: Callable[[Sequence[Run], MemoryStore, Path | None], Outcome] = execute,
+) -> Outcome:
+    """The whole pipeline, for the command line and the library. With no `folder`, no report."""
+    if folder is None:
+        return executor(runs, store, None)
+    with output_dir.claimed(folder, {run.name for run in runs}):
+        outcome = executor(runs, store, folder)
+        finished = [folder / run.name for run in runs if run.name not in outcome.failures]
+        if scored := [path for path in finished if (path / runfolder.RUN_FILE).exists()]:
+            from hatchrun import report  # late, so that no worker carries pandas and matplotlib
+
+            outcome.summary = report.build(folder, scored)
+    return outcome
+
+
+def _jobs(runs: Sequence[Run], store: MemoryStore) -> list[Job]:
+    names = {run: f"{run.settings.task.name} {run.settings.method.name} " for run in runs}
+    return [job for run in runs for job in jobs_of(run.plan, run.task.problem, store, names[run])]
+
+
+def _finish(
+    run: Run, evaluator: Evaluator, shift: list[Row], folder: Path | None, keep: bool
+) -> list[Ensemble]:
+    """Calibrate, score and write one run. Returns its ensemble if that is to be kept."""
+    members, test = run.plan.members, run.task.test
+    manifest, draws = evaluator.manifest(run), evaluator.draws(run)
+    result = evaluator.result(run, shift) if test and run.task.problem.classifies else None
+    if folder:
+        weights = map(evaluator.weights, members)
+        saving.write_ensemble(folder / run.name / "ensemble", manifest, weights, draws)
+        if result:
+            runfolder.write_run(folder / run.name, result)
+    if not keep:
+        return []
+    ensemble = Ensemble(map(evaluator.model, members), manifest, draws).to(evaluator.device)
+    if test:
+        ensemble.scores = (
+            scores.evaluate(result)["scores"] if result else evaluator.regression_scores(run)
+        )
+    return [ensemble]

@@ -5,10 +5,13 @@ import math
 import torch
 from torch import Tensor, nn
 
-from hatchrun.train.problem import Loss
+from hatchrun.methods.base import Loss
 from hatchrun.utils.errors import HatchrunError
 
-REACH = (0.02, 100.0)  # the sizes of target that an untrained network learns to put out unaided
+TARGET_RANGE = (
+    0.02,
+    100.0,
+)  # the sizes of target that an untrained network learns to put out unaided
 
 
 class ScaledLoss(nn.Module):
@@ -75,7 +78,7 @@ def regression_loss(
     if head is not None and not head.weight.requires_grad:
         head = None
     size = targets.square().mean().sqrt()
-    if head is None and not trained and not REACH[0] <= size <= REACH[1]:
+    if head is None and not trained and not TARGET_RANGE[0] <= size <= TARGET_RANGE[1]:
         raise HatchrunError(
             f"Targets of size {size:.3g} are out of an untrained network's reach. Scale them to "
             "about 1, or end the model with a Linear layer, which hatchrun can scale for you."

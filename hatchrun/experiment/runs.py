@@ -1,6 +1,7 @@
 """A run before any training: its data, its plan, and what tells it from other runs."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 
 from hatchrun import methods
 from hatchrun.data import Images, Shift, load_ood, shifted
-from hatchrun.experiment import image_task
+from hatchrun.experiment.image_task import image_task
+from hatchrun.experiment.task import Task
 from hatchrun.methods.planner import Planner
 from hatchrun.models import catalog
 from hatchrun.models.inspection import head_of
@@ -21,11 +23,11 @@ from hatchrun.utils.files import digest
 @dataclass(frozen=True, eq=False)
 class Run:
     settings: Settings
-    task: image_task.Task
+    task: Task
     planner: Planner
     plan: methods.Plan
     shifts: list[Shift]
-    foreign: Images | None
+    ood: Images | None
 
     @property
     def size(self) -> int:
@@ -33,50 +35,47 @@ class Run:
 
     @property
     def shortened(self) -> bool:
-        return bool(self.settings.task.subset) or self.planner.unit < (self._usual.task.epochs or 0)
+        return bool(self.settings.task.subset) or self.planner.unit < (
+            self._defaults.task.epochs or 0
+        )
 
     @cached_property
     def changed(self) -> dict[str, Any]:
         """The settings that matter to this run and are not the built-in ones."""
-        usual_values = _effective(self._usual, Planner(self._usual, self.task.info))
+        defaults = _effective(self._defaults, Planner(self._defaults, self.task.info))
         return {
             key: value
             for key, value in _effective(self.settings, self.planner).items()
-            if self._matters(key) and value != usual_values[key]
+            if self._matters(key) and value != defaults[key]
         }
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """With the task, method, recipe, size and seed, all that its scores depend on."""
-        splits, task = self.task.splits, self.settings.task
+        task, chosen = self.task, self.settings.task
         values = _effective(self.settings, self.planner)
-        always = (
-            "train.epochs",
-            "widening",
-            "budget",
-            "method.dropout",
-            "method.stop",
-            "method.seednet",
-        )
+        own = [f"method.{key}" for key in self.plan.method.settings]
+        always = ["train.epochs", "widening", "budget", *own, "method.stop", "method.seednet"]
         identity = {key: values[key] for key in always if self._matters(key)} | self.changed
-        parts = (splits.train, splits.tuning, splits.conformal, splits.test)
+        parts = (task.problem.train, task.tuning, task.conformal, task.test)
         identity["data"] = digest([part.digest for part in parts])
-        if task.checkpoint or catalog.is_custom(task.model):  # files that change under one name
+        # These can change while their names stay the same.
+        if chosen.checkpoint or catalog.is_custom(chosen.model) or not task.splits:
             identity["model_digest"] = self.task.problem.key
         return identity
 
     @cached_property
     def name(self) -> str:
-        """Of its folder. Two runs have the same name only if they would write the same results."""
+        """Its folder's name. Runs share a name only if they would write the same results."""
         s = self.settings
-        extras = [[shift.digest for shift in self.shifts], self.foreign and self.foreign.digest]
+        extras = [[shift.digest for shift in self.shifts], self.ood and self.ood.digest]
         keys = [member.key for member in self.plan.members]
         signature = digest([s.recipe.name, self.identity, keys, extras, s.report.model_dump()])
         title = f"{s.task.name[:40]}-{s.method.name}-m{self.size}-seed{s.seed}"
         return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', title)}-{signature[:6]}"
 
     @property
-    def _usual(self) -> Settings:
+    def _defaults(self) -> Settings:
         return _built_in(*(getattr(self.settings, g).name for g in ("task", "recipe", "widening")))
 
     def _matters(self, key: str) -> bool:
@@ -86,23 +85,30 @@ class Run:
         return key in self.planner.used or group in self.planner.used
 
 
-def plan_runs(sweep: list[Settings]) -> tuple[list[Run], list[str]]:
+def plan_runs(
+    sweep: list[Settings], make_task: Callable[[Settings], Task] = image_task
+) -> tuple[list[Run], list[str]]:
     """The distinct runs of a sweep, and why any could not be planned."""
     first: dict[str, Settings] = {}
 
     @cache
-    def prepare(key: str) -> image_task.Task | HatchrunError:
+    def prepare(key: str) -> Task | HatchrunError:
         try:
-            return image_task.prepare(first[key])
+            return make_task(first[key])
         except HatchrunError as error:  # remembered, so that a failed download is tried only once
             return error
 
     @cache
     def extras(key: str, source: str | None, ood: str | None) -> tuple[list[Shift], Images | None]:
+        """The corrupted and the out-of-distribution images."""
         chosen, data_dir, task = first[key].task, Path(first[key].data_dir), prepare(key)
-        assert isinstance(task, image_task.Task)
+        if not (source or ood):
+            return [], None
+        if not isinstance(task, Task) or not task.splits:
+            raise HatchrunError("shift and ood need a folder of images or a built-in data set.")
         shifts = shifted(chosen.dataset, task.splits, data_dir, source) if source else []
-        return shifts, load_ood(ood, task.geometry, data_dir, chosen.subset) if ood else None
+        geometry = task.manifest["geometry"]
+        return shifts, load_ood(ood, geometry, data_dir, chosen.subset) if ood else None
 
     runs: dict[str, Run] = {}
     failures: list[str] = []
@@ -120,8 +126,8 @@ def plan_runs(sweep: list[Settings]) -> tuple[list[Run], list[str]]:
             run = Run(settings, task, planner, plan, *extras(key, source, settings.ood))
             runs.setdefault(run.name, run)
         except HatchrunError as error:
-            chosen = settings.task.layers and "can be widened" in str(error)
-            hint = " Name others in task.layers, or use task.layers=null." if chosen else ""
+            named = settings.task.layers and "can be widened" in str(error)
+            hint = " Name others in task.layers, or leave it unset (null)." if named else ""
             failures.append(f"{error}{hint}")
     return list(runs.values()), list(dict.fromkeys(failures))
 

@@ -1,6 +1,5 @@
-"""A model and data from Python, checked and posed as a problem to train on."""
+"""A task from Python objects: a module, and tensors or a Dataset."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,69 +10,100 @@ from hatchrun.data import samples
 from hatchrun.data.batches import BatchSource
 from hatchrun.data.split import usual_validation
 from hatchrun.experiment.column_scaler import ColumnScaler
-from hatchrun.experiment.regression import regression_loss
+from hatchrun.experiment.regression import ScaledLoss, regression_loss
+from hatchrun.experiment.task import Task
+from hatchrun.methods.base import Loss
+from hatchrun.methods.planner import TaskInfo
+from hatchrun.methods.widths import Layer
+from hatchrun.models.custom import source_digest
+from hatchrun.models.describe import describe
 from hatchrun.models.inspection import head_of, inspect_model
 from hatchrun.models.reinit import clone, reinitialise
-from hatchrun.train.problem import Loss, Problem
+from hatchrun.settings import Settings
+from hatchrun.train.problem import Problem
+from hatchrun.utils.checksummed import tensors_digest
 from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import digest
+from hatchrun.widening.trace import trace_digest
 
 
-@dataclass(frozen=True)
-class Posed:
-    problem: Problem
-    held_out: tuple[
-        BatchSource | None, BatchSource | None
-    ]  # for the temperature, and the conformal thresholds
-    units: ColumnScaler | None
-    classes: list[str] | None
-    columns: list[str] | None
-
-
-def pose(
+def tensor_task(
+    settings: Settings,
     model: nn.Module,
-    data: Any,
-    trained: bool,
+    data: dict[str, Any],
     loss: Loss | None,
-    validation_data: Any,
-    validation: int | None,
-) -> Posed:
+    trained: bool,
+    data_key: str | None,
+    stored: bool,
+) -> Task:
+    """`data` is by argument name. If the networks are `stored`, their keys must be lasting."""
     if isinstance(loss, type) or not (loss is None or callable(loss)):
         raise HatchrunError("loss must be a function or an instance, such as nn.L1Loss().")
-    template = _template(model)
+    template, columns = _template(model), samples.columns_of(data["train_data"])
     dtype = next(template.parameters()).dtype
-    source = samples.source_of(data, "train_data", dtype)
-    example, targets = samples.look(source, "train_data")
-    measured = inspect_model(template, example)
-    held_out = tuning = conformal = None
-    columns = samples.columns_of(data)
-    if validation_data is not None:
-        held_out = samples.source_of(validation_data, "validation_data", dtype, columns)
-    shape, classifies = measured.output_shape, not targets.is_floating_point()
+    sources = {
+        name: samples.source_of(x, name, dtype, columns, data_key) for name, x in data.items()
+    }
+    train, example = sources["train_data"], _example(sources["train_data"])
+    measured, classifies = inspect_model(template, example), not train.targets.is_floating_point()
+    for name, source in sources.items():
+        if stored and data_key is None and getattr(source, "is_random", False):
+            raise HatchrunError(
+                f"The samples of {name} are random, so the store cannot recognise them. Name them "
+                "with data_key=..., and change the name whenever the data or its transforms change."
+            )
+        inspect_model(template, _example(source))
+        if classifies:
+            _check_labels(source.targets, measured.output_shape, name)
+    empty = samples.take(train, torch.arange(0))
+    held_out = sources.get("validation_data", empty)
+    if classifies and not held_out:
+        train, held_out = _hold_out(train, trained, settings.validation)
+    conformal, tuning = samples.divide(held_out, len(held_out) // 2)
+
+    manifest = {"architecture": describe(template, example), "columns": columns}
+    names = list(map(str, getattr(data["train_data"], "classes", [])))  # as torchvision has them
+    manifest["classes"] = names if classifies and measured.output_shape == (len(names),) else None
     loss = clone(loss).cpu() if isinstance(loss, nn.Module) else loss
-    if classifies:
-        loss = loss or nn.functional.cross_entropy
-        _check_labels(targets, shape, "train_data")
-        if held_out is None:
-            source, held_out = _hold_out(source, trained, validation)
-        if held_out:
-            other, labels = samples.look(held_out, "validation_data")
-            inspect_model(template, other)
-            _check_labels(labels, shape, "validation_data")
-            conformal, tuning = samples.divide(held_out, len(held_out) // 2)
-    else:
+    if not classifies:
         head = None if measured.head is None else head_of(template, measured.head)
-        loss = regression_loss(loss, targets, shape, head, trained)
-    build = partial(reinitialise, template, strict=False)
-    units = (
-        None
-        if trained or not measured.layers
-        else ColumnScaler.of(template, measured.layers[0], source)
-    )
-    source = units.source(source) if units else source
-    problem = Problem("library", template, build, example, source, None, loss, classifies)
-    names = list(map(str, getattr(data, "classes", [])))  # as torchvision's data sets have
-    classes = names if classifies and shape == (len(names),) else None
-    return Posed(problem, (tuning, conformal), units, classes, columns)
+        loss = regression_loss(loss, train.targets, measured.output_shape, head, trained)
+    scaler = None if trained else ColumnScaler.of(template, measured.layers, train)
+    seen = [scaler.source(x) if scaler else x for x in (train, tuning)]
+    build, loss = partial(reinitialise, template, strict=False), loss or nn.functional.cross_entropy
+    key = _key(template if trained else build(0), loss, seen[0]) if stored else "library"
+    problem = Problem(key, template, build, example, seen[0], seen[1] or None, loss, classifies)
+
+    def restore_units(member: nn.Module) -> None:
+        if scaler:
+            scaler.restore(member)
+        if isinstance(loss, ScaledLoss) and loss.rewrites:
+            loss.restore_units(head_of(member, measured.head))
+
+    def layers() -> dict[str, Layer]:
+        found = problem.layers(settings.task.layers)
+        return {name: found[name] for name in settings.task.layers or found}
+
+    weights, reshapes = "checkpoint" if trained else "scratch", bool(settings.task.layers)
+    info = TaskInfo(key, len(train), tuning.digest if tuning else None, weights, layers, reshapes)
+    test = sources.get("test_data", empty)
+    return Task(problem, info, tuning, conformal, test, manifest, restore_units=restore_units)
+
+
+def _example(source: BatchSource) -> Tensor:
+    return next(source.batches(torch.arange(1), 1))[0].contiguous()
+
+
+def _key(model: nn.Module, loss: Loss, train: BatchSource) -> str:
+    """A notebook's classes and lambdas have no source file, so they are known by what they run."""
+
+    class WithLoss(nn.ModuleList):
+        def forward(self, x: Tensor, y: Tensor) -> Tensor:
+            return loss(model(x), y)
+
+    both = WithLoss([model, loss] if isinstance(loss, nn.Module) else [model])
+    calls = trace_digest(both, *next(train.batches(torch.arange(2), 2)))
+    return digest([source_digest(model), calls, tensors_digest(both.state_dict()), train.digest])
 
 
 def _template(model: nn.Module) -> nn.Module:
@@ -92,14 +122,18 @@ def _template(model: nn.Module) -> nn.Module:
 
 def _hold_out(
     source: BatchSource, trained: bool, count: int | None
-) -> tuple[BatchSource, BatchSource | None]:
+) -> tuple[BatchSource, BatchSource]:
     if count is None:
         count = 0 if trained else usual_validation(len(source))
     elif count and trained:
         raise HatchrunError("The model may have seen all of train_data: pass validation_data.")
     if count > len(source) - 2:
         raise HatchrunError(f"validation={count} leaves too little of {len(source)} samples.")
-    return samples.divide(source, count)[::-1] if count else (source, None)
+    return (
+        samples.divide(source, count)[::-1]
+        if count
+        else (source, samples.take(source, torch.arange(0)))
+    )
 
 
 def _check_labels(labels: Tensor, shape: tuple[int, ...], name: str) -> None:

@@ -19,12 +19,11 @@ from hatchrun.models.describe import rebuild
 from hatchrun.models.inspection import (
     evaluating,
     fastest_memory_format,
-    head_of,
     inspect_model,
-    without_head,
 )
 from hatchrun.models.reinit import clone
 from hatchrun.utils import checksummed, machine
+from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.widening import Channels
 
@@ -56,22 +55,33 @@ class Estimate:
 
 
 class Ensemble(nn.Module):
-    masks: Tensor | None
+    """Trained members and their calibration, as `fit`, `hatch` and `load` return them.
+
+    Attributes:
+        members: The networks.
+        scores: On `test_data`, if there was any. They are not saved.
+    """
 
     def __init__(
-        self, members: Iterable[nn.Module], manifest: Manifest, masks: Tensor | None = None
+        self, members: Iterable[nn.Module], manifest: Manifest, draws: Tensors | None = None
     ) -> None:
         super().__init__()
-        self.members = nn.ModuleList(members)
-        self.manifest = manifest
-        self.register_buffer("masks", masks)
-        example = manifest.example()
-        self._memory_format = [fastest_memory_format(member, example) for member in self.members][
-            -1
-        ]
-        if manifest.sampled_head is not None:
-            self.trunk = without_head(self.members[0], manifest.sampled_head)
+        self.members, self.manifest = nn.ModuleList(members), manifest
+        self.method, self.scores = manifest.new_method(), dict[str, float]()
+        self._draws = list(draws or {})
+        for name, values in (draws or {}).items():
+            self.register_buffer(name, values)
+        example = self._here(manifest.example())
+        self._memory_format = [fastest_memory_format(x, example) for x in self.members][-1]
+        # Views that share the members' weights, or the members themselves.
+        self._bodies = nn.ModuleList(
+            self.method.body(x, manifest.sampled_head) for x in self.members
+        )
         self.eval()
+
+    @property
+    def draws(self) -> Tensors:
+        return {name: self.get_buffer(name) for name in self._draws}
 
     def __len__(self) -> int:
         return len(self.members)
@@ -91,16 +101,15 @@ class Ensemble(nn.Module):
         return pooling.batch_size(inspect_model(self.members[0], example), example.device)
 
     def member_outputs(self, x: Tensor) -> Tensor:
-        """[members, N, ...] of logits or values. For MC-Dropout, each sample is a member."""
+        """[members, N, ...] of logits or values. A sample counts as a member."""
         if self.manifest.scaling:
             x = self.manifest.scaling(x)
         if not torch.compiler.is_exporting():
             x = x.contiguous(memory_format=self._memory_format)
-        if self.masks is None:
-            outputs = torch.stack([member(x) for member in self.members])
-        else:
-            head = head_of(self.members[0], self.manifest.sampled_head)
-            outputs = pooling.sample_head(head, self.trunk(x), self.masks)
+        name = self.manifest.sampled_head
+        head = None if name is None else self.members[0].get_submodule(name)
+        outputs = torch.stack([body(x) for body in self._bodies])
+        outputs = self.method.member_outputs(outputs, head, self.draws)
         # A model that ends in `squeeze()` drops the batch axis of a lone input.
         return outputs.reshape(outputs.shape[0], x.shape[0], *self.manifest.output_shape)
 
@@ -128,8 +137,14 @@ class Ensemble(nn.Module):
         applies its own preprocessing; or float [N, C, H, W] between 0 and 1, already at its size.
 
         Args:
+            x: The inputs. A DataLoader works too.
             coverage: Also give sets of classes that hold the true one this often.
             calibrated: False gives the plain mean of the members' probabilities.
+            batch_size: By default it follows the model's size.
+
+        Example:
+            >>> p = ensemble.predict(x, coverage=0.9)  # doctest: +SKIP
+            >>> p.label, p.confidence, p.sets  # doctest: +SKIP
         """
         calibration = self.calibration
         if coverage is not None:
@@ -151,9 +166,10 @@ class Ensemble(nn.Module):
         return Prediction(*outputs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the folder `path`, which `hatchrun.load` opens. Only an ensemble is replaced."""
         members = (checksummed.detached(member.state_dict()) for member in self.members)
-        manifest = self.manifest.marked(lambda: self.members[0])
-        saving.write_ensemble(Path(path).expanduser(), manifest, members, self.masks)
+        manifest = self.manifest.with_mark(lambda: self.members[0])
+        saving.write_ensemble(Path(path).expanduser(), manifest, members, self.draws)
 
     def _predict_batch(self, batch: Tensor, temperature: float) -> list[Tensor]:
         manifest, shape = self.manifest, self.manifest.input_shape
@@ -163,7 +179,7 @@ class Ensemble(nn.Module):
                 "x is uint8. Pass floats on the scale of the training inputs: x.float() if those "
                 "were uint8 too."
             )
-        # Other sizes are the model's affair: many take any height, width or length.
+        # Other sizes are left to the model, since many take any height, width or length.
         expected = f"Expected inputs like {['N', *shape]}, not {[*batch.shape]}."
         if batch.ndim != len(shape) + 1:
             raise HatchrunError(expected)
@@ -185,7 +201,12 @@ def load(
     """Open a saved ensemble. Nothing is unpickled, and no code that it names is run.
 
     Args:
+        path: The folder that `Ensemble.save` or the command line wrote.
         model: For a custom class, an instance as it was before widening. It is not changed.
+        device: "cpu", "cuda", "cuda:N" or "auto".
+
+    Example:
+        >>> ensemble = hatchrun.load("my_ensemble")  # doctest: +SKIP
     """
     folder = Path(path).expanduser()
     manifest = saving.read_manifest(folder)
@@ -197,13 +218,14 @@ def load(
         raise HatchrunError(f"The architecture in {folder} is damaged: {error!r}.") from error
     if manifest.input_dtype == "float64":
         template.double()
-    inspect_model(template, manifest.example())  # which also gives lazy layers their shapes
+    head = inspect_model(template, manifest.example()).head  # this also shapes lazy layers
     channels = Channels(template, manifest.example()[:1]) if any(manifest.widths) else None
     members = []
     for index, widths in enumerate(manifest.widths):
         member = channels.widen(template, widths) if channels else clone(template)
+        member = manifest.new_method().build(member, head)
         load_exactly(member, saving.read_member(folder, index), f"{folder} does not fit the model")
         members.append(member)
     manifest.check_mark(members[0])
-    masks = None if manifest.sampled_head is None else saving.read_masks(folder)
-    return Ensemble(members, manifest, masks).to(machine.devices(str(device))[0])
+    draws = {} if manifest.sampled_head is None else saving.read_draws(folder)
+    return Ensemble(members, manifest, draws).to(machine.devices(str(device))[0])

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hatchrun import __version__
 from hatchrun.data.images import Geometry
 from hatchrun.data.scaling import Scaling
+from hatchrun.methods import METHODS, Method
 from hatchrun.models.inspection import evaluating
 from hatchrun.settings import MAX_MEMBERS, Width
 from hatchrun.utils import checksummed
@@ -21,7 +22,7 @@ from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic, write_json
 
 MANIFEST_FILE = "manifest.json"
-MASKS_FILE = "dropout-masks.safetensors"
+DRAWS_FILE = "dropout-masks.safetensors"
 FORMAT_VERSION = 1
 
 
@@ -41,8 +42,12 @@ class Manifest(BaseModel):
     columns: list[str] | None = None  # of the DataFrame that it was trained on
     geometry: Geometry | None = None  # how an image file becomes an input
     scaling: Scaling | None = None
-    sampled_head: str | None = None  # the layer before which MC-Dropout's masks apply
+    sampled_head: str | None = None  # the last layer, if the method samples its members
     mark: list[float] | None = None  # the first member's outputs on `example`
+
+    def new_method(self) -> Method:
+        """What turns the saved networks into members."""
+        return METHODS.get(self.method, Method)()
 
     def example(self) -> Tensor:
         """Two made-up inputs: a real one would give the training data away."""
@@ -50,8 +55,8 @@ class Manifest(BaseModel):
         values = counts.double().sin() if "float" in self.input_dtype else counts % 2
         return values.to(getattr(torch, self.input_dtype))
 
-    def marked(self, first_member: Callable[[], nn.Module]) -> Self:
-        """With a custom class's `mark`, by which the model passed to `load` is recognised."""
+    def with_mark(self, first_member: Callable[[], nn.Module]) -> Self:
+        """A custom class is not saved, so `mark` lets `load` check the model that it is given."""
         if "custom" not in self.architecture:
             return self
         return self.model_copy(update={"mark": self._outputs(first_member()).tolist()})
@@ -73,11 +78,11 @@ class Manifest(BaseModel):
 
 
 def write_ensemble(
-    folder: Path, manifest: Manifest, members: Iterable[Tensors], masks: Tensor | None
+    folder: Path, manifest: Manifest, members: Iterable[Tensors], draws: Tensors
 ) -> None:
     """Replaces an ensemble that is already there, and nothing else."""
     folder = folder.resolve()
-    ours = {MANIFEST_FILE, MASKS_FILE, *(_member_file(index) for index in range(MAX_MEMBERS))}
+    ours = {MANIFEST_FILE, DRAWS_FILE, *(_member_file(index) for index in range(MAX_MEMBERS))}
     present = {file.name for file in folder.glob("*")} - {".DS_Store", "Thumbs.db"}
     replaceable = not present or (_member_file(0) in present and present <= ours)
     if folder.is_file() or folder == Path.cwd() or not replaceable:
@@ -85,8 +90,8 @@ def write_ensemble(
     with atomic(folder) as draft:
         for index, weights in enumerate(members):
             checksummed.write(draft / _member_file(index), weights, {})
-        if masks is not None:
-            checksummed.write(draft / MASKS_FILE, checksummed.detached({"masks": masks}), {})
+        if draws:
+            checksummed.write(draft / DRAWS_FILE, checksummed.detached(draws), {})
         write_json(draft / MANIFEST_FILE, manifest.model_dump())
 
 
@@ -113,8 +118,8 @@ def read_member(folder: Path, index: int) -> Tensors:
     return _read(folder / _member_file(index))
 
 
-def read_masks(folder: Path) -> Tensor:
-    return _read(folder / MASKS_FILE)["masks"]
+def read_draws(folder: Path) -> Tensors:
+    return _read(folder / DRAWS_FILE)
 
 
 def _read(path: Path) -> Tensors:

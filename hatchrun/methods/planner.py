@@ -1,12 +1,12 @@
 """How a recipe turns settings into networks: their epochs, rates, widths and starting weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
-from hatchrun.methods.spec import NetworkSpec, Training
+from hatchrun.methods.spec import NetworkSpec, Plan, Training
 from hatchrun.methods.widths import Layer, member_widths, shared_widths
 from hatchrun.settings import Recipe, Settings, StartSettings, preset, validate
 from hatchrun.utils.errors import HatchrunError
@@ -82,10 +82,16 @@ class Planner:
         return self._widened(self._fresh(0, self._total), None)
 
     def independent(self, index: int) -> NetworkSpec:
-        """A Deep Ensemble's member. Under a budget it is the control for a HatchNet."""
+        """A Deep Ensemble's member. Under a budget it gets a HatchNet's widths, to compare."""
         if not self._budgeted:
             return self._fresh(index, self.unit)
         return self._widened(self._fresh(index, self._total / BUDGET_MEMBERS), index)
+
+    def hatched(self, places: Iterable[int | None]) -> Plan:
+        """A member from the SeedNet for each place in the widening schedule: see `widths`."""
+        seednet, existed = self.seednet()
+        members = [self.hatchnet(seednet, i, self.widths(x)) for i, x in enumerate(places)]
+        return Plan(members, existed=existed)
 
     def seednet(self) -> tuple[NetworkSpec, bool]:
         """The SeedNet, and whether it is taken to exist already."""
@@ -124,7 +130,7 @@ class Planner:
         )
 
     def _noise_at(self, widths: dict[str, int]) -> float:
-        """The recipe's noise would kill a member whose copies far outnumber its own units."""
+        """Less noise for a member whose copied units outnumber its own, or it may collapse."""
         if self.settings.method.noise is not None or self.keep < 1:
             return self.noise
         copies = [widths[name] / x.width - 1 for name, x in self._layers.items() if name in widths]

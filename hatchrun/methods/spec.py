@@ -1,11 +1,13 @@
-"""Everything that determines a trained network, and the key that follows from it."""
+"""Everything that determines a trained network, and the key in the store that follows from it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property
+from typing import Any
 
+from hatchrun.methods.base import Method
 from hatchrun.utils.files import digest, seed_from
 
-# Raise this with any change to the code that alters what training produces.
+# Raise this with any change to the code that alters what training produces under an existing key.
 TRAINING_VERSION = 1
 
 
@@ -25,7 +27,9 @@ class Training:
 
 @dataclass(frozen=True)
 class NetworkSpec:
-    problem: str  # the digest of the architecture, the training images and their augmentation
+    """A description of a network, with no weights."""
+
+    problem: str  # the digest of the architecture, the training data and its augmentation
     role: str  # with the seed and index, names this network's random streams
     index: int
     seed: int
@@ -34,13 +38,17 @@ class NetworkSpec:
     widths: dict[str, int] = field(default_factory=dict)
     noise: float = 0.0
     keep: float = 1.0  # how much of the starting weights is kept; the rest is drawn afresh
-    dropout: float = 0.0
     match: str | None = None  # the digest of the held-out images that stop it, under stop=match
+    _: KW_ONLY  # new fields go below, here and in Training: see `_key_fields`
+    method: Method = field(default=Method())
 
     @cached_property
     def description(self) -> dict[str, object]:
-        parent = self.parent.key if self.parent else None
-        return asdict(self) | {"parent": parent, "version": TRAINING_VERSION}
+        values = _key_fields(self) | {"dropout": 0.0, "version": TRAINING_VERSION}
+        values["parent"] = self.parent and self.parent.key
+        values["training"] = self.training and _key_fields(self.training)
+        values.pop("method", None)
+        return values | self.method.key_fields()
 
     @cached_property
     def key(self) -> str:
@@ -54,3 +62,29 @@ class NetworkSpec:
     def stream(self, *purpose: str | int) -> int:
         """The seed of one of this network's own random streams."""
         return seed_from([self.seed, self.role, self.index, *purpose])
+
+
+def _key_fields(spec: Any) -> dict[str, Any]:
+    """Keyword-only fields are left out while they have their default, so that old keys hold."""
+    values = ((each, getattr(spec, each.name)) for each in fields(spec))
+    return {each.name: x for each, x in values if not (each.kw_only and x == each.default)}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The networks of one ensemble."""
+
+    members: list[NetworkSpec]
+    existed: bool = False  # the SeedNet is taken as given, so only the members are an extra cost
+    samples: int = 0  # if set, the method draws this many members from the networks
+
+    @property
+    def method(self) -> Method:
+        return self.members[-1].method
+
+    @property
+    def networks(self) -> dict[str, NetworkSpec]:
+        """Every network that the ensemble needs, by name, parents first."""
+        members = {f"member {i + 1}": member for i, member in enumerate(self.members)}
+        start = self.members[0].parent
+        return ({"SeedNet": start} if start else {}) | members

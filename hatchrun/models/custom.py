@@ -45,11 +45,15 @@ def call_builder(name: str, classes: int) -> nn.Module:
     return model
 
 
-def source_digest(name: str, model: nn.Module) -> str:
-    """Of the code, not the comments, of the user's modules that the model could be using."""
+def source_digest(model: nn.Module, *names: str) -> str:
+    """A digest of the model's structure, and of the user's code that it could be using.
+
+    `names` are its builders, as `module:function`. Comments in the code do not count.
+    """
     classes = {type(module).__module__ for module in model.modules()} - {"__main__"}
     # An installed package counts only for the files that define the model's own classes.
-    pending = [_module(name), *(sys.modules[x] for x in classes if not x.startswith("torch."))]
+    pending = [sys.modules[x] for x in classes & sys.modules.keys() if not x.startswith("torch.")]
+    pending += map(_module, names)
     trees: dict[str, str] = {}
     while pending:
         module = pending.pop()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from hatchrun.models.reinit import clone
+from hatchrun.models.reinit import with_module
 from hatchrun.utils.errors import HatchrunError
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -41,7 +41,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def inspect_model(model: nn.Module, example: Tensor) -> ModelInfo:
     names = {module: name for name, module in model.named_modules()}
     calls: list[tuple[nn.Module, Tensor]] = []
-    versions: dict[int, int] = {}  # an operation in place raises a tensor's
+    versions: dict[int, int] = {}  # an in-place operation raises a tensor's version
     example = torch.cat([example[:1]] * 2)  # `squeeze()` would take a batch of one for an axis
 
     def note(module: nn.Module, _: object, output: object) -> None:
@@ -99,23 +99,20 @@ def to_memory_format(model: nn.Module, memory_format: torch.memory_format) -> nn
 
 
 def head_of(model: nn.Module, name: str | None) -> nn.Linear:
-    """The layer that a probe named as the head."""
+    """The last layer, by the name in `ModelInfo.head`."""
     head = None if name is None else model.get_submodule(name)
     if not isinstance(head, nn.Linear):
         raise HatchrunError(
-            "MC-Dropout and t-SNE need a model whose last operation is a Linear layer. If it ends "
-            "in log_softmax, take that out."
+            "This needs a model whose last operation is a Linear layer. If it ends in log_softmax, "
+            "take that out."
         )
     return head
 
 
 def without_head(model: nn.Module, head: str | None) -> nn.Module:
-    """A copy that puts out the features which the head would read."""
-    if head_of(model, head) is model:
-        return nn.Identity()
-    trunk = clone(model)
-    trunk.set_submodule(str(head), nn.Identity())
-    return trunk
+    """A view of the model that puts out the features which its head would read."""
+    head_of(model, head)
+    return with_module(model, str(head), nn.Identity())
 
 
 def outputs_on(

@@ -30,6 +30,16 @@ def clone(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
+def with_module(model: nn.Module, name: str, module: nn.Module) -> nn.Module:
+    """A view of `model` with one submodule replaced. The two share all their other weights."""
+    if not name:
+        return module
+    child, _, rest = name.partition(".")
+    view = copy.copy(model)
+    view._modules = model._modules | {child: with_module(model.get_submodule(child), rest, module)}
+    return view
+
+
 def check_shaped(model: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise HatchrunError("The model's lazy layers have no shape yet. Call it once first.")

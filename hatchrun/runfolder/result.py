@@ -10,7 +10,7 @@ import numpy as np
 class Outputs:
     """An ensemble's raw outputs on N images, as natural logarithms of probabilities."""
 
-    log_probs: np.ndarray  # [N, K], pooled; for MC-Dropout, over all its samples
+    log_probs: np.ndarray  # [N, K], pooled; over all samples, if the method samples
     member_log_probs: np.ndarray  # [M, N, K]
     mutual_information: np.ndarray  # [N], in nats
 
@@ -38,7 +38,7 @@ class Result:
     recipe: str
     ensemble_size: int  # 1 for vanilla
     seed: int
-    # Every other setting that affects this run's results, by dotted key ("method.dropout",
+    # Every other setting that affects this run's results, by dotted key ("method.noise",
     # "widening", "budget", "train.epochs"), and "data", the digest of its images. A setting that
     # this method or recipe ignores is absent.
     settings: dict[str, Any]
@@ -63,5 +63,7 @@ class Result:
     test_images: Any = None  # indexable like uint8 [N, H, W, C]; None keeps them out of the report
     # Rows of: corruption, severity, source ("CIFAR-10-C" or "generated"), acc, nll, brier, ece.
     shift: list[dict[str, Any]] = field(default_factory=list)
-    ood: tuple[str, Outputs] | None = None  # the foreign set's name, and the outputs on it
+    ood: tuple[str, Outputs] | None = (
+        None  # the out-of-distribution set's name, and the outputs on it
+    )
     features: list[np.ndarray] | None = None  # each member's [n, D] on the first n test images

@@ -7,31 +7,32 @@ from torch import Tensor, nn
 
 from hatchrun.methods.spec import NetworkSpec
 from hatchrun.models.inspection import WEIGHTED
-from hatchrun.models.reinit import clone, reinitialise
+from hatchrun.models.reinit import clone, reinitialise, seeded
 from hatchrun.train.problem import Problem
 
 
-def load_network(problem: Problem, network: NetworkSpec, weights: dict[str, Tensor]) -> nn.Module:
+def load_network(problem: Problem, spec: NetworkSpec, weights: dict[str, Tensor]) -> nn.Module:
     """A trained network as a module."""
-    if network.widths:
-        model = problem.channels.widen(problem.template, network.widths)
-    else:
-        model = clone(problem.template)
+    model = problem.template
+    model = problem.channels.widen(model, spec.widths) if spec.widths else clone(model)
+    model = spec.method.build(model, problem.model_info.head)
     model.load_state_dict(weights)
     return model
 
 
-def starting_model(problem: Problem, network: NetworkSpec, parent: nn.Module | None) -> nn.Module:
-    model = problem.build(network.stream("weights")) if parent is None else parent
-    if network.widths and (network.parent is None or network.widths != network.parent.widths):
-        model = problem.channels.widen(
-            model, network.widths, network.noise, network.stream("widening")
-        )
-    if network.keep == 0:
-        return reinitialise(model, network.stream("fresh"), strict=False)
-    if network.keep < 1:
-        _blend(model, network.keep, network.stream("fresh"))
-    return model
+def starting_model(problem: Problem, spec: NetworkSpec, parent: nn.Module | None) -> nn.Module:
+    """`parent` is the trained `spec.parent`, and may be changed."""
+    model = problem.build(spec.stream("weights")) if parent is None else parent
+    if spec.widths and (spec.parent is None or spec.widths != spec.parent.widths):
+        model = problem.channels.widen(model, spec.widths, spec.noise, spec.stream("widening"))
+    if spec.keep == 0:
+        model = reinitialise(model, spec.stream("fresh"), strict=False)
+    elif spec.keep < 1:
+        _blend(model, spec.keep, spec.stream("fresh"))
+    if spec.parent and spec.parent.method == spec.method:  # the parent was built by it already
+        return model
+    with seeded(spec.stream("build")):
+        return spec.method.build(model, problem.model_info.head)
 
 
 @torch.no_grad()

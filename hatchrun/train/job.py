@@ -1,4 +1,4 @@
-"""A network to train, and how: choices that are made once, from it and the machine alone."""
+"""A network to train, and how to run it. That depends only on the network and the machine."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from hatchrun.methods.spec import NetworkSpec, Training
 from hatchrun.train.problem import Problem
 from hatchrun.utils.machine import cores, has_amx, has_bf16
 
-# Multiply-adds of a forward pass on one batch, from which each of these pays.
+# Each of these pays off from this many multiply-adds in a forward pass on one batch.
 BF16_FROM = {"cpu": 2e7, "cuda": 1e9}
 THREADS_FROM = 2e9
 COMPILE_FROM = 5e14  # over a whole run: about 20 CIFAR epochs of ResNet-18
@@ -19,15 +19,17 @@ MAX_THREADS = 16
 
 @dataclass(frozen=True)
 class Execution:
+    """How a job runs. These choices change rounding, so a checkpoint records them."""
+
     threads: int
     bf16: bool
     compiled: bool
     pad_to: int  # convolutions are padded with zero channels to a multiple of this
     pad_all: bool  # on a GPU all of them are; on a CPU only narrow ones that lack a few channels
-    products: bool  # some convolutions are computed as matrix products: see `memory_format`
+    products: bool  # some convolutions are computed as matrix products: see `kernels`
 
     def resuming(self, begun: "Execution") -> "Execution":
-        """As it began, on the same kind of device. On another, only the shapes have to stay."""
+        """The choices that training began with. On another kind of device, only their shapes."""
         if begun.pad_all == self.pad_all:
             return replace(begun, threads=min(begun.threads, cores()))
         return replace(self, pad_to=begun.pad_to, pad_all=begun.pad_all, products=begun.products)
@@ -77,7 +79,7 @@ class Job:
         threads = 1
         if not gpu and self.step_work >= THREADS_FROM:
             # The number of threads changes rounding, so it cannot depend on what else is waiting.
-            # A first network or a snapshot has the machine to itself; others expect to be five.
+            # A first network or a snapshot gets all cores. Members usually train five at once.
             network = self.network
             first = network.index == 0 and network.role != "hatchnet"
             alone = first or network.role == "snapshot"

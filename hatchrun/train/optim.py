@@ -14,7 +14,7 @@ from torch.optim.sgd import sgd
 from hatchrun.methods.spec import Training
 
 DROPS = (0.45, 0.675, 0.9)  # the paper divides the rate by ten at these shares of a run
-REST_RATE = 1.25  # under Muon, the rate of the other parameters in units of its own
+SGD_RATE_FACTOR = 1.25  # under Muon, the rate of the other parameters in units of its own
 NEWTON_SCHULZ_STEPS = 3  # as good on held-out images as the usual five; two are not
 
 
@@ -75,7 +75,7 @@ class Optimiser:
             [grads[p] for p in rest],
             [self.momenta[p] for p in rest],
             fused=True,
-            lr=self.rate * REST_RATE if self.muon else self.rate,
+            lr=self.rate * SGD_RATE_FACTOR if self.muon else self.rate,
             momentum=training.momentum,
             weight_decay=0.0 if self.muon else training.weight_decay,
             nesterov=self.muon,
@@ -89,7 +89,9 @@ class Optimiser:
     def _muon(self, weight: nn.Parameter, grad: Tensor) -> None:
         momentum = self.momenta[weight].lerp_(grad, 1 - self.training.momentum)
         # With its input channels last, a channels_last weight flattens without a copy.
-        ahead = grad.lerp_(momentum, self.training.momentum).movedim(1, -1)
-        update = orthogonalise(ahead.flatten(1), self.dtype).reshape(ahead.shape).movedim(-1, 1)
+        nesterov = grad.lerp_(momentum, self.training.momentum).movedim(1, -1)
+        update = (
+            orthogonalise(nesterov.flatten(1), self.dtype).reshape(nesterov.shape).movedim(-1, 1)
+        )
         weight.mul_(1 - self.rate * self.training.weight_decay)
         weight.addcmul_(update.to(weight.dtype), self.rate, value=-1)

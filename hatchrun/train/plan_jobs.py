@@ -1,7 +1,7 @@
 """From a method's plan to the jobs that train it."""
 
 from hatchrun.methods import Plan
-from hatchrun.models.inspection import head_of
+from hatchrun.models.reinit import clone
 from hatchrun.train.job import Job
 from hatchrun.train.problem import Problem
 from hatchrun.train.store import MemoryStore, Record
@@ -13,15 +13,15 @@ def check_plan(plan: Plan, problem: Problem) -> None:
     """Refuse now what would otherwise fail only after the SeedNet has been trained."""
     if problem.classifies and problem.model_info.gives_probabilities:
         raise HatchrunError("The model gives probabilities, not logits. Remove its last softmax.")
-    if plan.samples:
-        head_of(problem.template, problem.model_info.head)
+    if plan.method.name:
+        plan.method.build(clone(problem.template), problem.model_info.head)
     for member in plan.members:
         if member.widths:
             problem.check_widths(member.widths)
 
 
 def jobs_of(plan: Plan, problem: Problem, store: MemoryStore, prefix: str = "") -> list[Job]:
-    """The user's own network needs no training, and goes on the store as it is."""
+    """The user's own network needs no training, and goes into the store as it is."""
     jobs = []
     for name, network in plan.networks.items():
         if network.training:

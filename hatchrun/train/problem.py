@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.data.batches import ArraySource, BatchSource
+from hatchrun.methods.base import Loss
 from hatchrun.methods.widths import Layer
 from hatchrun.models.inspection import ModelInfo, inspect_model
 from hatchrun.widening import Channels
-
-Loss = Callable[[Tensor, Tensor], Tensor]
 
 AUTOMATIC_LAYERS = 3  # how many layers are widened when nobody says which
 
@@ -62,12 +61,12 @@ class Problem:
         }
 
     def _widenable(self) -> list[str]:
-        """Without frozen layers: training could not mend what noise did to them."""
+        """Frozen layers are left out, since training could not undo the noise on them."""
         trainable = {key for key, value in self.template.named_parameters() if value.requires_grad}
         return [name for name in self.channels.widenable if f"{name}.weight" in trainable]
 
     def check_widths(self, widths: dict[str, int]) -> None:
-        """Try widening these layers once; after that, only the numbers need a look."""
+        """Raise unless these widths are possible. Each set of layers is tried out only once."""
         self.channels.targets(widths)
         if frozenset(widths) not in self._tried:
             self.channels.widen(self.template, widths)

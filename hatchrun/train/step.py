@@ -1,4 +1,4 @@
-"""One optimiser step, on a copy of the network laid out for the device."""
+"""One optimiser step, on a copy of the network that is optimised for the device."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,12 +6,12 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from hatchrun.models.inspection import fastest_memory_format, head_of
+from hatchrun.methods.base import Loss, Method
+from hatchrun.models.inspection import fastest_memory_format
 from hatchrun.models.reinit import clone, is_frozen
 from hatchrun.train.job import Execution, Job
 from hatchrun.train.kernels.optimise import optimised
 from hatchrun.train.optim import Optimiser
-from hatchrun.train.problem import Loss
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.machine import has_bf16
@@ -30,11 +30,6 @@ class TrainStep:
         loss = problem.loss
         self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
         self.memory_format = fastest_memory_format(self.model, problem.example.to(device))
-        if job.network.dropout:
-            rate = job.network.dropout
-            head_of(self.model, problem.model_info.head).register_forward_pre_hook(
-                lambda head, inputs: nn.functional.dropout(inputs[0], rate, head.training)
-            )
         low = has_bf16(device) and job.training.precision != "fp32"
         self.optimiser = Optimiser(
             self.model,
@@ -43,15 +38,15 @@ class TrainStep:
             dtype=torch.bfloat16 if low else torch.float32,
         )
         self.total_loss = torch.zeros((), device=device)
+        self.method = job.network.method
         self.forward = _compiled_forward() if execution.compiled else _forward
 
     def __call__(self, x: Tensor, y: Tensor) -> None:
         for parameter in self.optimiser.parameters:
             parameter.grad = None
+        x = x.contiguous(memory_format=self.memory_format)
         with self.autocast():
-            loss = self.forward(
-                self.model, self.loss, x.contiguous(memory_format=self.memory_format), y
-            )
+            loss = self.forward(self.method, self.model, self.loss, x, y)
         loss.backward()
         self.optimiser.step()
         self.total_loss += loss.detach()
@@ -73,24 +68,26 @@ class TrainStep:
         unpad(self.model, model)
 
 
-def _forward(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
-    outputs = model(x)
-    if not isinstance(outputs, Tensor):
-        raise HatchrunError(
-            f"In training the model returns a {type(outputs).__name__}, not a tensor. "
-            "Build it without auxiliary outputs."
-        )
-    return loss(outputs, y)
+def _forward(method: Method, model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
+    def checked_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+        if not isinstance(outputs, Tensor):
+            raise HatchrunError(
+                f"In training the model returns a {type(outputs).__name__}, not a tensor. "
+                "Build it without auxiliary outputs."
+            )
+        return loss(outputs, targets)
+
+    return method.loss(model, checked_loss, x, y)
 
 
 @cache
-def _compiled_forward() -> Callable[[nn.Module, Loss, Tensor, Tensor], Tensor]:
+def _compiled_forward() -> Callable[..., Tensor]:
     """One compiled function for the process, so that members of one shape share its code."""
     import torch._dynamo
 
     config = torch._dynamo.config
     # At the limit PyTorch would stop compiling, and a result would depend on what came before.
     config.recompile_limit = config.accumulated_recompile_limit
-    config.skip_nnmodule_hook_guards = False  # or MC-Dropout would get a plain network's code
+    config.skip_nnmodule_hook_guards = False  # a method may add hooks to a network
     config.suppress_errors = True  # without a compiler, or on code it cannot take, run uncompiled
     return torch.compile(_forward, dynamic=False)

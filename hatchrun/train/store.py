@@ -47,6 +47,7 @@ class MemoryStore:
     def __init__(self) -> None:
         self._records: dict[str, Record] = {}
         self._weights: dict[str, Tensors] = {}
+        self._cache: dict[tuple[str, str], Tensors] = {}
 
     def record(self, network: NetworkSpec) -> Record | None:
         """None if the network has yet to be trained."""
@@ -68,8 +69,17 @@ class MemoryStore:
     def checkpoint(self, network: NetworkSpec) -> Path | None:
         return None
 
+    def cached(self, network: NetworkSpec, name: str) -> Tensors | None:
+        """Something that was computed from a network, such as its logits on some images."""
+        return self._cache.get((network.key, name))
+
+    def cache(self, network: NetworkSpec, name: str, tensors: Tensors) -> Tensors:
+        return self._cache.setdefault((network.key, name), tensors)
+
 
 class Store(MemoryStore):
+    """Networks in a folder, one subfolder for each key."""
+
     def __init__(self, root: Path) -> None:
         super().__init__()
         self.root = root
@@ -88,7 +98,7 @@ class Store(MemoryStore):
 
     def put(self, network: NetworkSpec, weights: Tensors, record: Record, label: str) -> None:
         folder = self.root / network.key
-        # What was computed from earlier weights under this key goes before the new ones come.
+        # Outputs of earlier weights under this key would be stale.
         for file in folder.glob("outputs-*"):
             remove(file)
         about = {"label": label, "network": network.description, "record": asdict(record)}
@@ -115,7 +125,6 @@ class Store(MemoryStore):
         return self.root / network.key / CHECKPOINT_FILE
 
     def cached(self, network: NetworkSpec, name: str) -> Tensors | None:
-        """Something that was computed from a network, such as its logits on some images."""
         found = read_or_discard(self._outputs(network, name))
         return found[0] if found else None
 

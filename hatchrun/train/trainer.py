@@ -78,6 +78,7 @@ class Trainer:
                 self._end_epoch()
 
     def charge(self, seconds: float, share: float) -> None:
+        """Count elapsed time, of which this network used `share` of the device."""
         self.seconds += seconds * share
         self._waited += seconds
 
@@ -135,6 +136,9 @@ class Trainer:
         may_stop = self.target is not None and self.step >= DROPS[0] * self.job.steps
         matched = may_stop and self.history[-1]["val_acc"] >= (self.target or 0)
         self.finished = matched or self.step == self.job.steps
+        progress = 1.0 if self.finished else self.step / self.job.steps
+        batches = in_order(self.train_source, self.job.batch_size)
+        self.job.network.method.collect(self.train_step.model, batches, progress)
         # Save now if the end of the next epoch would be too late.
         epoch_time, self._waited_at_epoch = self._waited - self._waited_at_epoch, self._waited
         if not self.finished and self._waited + epoch_time - self._waited_at_save >= SAVE_EVERY:
@@ -192,7 +196,7 @@ class Trainer:
             "history": list(self.history),
             "execution": asdict(self.execution),
         }
-        # Only the copy holds training up. Hashing and writing go on behind it.
+        # Training waits only for the copy. Hashing and writing run in the background.
         state = checksummed.detached(self.train_step.state())
         self._saving = self._saver.submit(checksummed.write, self.checkpoint, state, progress)
 

@@ -71,9 +71,9 @@ def _checksum(tensors: Tensors, text: str) -> str:
     checksum = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         checksum.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        checksum.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        checksum.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     return checksum.hexdigest()
 
 
 def tensors_digest(tensors: Tensors) -> str:
-    return _checksum(detached(tensors), "")[:20]
+    return _checksum({name: value.detach().cpu() for name, value in tensors.items()}, "")[:20]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class HatchrunError(ValueError):
-    """A fault the user can mend. Its message names the key or file, and the remedy."""
+    """A problem that the user can fix. Its message names the key or file, and the remedy."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from hatchrun.models.reinit import check_shaped, clone
 from hatchrun.utils.errors import HatchrunError, suggest
-from hatchrun.widening.check import structure_fault, value_fault
+from hatchrun.widening.check import structure_mismatch, value_mismatch
 from hatchrun.widening.coupling import Coupling, Segment
 from hatchrun.widening.resize import Growth, generator
 from hatchrun.widening.rules import Flow
@@ -42,13 +42,21 @@ def widen(
     the function is unchanged. Layers coupled to a named one grow with it.
 
     Args:
+        model: Any module. It is not changed.
+        widths: The new number of output channels or features, by layer name.
         example_input: What the model is called with; a tuple is several arguments.
         noise: Standard deviation of Gaussian noise on the copies' incoming weights, in units of
             the standard deviation of that layer's weights.
+        seed: Decides which units are copied, and the noise.
         uneven: From 0, for equal shares of each outgoing weight, to 1, for random shares.
 
     Raises:
         WideningError: The result would compute something else.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> widen(model, {"0": 12}, torch.randn(1, 4))[0].out_features
+        12
     """
     return Channels(model, example_input).widen(model, widths, noise, seed, uneven)
 
@@ -154,21 +162,21 @@ class Channels:
         growth.copy_units(copy, uneven)
         for inputs, before in zip(examples, befores, strict=True):
             after = record(copy, inputs, keep_values=True)
-            if fault := structure_fault(before, after, evaluation, growth):
+            if fault := structure_mismatch(before, after, evaluation, growth):
                 return fault
-            if fault := value_fault(before, after, evaluation, growth, _TOLERANCE):
+            if fault := value_mismatch(before, after, evaluation, growth, _TOLERANCE):
                 exact = clone(model).to("cpu", torch.float64)
                 before = record(exact, inputs, keep_values=True, double=True)
                 growth.copy_units(exact, uneven)
                 after = record(exact, inputs, keep_values=True, double=True)
                 if before.error or after.error:
                     return fault
-                if fault := value_fault(before, after, evaluation, growth, _DOUBLE_TOLERANCE):
+                if fault := value_mismatch(before, after, evaluation, growth, _DOUBLE_TOLERANCE):
                     return fault
         if in_training is None:
             return None
         after = record(copy, self._inputs, training=True)
-        return structure_fault(in_training, after, training, growth)
+        return structure_mismatch(in_training, after, training, growth)
 
     def _examples(self) -> list[tuple[Any, ...]]:
         """The example input and, since a constant one shows little, then a random one too."""

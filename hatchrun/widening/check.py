@@ -8,10 +8,10 @@ from torch import Tensor, fx
 from hatchrun.widening.coupling import ChannelAxis
 from hatchrun.widening.resize import Growth
 from hatchrun.widening.rules import EXPANDS, RESHAPES, shape
-from hatchrun.widening.trace import LAYERS, Trace, describe, is_spare
+from hatchrun.widening.trace import LAYERS, Trace, describe, is_unused
 
 
-def structure_fault(
+def structure_mismatch(
     before: Trace, after: Trace, channel_axes: Mapping[str, ChannelAxis], growth: Growth
 ) -> str | None:
     """What differs in the operations, their constants or their shapes, beyond the widening.
@@ -21,7 +21,7 @@ def structure_fault(
     """
     ran = list(after.graph.nodes)
     for position, old in enumerate(before.graph.nodes):
-        if old.op == "get_attr" or is_spare(old):
+        if old.op == "get_attr" or is_unused(old):
             continue
         if position >= len(ran):
             return f"{describe(old)} fails at the new width ({after.error})"
@@ -36,7 +36,7 @@ def structure_fault(
     return None
 
 
-def value_fault(
+def value_mismatch(
     before: Trace,
     after: Trace,
     channel_axes: Mapping[str, ChannelAxis],

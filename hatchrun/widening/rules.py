@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx
 
 from hatchrun.widening.coupling import ChannelAxis, Coupling, Segment, Segments, Slot
-from hatchrun.widening.trace import LAYERS, VALUE_READS, describe, is_spare, names
+from hatchrun.widening.trace import LAYERS, VALUE_READS, describe, is_unused, names
 
 POINTWISE = names("""
     relu relu6 leaky_relu elu selu celu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh
@@ -62,7 +62,7 @@ class Flow:
         # (operand, operation) wherever the operand is required to hold the operation's channels.
         self.demanded: set[tuple[fx.Node, fx.Node]] = set()
         for node in graph.nodes:
-            if not is_spare(node):
+            if not is_unused(node):
                 self._visit(node)
         for node, channels in self.channel_axes.items():
             # An unused `detach` is only a model keeping an activation for inspection.

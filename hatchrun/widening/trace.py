@@ -19,6 +19,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hatchrun.utils.checksummed import tensors_digest
+from hatchrun.utils.files import digest
+
 
 def names(text: str) -> set[str]:
     return set(text.split())
@@ -39,6 +42,7 @@ class Trace:
     graph: fx.Graph = field(default_factory=fx.Graph)
     # What each Conv and Linear read, and what the model returned, if asked for.
     values: list[tuple[fx.Node, Tensor]] = field(default_factory=list)
+    constants: list[Tensor] = field(default_factory=list)  # tensors that are not in the state
     error: Exception | None = None
 
 
@@ -49,7 +53,14 @@ def describe(node: fx.Node) -> str:
     return f"`{node.meta['op']}` in {node.meta['module'] or 'forward'}"
 
 
-def is_spare(node: fx.Node) -> bool:
+def trace_digest(model: nn.Module, *inputs: Tensor) -> str:
+    """A digest of the operations that a model runs in both modes, and of their constants."""
+    traces = [record(model, inputs, training=training) for training in (False, True)]
+    calls = [repr((x.meta["op"], x.args, x.kwargs)) for t in traces for x in t.graph.nodes]
+    return digest([calls, tensors_digest({str(i): x for i, x in enumerate(traces[1].constants)})])
+
+
+def is_unused(node: fx.Node) -> bool:
     """A second result that nothing uses, such as the indices of a maximum."""
     return node.target is operator.getitem and not node.users
 
@@ -237,4 +248,5 @@ class _Recorder(TorchFunctionMode):
                 self.add("get_attr", self._keys[id(value)], "parameter", value)
             else:  # a plain attribute, or the result of compiled code
                 self.add("placeholder", "constant", "constant", value).meta["varies"] = False
+                self.trace.constants.append(value)
         return self._nodes[value]

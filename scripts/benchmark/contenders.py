@@ -212,7 +212,7 @@ def torch_uncertainty(trial: Trial) -> None:
 def _score(trial: Trial, model: nn.Module, trainer: Any, _: object) -> None:
     """Stop the peer as soon as it is good enough, off its clock: both are in its favour."""
     start, task = time.perf_counter(), trial.run.task
-    source = ArraySource.of(task.splits.test, task.scaling).to(torch.device(trial.device))
+    source = task.test.to(torch.device(trial.device))
     probs = [
         model(x).softmax(1).view(MEMBERS, len(x), -1).mean(0) for x, _ in in_order(source, 250)
     ]

@@ -95,9 +95,11 @@ def _using(root: Path, options: Namespace) -> Rows:
         return min(_seconds(passes) for _ in range(2)) / len(x)
 
     first = ensemble.members[0].cpu()
-    manifest = ensemble.manifest.model_copy(update={"sampled_head": "head"})
+    manifest = ensemble.manifest.model_copy(update={"method": "mc_dropout", "sampled_head": "head"})
     for samples in (256, 2560):
-        dropout = Ensemble([first], manifest, torch.rand(samples, 512).round()).to(options.device)
+        dropout = Ensemble([first], manifest, {"masks": torch.rand(samples, 512).round()}).to(
+            options.device
+        )
         sampled = min(_seconds(lambda d=dropout: d.predict(x)) for _ in range(2)) / len(x)
         yield f"MC-Dropout, {samples} samples", f"{sampled / bare([first]):.2f}× one forward pass"
         first.cpu()

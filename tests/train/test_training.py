@@ -16,6 +16,7 @@ from torchvision.transforms.v2 import functional as vision
 from training_support import CPU, GPU, PLAIN, first_job, learn, needs_gpu, textbook_losses, trained
 
 from hatchrun.data.batches import augment
+from hatchrun.methods.mc_dropout import MCDropout
 from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import Job, JobRequest
 from hatchrun.train.optim import Optimiser, rate_at
@@ -56,7 +57,7 @@ def test_each_fast_path_follows_the_plain_loss_curve(model, changes, device, tol
 @needs_gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_network_with_dropout_gets_a_graph(compiled):
-    job = first_job("train.epochs=1", dropout=0.5)
+    job = first_job("train.epochs=1", method=MCDropout({"dropout": 0.5}))
     assert learn(job, replace(PLAIN, compiled=compiled), GPU).runner.graph
 
 
@@ -65,8 +66,9 @@ def test_compiled_networks_keep_their_dropout_and_leave_workers_possible():
     script = """
 import functools, torch
 from training_support import *
+from hatchrun.methods.mc_dropout import MCDropout, Method
 torch.compile = functools.partial(torch.compile, backend="eager")
-jobs = [first_job("train.epochs=2", dropout=rate) for rate in (0.0, 0.5)]
+jobs = [first_job("train.epochs=2", method=m) for m in (Method(), MCDropout({"dropout": 0.5}))]
 for compiled in True, False:
     print(*(learn(job, replace(PLAIN, compiled=compiled)).history[1]["loss"] for job in jobs))
 scheduler.MIN_PROCESS_WORK = 0

@@ -24,7 +24,7 @@ POOL = 32  # the streams that PyTorch has on each GPU
 
 
 class StepRunner:
-    """A CPU's runner. Its process trains one network at a time, which owns the random state."""
+    """Runs each step directly, on a CPU. Its process trains only one network at a time."""
 
     @property
     def warming_up(self) -> bool:
@@ -42,14 +42,14 @@ class StepRunner:
 
 class CudaGraphRunner(StepRunner):
     stream: torch.cuda.Stream
-    _living: ClassVar[WeakSet["CudaGraphRunner"]] = WeakSet()
+    _instances: ClassVar[WeakSet["CudaGraphRunner"]] = WeakSet()
 
     def __init__(self, device: torch.device) -> None:
-        # PyTorch deals its streams out in rotation, and graphs on one share cuBLAS's workspace.
-        taken = [runner.stream for runner in self._living]
-        dealt = (torch.cuda.Stream(device) for _ in range(POOL))
-        self.stream = next((x for x in dealt if x not in taken), torch.cuda.Stream(device))
-        self._living.add(self)
+        # PyTorch reuses its streams, and graphs on one stream would share cuBLAS's workspace.
+        taken = [runner.stream for runner in self._instances]
+        offered = (torch.cuda.Stream(device) for _ in range(POOL))
+        self.stream = next((x for x in offered if x not in taken), torch.cuda.Stream(device))
+        self._instances.add(self)
         self.stream.wait_stream(torch.cuda.default_stream(device))  # which brought the data
         self.shared = torch.cuda.default_generators[device.index]
         self.generator = self.shared.clone_state()
@@ -87,7 +87,7 @@ class CudaGraphRunner(StepRunner):
         """Record a step without running it. A network that cannot be recorded runs without."""
         graph, self.inputs = torch.cuda.CUDAGraph(), (x.clone(), y.clone())
         torch.cuda.synchronize(self.stream.device)
-        torch.cuda.empty_cache()  # a capture cannot, and needs the room that the warm-up took
+        torch.cuda.empty_cache()  # free the warm-up's memory, which a capture cannot do
         try:
             graph.capture_begin(capture_error_mode="thread_local")
             try:

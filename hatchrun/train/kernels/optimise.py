@@ -32,7 +32,7 @@ def optimised(model: nn.Module, example: Tensor, execution: Execution) -> nn.Mod
 
 
 def _padded(
-    model: nn.Module, example: Tensor, execution: Execution, spared: set[nn.Module]
+    model: nn.Module, example: Tensor, execution: Execution, skipped: set[nn.Module]
 ) -> nn.Module:
     """A copy whose convolutions fill the hardware's vectors, where that is worth the extra work."""
     multiple = execution.pad_to
@@ -44,7 +44,7 @@ def _padded(
     layers = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, CONVOLUTIONS) and gains(module.out_channels) and module not in spared
+        if isinstance(module, CONVOLUTIONS) and gains(module.out_channels) and module not in skipped
     ]
     try:
         return pad(model, example, multiple, layers) if layers else clone(model)
@@ -81,7 +81,7 @@ class PoolingSequential(nn.Sequential):
 
 
 def _pool_after(layers: list[nn.Module]) -> int | None:
-    """The place of the 2×2 max-pool, if these start with a narrow convolution and its pool."""
+    """The index of the 2×2 max-pool, if these start with a narrow convolution and its pool."""
     conv = layers[0]
     if not _is_plain(conv) or conv.kernel_size not in ((3, 3), (5, 5)):
         return None

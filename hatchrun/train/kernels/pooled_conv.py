@@ -16,7 +16,7 @@ def convolve_and_pool(x: Tensor, weight: Tensor, bias: Tensor | None, padding: i
     side = weight.shape[-1] + 1
     x = x.permute(1, 2, 3, 0)
     patches = _Patches.apply(pad(x, (0, 0, *[padding] * 4)) if padding else x.contiguous(), side)
-    # Unfolding meets the corners last first. Columns before rows settles ties as max_pool2d does.
+    # `unfold` gives the corners in reverse. Comparing columns first breaks ties like max_pool2d.
     corners = pad(weight, [1] * 4).unfold(2, side, 1).unfold(3, side, 1).permute(3, 2, 0, 1, 4, 5)
     y = corners.reshape(4 * len(weight), -1).to(x.dtype) @ patches.flatten(3).flatten(0, 2)
     y = _Larger.apply(_Larger.apply(y))

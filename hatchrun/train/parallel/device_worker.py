@@ -1,4 +1,4 @@
-"""The trainers on one device, which train when they are given a run_slice."""
+"""The trainers on one device, which train for one time slice at a time."""
 
 import random
 import time
@@ -22,7 +22,7 @@ TIME_SLICE = 0.25  # seconds
 
 @dataclass(frozen=True)
 class JobStatus:
-    """Where a network stands after a run_slice."""
+    """Where a network stands after a time slice."""
 
     key: str
     step: int = 0
@@ -73,9 +73,8 @@ class DeviceWorker:
     def _finish(self, key: str) -> JobStatus:
         trainer = self.trainers.pop(key)
         weights, record = trainer.result()
-        return JobStatus(
-            key, trainer.step, record.seconds, (safetensors.torch.save(weights), record)
-        )
+        result = safetensors.torch.save(weights), record
+        return JobStatus(key, trainer.step, record.seconds, result)
 
     def _drop_unused_data(self) -> None:
         for key in self.problems.keys() - {x.job.problem.key for x in self.trainers.values()}:
@@ -92,7 +91,7 @@ class DeviceWorker:
             if out_of_memory := is_out_of_memory(error):
                 message = "It ran out of memory. Lower train.batch_size or task.image_size."
             elif isinstance(error, OSError):
-                message += ". Mend that and repeat the command: it will carry on."
+                message += ". Fix that and repeat the command: it will carry on."
             elif not isinstance(error, HatchrunError):
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 message = f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
@@ -100,7 +99,7 @@ class DeviceWorker:
 
 
 def _shares(trainers: list[Trainer]) -> list[float]:
-    """Of a round's time: by the size of their steps, or all to those that are still compiling."""
+    """Each one's share of the time: by step size, or all of it to those that are compiling."""
     warming = any(trainer.runner.warming_up for trainer in trainers)
     weights = [x.job.step_work * (x.runner.warming_up or not warming) for x in trainers]
     return [weight / sum(weights) for weight in weights]

@@ -21,15 +21,13 @@ class PendingJob:
 
     job: Job
     execution: Execution
-    required: bool  # false for a optional job
-    after: list["PendingJob"] = field(
-        default_factory=list
-    )  # its ancestors that are not yet trained
+    required: bool  # false for a job that is only trained while the required ones are locked
+    after: list["PendingJob"] = field(default_factory=list)  # its untrained ancestors
     descendants_work: float = 0.0  # of the networks that wait for it
     step: int = 0
     step_seconds: float | None = None
     running: bool = False
-    over: bool = False
+    done: bool = False
     announced: bool = False
     failed_alone: bool = False
     _first_report: tuple[int, float] | None = None
@@ -45,10 +43,10 @@ class PendingJob:
     @property
     def work(self) -> float:
         """The multiply-adds that it has left."""
-        return 0.0 if self.over else (self.job.steps - self.step) * self.job.step_work
+        return 0.0 if self.done else (self.job.steps - self.step) * self.job.step_work
 
     @property
-    def urgency(self) -> tuple[float, float]:
+    def priority(self) -> tuple[float, float]:
         """Sorts first the network that needs most cores, then the one that holds up most work."""
         return -self.threads, -(self.work + self.descendants_work)
 
@@ -62,8 +60,8 @@ class PendingJob:
 
 
 def seconds_left(queue: list[PendingJob], capacity: int) -> float | None:
-    """The longer of all the work spread over the capacity, and the longest chain of networks."""
-    paces = {  # runner-seconds for each multiply-add
+    """The work spread over all cores or GPUs, or the longest chain of networks if that is more."""
+    paces = {  # core-seconds for each multiply-add
         t.job.problem.key: t.step_seconds * t.threads / t.job.step_work
         for t in queue
         if t.step_seconds
@@ -75,7 +73,7 @@ def seconds_left(queue: list[PendingJob], capacity: int) -> float | None:
     chains = {t: sum(left.get(a, 0) / a.threads for a in t.after) for t in left}
     longest = max(chains[t] + left[t] / t.threads for t in left)
     # Members cannot keep every core busy until their SeedNet has finished.
-    descendants = [t for t in left if t.after and not t.over]
+    descendants = [t for t in left if t.after and not t.done]
     staged = (
         min((chains[t] for t in descendants), default=0)
         + sum(left[t] for t in descendants) / capacity
@@ -97,10 +95,10 @@ class Progress:
         self.queue, self.capacity = queue, capacity
         self.total = sum(pending.work for pending in queue if pending.required)
         self.bars: dict[PendingJob, tqdm] = {}
-        self.overall = None
+        self.doneall = None
         self.next_line = time.monotonic() + FIRST_LINE
         if not quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules):
-            self.overall = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}")
+            self.doneall = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}")
 
     def __enter__(self) -> Self:
         return self
@@ -108,24 +106,24 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         for bar in self.bars.values():
             bar.close()
-        if self.overall is not None:
+        if self.doneall is not None:
             self.show()
-            self.overall.close()
+            self.doneall.close()
 
     def show(self) -> None:
-        if self.overall is None and time.monotonic() < self.next_line:
+        if self.doneall is None and time.monotonic() < self.next_line:
             return
         required = [pending for pending in self.queue if pending.required]
         share = 1 - sum(pending.work for pending in required) / self.total
         left = seconds_left(self.queue, self.capacity)
-        text = f"{sum(pending.over for pending in required)} of {len(required)} networks"
+        text = f"{sum(pending.done for pending in required)} of {len(required)} networks"
         text += f", about {duration(left)} left" if left else ""
-        if self.overall is None:
+        if self.doneall is None:
             self.next_line = time.monotonic() + NEXT_LINE
             log.info(f"{share:4.0%} trained: {text}")
             return
-        self.overall.n = share
-        self.overall.set_description_str(text)
+        self.doneall.n = share
+        self.doneall.set_description_str(text)
         for pending in self.queue if sys.stderr.isatty() else []:
             if pending.running:
                 self._bar(pending).update(pending.step - self._bar(pending).n)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 STREAMS = 8  # networks that share one GPU
 MIN_PROCESS_WORK = 2e9  # multiply-adds; less is done before a worker would have started
-POLL = 0.2  # seconds between looks at networks that another command is training
+POLL = 0.2  # seconds between checks on networks that another command is training
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class WorkerSlot:
     """A worker and its networks: one on a CPU, several on a GPU."""
 
     worker: Worker
-    queue: dict[str, PendingJob] = field(default_factory=dict)
+    jobs: dict[str, PendingJob] = field(default_factory=dict)
     requests: list[JobRequest] = field(default_factory=list)
     busy: bool = False
 
@@ -46,7 +46,7 @@ def train(
 ) -> dict[str, str]:
     """Train the jobs that `store` lacks. Return why each one that failed did, by key.
 
-    `optional` jobs are taken up only while another command holds all those that could start.
+    While other commands hold the locks on all of `jobs`, `optional` ones train in the meantime.
     """
     queue = {
         job.network.key: PendingJob(job, job.execution(devices[0], compiled), required)
@@ -57,10 +57,8 @@ def train(
     if not any(pending.required for pending in queue.values()):
         return {}
     scheduler = Scheduler(queue, store, devices, workers)
-    with (
-        restoring_process_state(),
-        Progress(list(queue.values()), scheduler.capacity, quiet) as progress,
-    ):
+    progress = Progress(list(queue.values()), scheduler.capacity, quiet)
+    with restoring_process_state(), progress:
         try:
             while scheduler.advance():
                 progress.show()
@@ -86,7 +84,7 @@ class Scheduler:
         work = sum(pending.work for pending in queue.values())
         alone = len(devices) == 1 if self.gpu else work < MIN_PROCESS_WORK
         self.inline = alone or multiprocessing.current_process().daemon
-        # With up to twice as many under way as there are cores, the last few can take turns.
+        # The last few networks share the cores in time slices, so more can run than there are.
         self.limit = workers or (STREAMS * self.capacity if self.gpu else 2 * self.capacity - 1)
         if not self.gpu:
             self.limit = 1 if self.inline else self.limit
@@ -99,7 +97,7 @@ class Scheduler:
                     queue[ancestor.key].descendants_work += pending.work
 
     def advance(self) -> bool:
-        """Start what can start, hand out turns and hear from a worker. False once all is done."""
+        """Start ready jobs, hand out time slices and read statuses. False once all is done."""
         if self._start_ready():
             return True
         if not self._running():
@@ -119,20 +117,20 @@ class Scheduler:
     def close(self) -> None:
         for slot in self.slots:
             slot.worker.close()
-            for key in slot.queue:
+            for key in slot.jobs:
                 self.store.release(key)
 
     def _running(self) -> list[PendingJob]:
-        return [pending for slot in self.slots for pending in slot.queue.values()]
+        return [pending for slot in self.slots for pending in slot.jobs.values()]
 
     def _start_ready(self) -> bool:
-        """Start the networks that there is room for. True if a second look may find more."""
+        """Start the networks that there is room for. True if more may be ready now."""
         for pending in list(self.waiting.values()):
             if failed := [each for each in pending.after if each.key in self.failures]:
                 self._close_job(pending, self.failures[failed[0].key])
-        ready = [t for t in self.waiting.values() if all(each.over for each in t.after)]
+        ready = [t for t in self.waiting.values() if all(each.done for each in t.after)]
         to_come = sum(pending.threads for pending in ready if pending.required)
-        for pending in sorted(ready, key=lambda t: (not t.required, t.urgency)):
+        for pending in sorted(ready, key=lambda t: (not t.required, t.priority)):
             if not self._has_room(pending, to_come):
                 break
             to_come -= pending.threads
@@ -157,7 +155,7 @@ class Scheduler:
         needed = sum(each.job.memory for each in [*running, pending])
         if len(running) >= self.limit or needed > self.memory:
             return False
-        # Taking turns costs memory and cache, so it is kept for the end, where it evens the load.
+        # Sharing a core costs memory and cache, so it is done only at the end, to even the load.
         in_use = sum(each.threads for each in running)
         return self.gpu or in_use < self.capacity or in_use + to_come < 2 * self.capacity
 
@@ -168,7 +166,7 @@ class Scheduler:
         if saved := checkpoint and read_or_discard(checkpoint):
             pending.execution = pending.execution.resuming(Execution(**saved[1]["execution"]))
         slot = self._free_slot(pending)
-        slot.queue[pending.key] = self.waiting.pop(pending.key)
+        slot.jobs[pending.key] = self.waiting.pop(pending.key)
         pending.running = True
         parent = (
             safetensors.torch.save(self.store.weights(network.parent)) if network.parent else None
@@ -179,7 +177,7 @@ class Scheduler:
     def _free_slot(self, pending: PendingJob) -> WorkerSlot:
         unused = [d for d in self.devices if all(slot.worker.device != d for slot in self.slots)]
         if self.gpu and (self.slots if self.inline else not unused):
-            return min(self.slots, key=lambda slot: len(slot.queue))
+            return min(self.slots, key=lambda slot: len(slot.jobs))
         device = (unused or self.devices)[0]
         worker = Worker(device) if self.inline else ProcessWorker(device, pending.threads)
         self.slots.append(WorkerSlot(worker))
@@ -187,10 +185,10 @@ class Scheduler:
 
     def _start_slices(self) -> None:
         """The network with the most left goes first, so that all finish together."""
-        idle = [slot for slot in self.slots if slot.queue and not slot.busy]
-        for slot in sorted(idle, key=lambda slot: min(t.urgency for t in slot.queue.values())):
+        idle = [slot for slot in self.slots if slot.jobs and not slot.busy]
+        for slot in sorted(idle, key=lambda slot: min(t.priority for t in slot.jobs.values())):
             held = [s for s in self.slots if s.busy]
-            threads = sum(t.threads for s in [*held, slot] for t in s.queue.values())
+            threads = sum(t.threads for s in [*held, slot] for t in s.jobs.values())
             if held and not self.gpu and threads > self.capacity:
                 return
             requests, slot.requests, slot.busy = slot.requests, [], True
@@ -202,13 +200,11 @@ class Scheduler:
             statuses = slot.worker.statuses()
         except ChildProcessError as error:
             message = f"Its worker died ({error}), perhaps for lack of memory."
-            statuses, dead = (
-                [JobStatus(key, error=message, out_of_memory=True) for key in slot.queue],
-                True,
-            )
-        crowd = len(self._running())
+            statuses = [JobStatus(key, error=message, out_of_memory=True) for key in slot.jobs]
+            dead = True
+        concurrent = len(self._running())
         for status in statuses:
-            pending = slot.queue[status.key]
+            pending = slot.jobs[status.key]
             if status.error is None:
                 pending.note(status.step, status.seconds)
             if status.result:
@@ -217,18 +213,18 @@ class Scheduler:
                 self.store.put(pending.job.network, tensors, record, pending.job.label)
                 _log_job(pending, f"trained in {record.seconds:.1f} s", logging.DEBUG)
             if status.result or status.error:
-                del slot.queue[status.key]
+                del slot.jobs[status.key]
                 self.store.release(status.key)
-                self._end(pending, status, crowd)
-        if dead or not (self.gpu or slot.queue):
+                self._end(pending, status, concurrent)
+        if dead or not (self.gpu or slot.jobs):
             slot.worker.close()
             self.slots.remove(slot)
 
-    def _end(self, pending: PendingJob, status: JobStatus, crowd: int) -> None:
+    def _end(self, pending: PendingJob, status: JobStatus, concurrent: int) -> None:
         pending.running = False
         if status.out_of_memory and not pending.failed_alone:
             pending.failed_alone = self.limit == 1
-            self.limit = max(1, min(self.limit, crowd - 1))
+            self.limit = max(1, min(self.limit, concurrent - 1))
             self.waiting[pending.key] = pending
             _log_job(pending, f"will be tried again, {self.limit} at a time. {status.error}")
         else:
@@ -236,7 +232,7 @@ class Scheduler:
 
     def _close_job(self, pending: PendingJob, error: str | None = None) -> None:
         self.waiting.pop(pending.key, None)
-        pending.over = True
+        pending.done = True
         if error:
             self.failures[pending.key] = error
 

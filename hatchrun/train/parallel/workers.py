@@ -1,4 +1,4 @@
-"""A worker in this process, or in a process of its own, behind the same three calls."""
+"""Run a DeviceWorker in this process, or in a process of its own."""
 
 import logging
 import multiprocessing

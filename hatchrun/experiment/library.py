@@ -1,0 +1,103 @@
+"""From the arguments of `fit` and `hatch` to a task and settings, and through the pipeline."""
+
+import os
+import re
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from hatchrun import methods
+from hatchrun.experiment import output_dir, pipeline
+from hatchrun.experiment.image_task import image_task
+from hatchrun.experiment.runs import plan_runs
+from hatchrun.experiment.task import Task
+from hatchrun.experiment.tensor_task import tensor_task
+from hatchrun.inference.ensembles import Ensemble
+from hatchrun.settings import Settings, preset, validate
+from hatchrun.train.parallel.device_worker import restoring_process_state
+from hatchrun.train.store import MemoryStore, Store
+from hatchrun.utils.errors import HatchrunError
+
+DEFAULT_EPOCHS = 10
+DATA = ("train_data", "validation_data", "test_data")
+# The settings that have an argument of their own, which is named like their last part.
+SETTINGS = ["train.epochs", "train.lr", "train.batch_size", "train.precision", "task.layers"]
+SETTINGS += ["method.noise", "ensemble_size", "seed", "validation", "workers"]
+
+
+def train_ensemble(arguments: dict[str, Any], trained: bool) -> Ensemble:
+    folders = {key: arguments[key] for key in ("store_dir", "output_dir") if arguments[key]}
+    folders = {key: Path(folder).expanduser() for key, folder in folders.items()}
+    for key, folder in folders.items():
+        output_dir.check_writable(key, folder)
+    store = Store(folders["store_dir"]) if "store_dir" in folders else MemoryStore()
+    with TemporaryDirectory() as scratch, restoring_process_state(), torch.inference_mode(False):
+        try:
+            settings = _settings(arguments, folders.get("store_dir", Path(scratch)) / "data")
+            task = _task(arguments, settings, trained, stored="store_dir" in folders)
+            if arguments["epochs"] is not None or not task.splits:
+                settings = _with_member_epochs(settings, task)
+            runs, failures = plan_runs([settings], lambda _: task)
+            if failures:
+                raise HatchrunError(failures[0])
+            execute = partial(pipeline.execute, keep=True, quiet=not arguments["progress"])
+            outcome = pipeline.run_all(runs, store, folders.get("output_dir"), execute)
+            for failure in outcome.failures.values():
+                raise HatchrunError(failure)
+        except HatchrunError as error:
+            # The command line's `train.lr` is the library's `lr`.
+            error.args = (re.sub(r"\b(train|task|method)\.(?!py\b)(?=[a-z])", "", str(error)),)
+            raise
+    return outcome.ensembles[0]
+
+
+def _settings(arguments: dict[str, Any], data_dir: Path) -> Settings:
+    model, data = arguments["model"], arguments["train_data"]
+    if isinstance(model, str) != isinstance(data, str | os.PathLike):
+        raise HatchrunError(
+            "Give a model's name with a folder, or a module with tensors or a Dataset."
+        )
+    recipe, choices = preset("recipe", arguments["recipe"])
+    values: dict[str, Any] = {"recipe": recipe, "method": {"name": arguments["method"]}}
+    values["widening"] = preset("widening", choices.get("widening", "paper"))[0]
+    values["task"] = {"name": "custom", "model": type(model).__name__}
+    if isinstance(model, str):
+        values["task"] = preset("task", "folder")[0] | {"model": model, "path": os.fspath(data)}
+    flat = {key: arguments[key.rpartition(".")[2]] for key in SETTINGS}
+    flat |= {"device": str(arguments["device"]), "data_dir": str(data_dir)}
+    for key, value in (flat | dict(arguments["settings"] or {})).items():
+        *groups, name = key.split(".")
+        group = values
+        for part in groups:
+            group = group.setdefault(part, {})
+        group[name] = value
+    return validate(Settings, values)
+
+
+def _task(arguments: dict[str, Any], settings: Settings, trained: bool, stored: bool) -> Task:
+    model, loss, key = arguments["model"], arguments["loss"], arguments["data_key"]
+    data = {
+        name: arguments[name] for name in DATA if name == DATA[0] or arguments[name] is not None
+    }
+    if trained or not isinstance(model, str):
+        return tensor_task(settings, model, data, loss, trained, key, stored)
+    if len(data) > 1 or loss:
+        raise HatchrunError(
+            "A folder takes no validation_data, test_data or loss. Give it train/, val/ and test/."
+        )
+    return image_task(settings)
+
+
+def _with_member_epochs(settings: Settings, task: Task) -> Settings:
+    """`train.epochs` is the unit of cost. Scale it so that each member trains for that long."""
+
+    def with_unit(epochs: float) -> Settings:
+        train = settings.train.model_copy(update={"epochs": epochs})
+        return settings.model_copy(update={"train": train})
+
+    asked = settings.train.epochs or DEFAULT_EPOCHS
+    training = methods.plan(methods.Planner(with_unit(asked), task.info)).members[-1].training
+    return with_unit(asked * asked / training.epochs if training else asked)
