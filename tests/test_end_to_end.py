@@ -7,9 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
-from support import ROOT, finish, start, table
+from support import ROOT, finish, predictions, start, table
+
+import hatchrun
+from hatchrun.data import load_dataset
 
 
 def example(name, *arguments):
@@ -31,24 +35,39 @@ def test_the_out_of_distribution_example(real_data):
     assert found["AUROC"] > 0.85
 
 
+def shortened(folder, data_dir, task, subset):
+    typed = (f"task={task}", f"task.subset={subset}", "train.epochs=1", "ensemble_size=1")
+    out, _ = finish(start(*typed, f"data_dir={data_dir}", "output_dir=o", cwd=folder))
+    assert table(folder / "o").shortened.item()
+    assert "paper" not in out.partition("Table 1")[2]
+    return folder / "o"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("task", "accuracy"), [("mnist_lenet", 0.9), ("fashion_lenet", 0.65)])
+def test_the_papers_small_tasks_learn_in_one_epoch(tmp_path, real_data, task, accuracy):
+    assert table(shortened(tmp_path, real_data, task, 30_000)).acc.item() > accuracy
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("task", "subset", "accuracy"),
+    ("task", "dataset", "subset"),
     [
-        ("mnist_lenet", 30_000, 0.9),
-        ("fashion_lenet", 30_000, 0.65),
-        ("cifar_vgg", 300, 0),
-        ("cifar_resnet", 150, 0),
-        ("tiny_resnet", 220, 0),
+        ("cifar_vgg", "cifar10", 300),
+        ("cifar_resnet", "cifar10", 150),
+        ("tiny_resnet", "tiny_imagenet", 220),
     ],
 )
-def test_each_of_the_papers_tasks_runs_shortened(tmp_path, real_data, task, subset, accuracy):
-    typed = (f"task={task}", f"task.subset={subset}", "train.epochs=1", "ensemble_size=1")
-    out, _ = finish(start(*typed, f"data_dir={real_data}", "output_dir=o", cwd=tmp_path))
-    row = table(tmp_path / "o").iloc[0]
-    assert row.shortened
-    assert row.acc >= accuracy
-    assert "paper" not in out.partition("Table 1")[2]
+def test_the_papers_large_tasks_are_saved_as_they_were_scored(
+    tmp_path, real_data, task, dataset, subset
+):
+    """Their few steps here are too few to learn from."""
+    out = shortened(tmp_path, real_data, task, subset)
+    ensemble = hatchrun.load(next(out.glob("*/ensemble")))
+    assert ensemble.members[0].conv1.out_channels == 66
+    pixels = load_dataset(dataset, real_data, subset=subset).test[:16]
+    probs = ensemble.predict(pixels, calibrated=False).probs
+    np.testing.assert_allclose(probs, predictions(out)["probs"][:16], atol=1e-4)
 
 
 @pytest.mark.full

@@ -61,7 +61,8 @@ def rows(printed):
 def test_the_report_has_the_single_network_and_none_of_the_users_images(home):
     row = table(home / "o").iloc[0]
     assert row.acc > 0.9
-    assert row.single_nll > 0
+    assert row.single_acc > 0.8
+    assert row.single_nll != row.nll
     assert not list(home.glob("o/**/*uncertain*")) + list(home.glob("o/*/pictures.npz"))
     assert str(home) not in (home / "o/report.html").read_text(encoding="utf-8")
 
