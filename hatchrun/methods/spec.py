@@ -8,7 +8,7 @@ from hatchrun.methods.base import Method
 from hatchrun.utils.files import digest, seed_from
 
 # Raise this with any change to the code that alters what training produces under an existing key.
-TRAINING_VERSION = 1
+TRAINING_VERSION = 2
 
 
 @dataclass(frozen=True)

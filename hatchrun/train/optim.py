@@ -5,7 +5,7 @@ captured in a CUDA graph and a checkpoint is a flat list.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -41,21 +41,28 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return x.T if tall else x
 
 
+def muon_factor(weight: Tensor) -> float:
+    """Muon's step is larger on a matrix with more rows than columns, as in PyTorch's."""
+    return math.sqrt(max(1, len(weight) / weight[0].numel()))
+
+
 class Optimiser:
     """SGD with momentum; or Muon for the hidden weights, with SGD for the rest.
+
+    `hidden` gives the `muon_factor` of each hidden layer, by name.
 
     `torch.optim.Muon` is the tests' reference but cannot serve here: it takes no convolutions,
     reads its rate back from the GPU at each step, and uses bfloat16 on CPUs that emulate it.
     """
 
     def __init__(
-        self, model: nn.Module, training: Training, hidden: Sequence[str], dtype: torch.dtype
+        self, model: nn.Module, training: Training, hidden: Mapping[str, float], dtype: torch.dtype
     ) -> None:
         self.training, self.dtype = training, dtype
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.muon = training.optimizer == "muon"
-        weights = {getattr(model.get_submodule(name), "weight", None) for name in hidden}
-        self.hidden = {p for p in self.parameters if self.muon and p in weights}
+        factors = {getattr(model.get_submodule(x), "weight", None): hidden[x] for x in hidden}
+        self.hidden = {p: factors[p] for p in self.parameters if self.muon and p in factors}
         self.momenta = {p: torch.zeros_like(p) for p in self.parameters}
         self.rate = torch.zeros((), device=self.parameters[0].device)
 
@@ -94,4 +101,4 @@ class Optimiser:
             orthogonalise(nesterov.flatten(1), self.dtype).reshape(nesterov.shape).movedim(-1, 1)
         )
         weight.mul_(1 - self.rate * self.training.weight_decay)
-        weight.addcmul_(update.to(weight.dtype), self.rate, value=-1)
+        weight.addcmul_(update.to(weight.dtype), self.rate, value=-self.hidden[weight])

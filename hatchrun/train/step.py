@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from hatchrun.models.inspection import fastest_memory_format
 from hatchrun.models.reinit import clone, is_frozen
 from hatchrun.train.job import Execution, Job
 from hatchrun.train.kernels.optimise import optimised
-from hatchrun.train.optim import Optimiser
+from hatchrun.train.optim import Optimiser, muon_factor
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.machine import has_bf16
@@ -31,12 +32,11 @@ class TrainStep:
         self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
         self.memory_format = fastest_memory_format(self.model, problem.example.to(device))
         low = has_bf16(device) and job.training.precision != "fp32"
-        self.optimiser = Optimiser(
-            self.model,
-            job.training,
-            hidden=problem.model_info.layers[1:-1],
-            dtype=torch.bfloat16 if low else torch.float32,
-        )
+        # From the true shapes, so that padding does not change the step.
+        layers = {name: model.get_submodule(name) for name in problem.model_info.layers[1:-1]}
+        hidden = {name: muon_factor(cast(Tensor, x.weight)) for name, x in layers.items()}
+        dtype = torch.bfloat16 if low else torch.float32
+        self.optimiser = Optimiser(self.model, job.training, hidden, dtype)
         self.total_loss = torch.zeros((), device=device)
         self.method = job.network.method
         self.forward = _compiled_forward() if execution.compiled else _forward

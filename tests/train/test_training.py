@@ -19,7 +19,7 @@ from hatchrun.data.batches import augment
 from hatchrun.methods.mc_dropout import MCDropout
 from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import Job, JobRequest
-from hatchrun.train.optim import Optimiser, rate_at
+from hatchrun.train.optim import Optimiser, muon_factor, rate_at
 from hatchrun.train.parallel import device_worker, scheduler
 from hatchrun.train.parallel.progress import PendingJob, seconds_left
 from hatchrun.train.plan_jobs import jobs_of
@@ -114,17 +114,18 @@ def test_padding_stays_zero_under_muon():
     assert not padded.conv2.weight[width:].any()
 
 
-def test_muon_takes_torchs_steps():
+@pytest.mark.parametrize("shape", [(8, 4, 3, 3), (16, 16, 1, 1), (32, 8, 1, 1)])
+def test_muon_takes_torchs_steps(shape):
     torch.manual_seed(0)
-    ours = nn.Sequential(nn.Conv2d(4, 8, 3, bias=False))
+    ours = nn.Sequential(nn.Conv2d(shape[1], shape[0], shape[2], bias=False))
     theirs = nn.Parameter(ours[0].weight.detach().flatten(1).clone())
     start, training = theirs.detach().clone(), first_job("recipe=fast").training
-    optimiser = Optimiser(ours, training, ["0"], torch.bfloat16)
+    optimiser = Optimiser(ours, training, {"0": muon_factor(ours[0].weight)}, torch.bfloat16)
     optimiser.rate.fill_(0.04)
     muon = torch.optim.Muon([theirs], 0.04, training.weight_decay, training.momentum, ns_steps=3)
     for _ in range(5):
         theirs.grad = torch.randn_like(theirs)
-        ours[0].weight.grad = theirs.grad.view(8, 4, 3, 3).clone()
+        ours[0].weight.grad = theirs.grad.view(shape).clone()
         optimiser.step()
         muon.step()
     assert (ours[0].weight.flatten(1) - theirs).norm() < 0.02 * (theirs - start).norm()
