@@ -1,14 +1,17 @@
 """Decode once: images are kept under `data_dir/hatchrun/` as .npy files and mapped from there."""
 
 import hashlib
+import json
 import math
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
+import xxhash
 from tqdm import tqdm
 
 from hatchrun.data.disk import require_space, sole_writer, writing
@@ -16,13 +19,16 @@ from hatchrun.data.pool import Pool, summarise, summary_type
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic, digest, file_digest
 
+T = TypeVar("T")
+Example = tuple[Any, ...]  # an image, its label, and its fingerprint if the entry keeps those
+
 CACHE_FOLDER = "hatchrun"
 VERSION = 1  # raise it when the same files would decode to other pixels
-MOST_IN_MEMORY = 2**28  # bytes of images that are made for one use
+MOST_IN_MEMORY = 2**28  # bytes; `gather` uses a temporary file for more
 
 
 def stamp(root: Path, files: Iterable[str]) -> str:
-    """Changes when any of the files does, without reading them. `root` may move."""
+    """A digest of the files' names under `root`, sizes and modification times."""
     prefix = str(root)
     state = hashlib.sha256()
     for file in files:
@@ -35,23 +41,33 @@ def stamp(root: Path, files: Iterable[str]) -> str:
     return state.hexdigest()
 
 
+def remembered(data_dir: Path, kind: str, key: str, compute: Callable[[], T]) -> T:
+    """The JSON value that `compute` gave for this `key` before, or else gives now."""
+    file = data_dir / CACHE_FOLDER / kind / f"{key}.json"
+    with suppress(OSError, ValueError, TypeError):
+        value, checksum = json.loads(file.read_bytes())
+        if checksum == digest(value):
+            return value
+    value = compute()
+    with suppress(OSError), atomic(file) as draft:  # a read-only data_dir only costs time
+        draft.write_text(json.dumps([value, digest(value)]))
+    return value
+
+
 def contents_digest(data_dir: Path, root: Path, files: list[str]) -> str:
     """A digest of the files' bytes, which are read again only when their stamp changes."""
-    note = data_dir / CACHE_FOLDER / "digests" / stamp(root, files)
-    with suppress(OSError):
-        if len(known := note.read_text()) == len(digest(None)):
-            return known
-    try:
-        found = digest([file_digest(Path(file)) for file in files])
-    except OSError as error:
-        raise HatchrunError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    with suppress(OSError), atomic(note) as draft:  # a read-only data_dir only costs time
-        draft.write_text(found)
-    return found
+
+    def read() -> str:
+        try:
+            return digest([file_digest(Path(file)) for file in files])
+        except OSError as error:
+            raise HatchrunError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    return remembered(data_dir, "digests", stamp(root, files), read)
 
 
 def gather(data_dir: Path, shape: tuple[int, ...], pieces: Iterable[np.ndarray]) -> np.ndarray:
-    """Join images or batches for one use: in memory or, if too large, in a file with no name."""
+    """Join images or batches without caching them: in memory or, if large, in a temporary file."""
     size = math.prod(shape)
     if size <= MOST_IN_MEMORY:
         joined = bytearray()
@@ -73,11 +89,12 @@ def cached(
     name: str,
     source: object,
     shape: tuple[int, ...],
-    examples: Iterable[tuple[np.ndarray, int]],
+    examples: Iterable[Example],
+    fingerprints: bool = False,
 ) -> Pool:
-    """The images kept as `name`. The lazy `examples` are read only if `source` has changed."""
+    """The cache entry `name`. It is made from `examples` if it is damaged or `source` changed."""
     entry = data_dir.absolute() / CACHE_FOLDER / name
-    # In the files' names, so that a worker that opens them later cannot get newer pixels.
+    # The key is in the files' names, so a worker that opens them later cannot get newer pixels.
     key = digest([VERSION, source, shape])
     if (pool := _open(entry, key)) is not None:
         return pool
@@ -90,7 +107,7 @@ def cached(
             progress = tqdm(
                 examples, f"Decoding {name}", shape[0], leave=False, unit=" images", disable=None
             )
-            _write(draft, key, shape, progress)
+            _write(draft, key, shape, progress, summary_type(shape[-1], fingerprints))
         return _read(entry, key)
 
 
@@ -104,23 +121,34 @@ def _read(entry: Path, key: str) -> Pool:
     return Pool(mapped, np.load(summaries), np.arange(len(mapped)))
 
 
+def _checksum(entry: Path, key: str) -> bytes:
+    state = xxhash.xxh3_128()  # several gigabytes a second, so every load can check
+    for path in _files(entry, key):
+        with path.open("rb") as file:
+            while chunk := file.read(2**18):
+                state.update(chunk)
+    return state.hexdigest().encode()
+
+
 def _open(entry: Path, key: str) -> Pool | None:
-    try:
-        return _read(entry, key)
-    except (OSError, ValueError, EOFError):  # missing or cut short
-        return None
+    """None if the entry is missing or damaged."""
+    with suppress(OSError):
+        if (entry / "checksum").read_bytes() == _checksum(entry, key):
+            return _read(entry, key)
+    return None
 
 
 def _write(
-    entry: Path, key: str, shape: tuple[int, ...], examples: Iterable[tuple[np.ndarray, int]]
+    entry: Path, key: str, shape: tuple[int, ...], examples: Iterable[Example], record: np.dtype
 ) -> None:
     pixels_file, summaries_file = _files(entry, key)
-    summaries = np.empty(shape[0], summary_type(shape[-1]))
+    summaries = np.empty(shape[0], record)
     # Plain writes: through a mapping, memory would grow and a full disk would be a bus error.
     with pixels_file.open("wb") as file:
         header = {"descr": "|u1", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
-        for row, (image, label) in enumerate(examples):
+        for row, (image, label, *fingerprint) in enumerate(examples):
             file.write(image.tobytes())
-            summaries[row] = summarise(image, label)
+            summaries[row] = (*summarise(image, label), *fingerprint)
     np.save(summaries_file, summaries)
+    (entry / "checksum").write_bytes(_checksum(entry, key))

@@ -14,6 +14,7 @@ from hatchrun.utils.files import DRAFT_SUFFIX, remove
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError inside the block into a message about `data_dir`."""
     try:
         yield
     except OSError as error:
@@ -25,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
-    """Hold the lock on `path`, having cleared away any draft of it that a killed process left."""
+    """Lock `path`, and delete any half-written copy of it that a killed process left."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):

@@ -30,7 +30,7 @@ class Archive:
 
 
 def provide(target: Path, archive: Archive) -> None:
-    """Unless `target` is there, unpack it from the archive beside it, downloaded if need be."""
+    """Make sure that `target` exists: unpack the archive beside it, downloading that if needed."""
     if target.exists():
         return
     with sole_writer(target):
@@ -80,7 +80,7 @@ def _download(url: str, path: Path) -> None:
 
 
 def _unpack(file: Path, target: Path) -> None:
-    """Make `target` the one file or folder that the archive holds."""
+    """Unpack the archive as `target`, without the archive's own top folder."""
     require_space(target.parent, file.stat().st_size, f"Unpacking {file.name}")
     with atomic(target) as draft:
         if file.name == f"{target.name}.gz":
@@ -91,11 +91,11 @@ def _unpack(file: Path, target: Path) -> None:
                 zipped.extractall(draft)
         else:
             with tarfile.open(file) as tarred:
-                # Python has had the filter since 3.11.4. The checksum vouches for the file anyway.
+                # The filter is missing before Python 3.11.4, but the md5 has been checked.
                 tarred.extraction_filter = getattr(tarfile, "data_filter", None)
                 tarred.extractall(draft)
         if len(tops := subfolders(draft)) == 1:
-            # Under a name of its own first, in case it holds something of the same name.
+            # Rename it first, in case it holds a child with the same name as itself.
             top = tops[0].rename(draft / ".top")
             for child in list(top.iterdir()):
                 child.rename(draft / child.name)

@@ -1,20 +1,21 @@
-"""A user's class folders, divided into the parts that a task needs."""
+"""A user's images, divided into training, validation and test sets."""
 
-import logging
 from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from hatchrun.data import scan, split
+from hatchrun.data import leaks, scan, split
 from hatchrun.data.cache import CACHE_FOLDER
+from hatchrun.data.decode import DECODER
+from hatchrun.data.groups import find_groups
 from hatchrun.data.imagefiles import UnreadableImages, decode_files, entry_name
 from hatchrun.data.images import Geometry, Splits
-from hatchrun.data.parts import part_folders
+from hatchrun.data.listing import Columns, Listing, list_images
 from hatchrun.data.pool import Pool
+from hatchrun.data.value_range import find_value_range
 from hatchrun.utils.errors import HatchrunError
-
-log = logging.getLogger(__name__)
 
 ENOUGH_HELD_OUT = 100  # a small set holds out a fifth, not a tenth, until it has this many
 
@@ -28,22 +29,46 @@ def load_folder(
     split_seed: int = 0,
     *,
     presplit_only: bool = False,
+    group_pattern: str | None = None,
+    labels: Path | None = None,
+    columns: Columns | None = None,
+    near_duplicates: bool = True,
 ) -> Splits:
-    """Read class folders, with or without train/, val/ and test/ above them.
+    """Read class folders, with or without train/, val/ and test/ above them, or a label sheet.
 
-    With `presplit_only`, no test or held-out image is taken from the training images.
+    Args:
+        path: The folder that holds the images.
+        geometry: The size to decode them to. The result's `geometry` adds what was learnt from
+            the files, and is the one to use for any other image.
+        data_dir: Where the decoded images are cached.
+        validation: How many images to hold out.
+        subset: The most images to use in each part, for a short run.
+        split_seed: Chooses the splits.
+        presplit_only: Take no test or validation image from the training images.
+        group_pattern: A regular expression whose first group, found in an image's path under
+            `path`, names its patient, site or video.
+        labels: A CSV or Excel sheet with a row for each image, in place of class folders.
+        columns: The headers of the sheet's "file", "label", "group" and "split" columns.
+        near_duplicates: Whether to search for edited copies as well as exact ones.
     """
-    folders = part_folders(path)
     check_cache_is_outside(path, data_dir)
-    beside = [] if folders["train"] == path else scan.subfolders(path)
-    if others := [f.name for f in beside if f not in folders.values() and scan.has_images(f)]:
-        log.warning("Leaving out folders beside %s: %s", folders["train"], scan.abbreviate(others))
-    classes, files = _list_files(folders)
+    listing = list_images(path, labels, columns)
+    notes, folders = listing.notes, listing.folders
+    groups = {notes.relative(f): name for f, name in find_groups(listing, group_pattern).items()}
     if presplit_only:
-        _check_for_checkpoint(path, folders["train"], files, validation)
-    pools = _without_repeats(_decode(folders, files, geometry, data_dir), folders)
-    if presplit_only:  # again, since a part may have been all repeats
-        _check_for_checkpoint(path, folders["train"], pools, validation)
+        _check_for_checkpoint(listing, listing.files, validation)
+    files = [file for labelled in listing.files.values() for file, _ in labelled]
+    value_range = geometry.value_range or find_value_range(files, notes, data_dir)
+    geometry = replace(geometry, value_range=value_range, decoder=DECODER)
+    pools = _decode(listing, geometry, data_dir)
+    pools = leaks.separate(pools, groups, notes, data_dir, near_duplicates)
+    if presplit_only:  # again, since a part may have held only duplicates
+        _check_for_checkpoint(listing, pools, validation)
+    if lost := _absent(listing.classes, pools["train"]):
+        raise HatchrunError(
+            f"Every training image of {scan.abbreviate(lost)} is also in another class. Keep each "
+            "image in one class, or use task.near_duplicates=false if they only look alike."
+        )
     train, val, test = pools["train"], pools.get("val"), pools.get("test")
 
     if val is None:
@@ -62,7 +87,14 @@ def load_folder(
             "Add images, or a test/ folder."
         )
     test = split.shorten(test, subset).as_stored()
-    return split.assemble(classes, train, held_out, test, split_seed)
+    if untested := _absent(listing.classes, test):
+        notes.add("The scores leave out the classes that have no test image", untested)
+    splits = split.assemble(listing.classes, train, held_out, test, split_seed)
+    return replace(splits, notes=notes.sentences, left_out=notes.left_out, decoded_with=geometry)
+
+
+def _absent(classes: list[str], pool: Pool) -> list[str]:
+    return [classes[label] for label in np.setdiff1d(range(len(classes)), pool.labels)]
 
 
 def check_cache_is_outside(folder: Path, data_dir: Path) -> None:
@@ -73,17 +105,16 @@ def check_cache_is_outside(folder: Path, data_dir: Path) -> None:
         )
 
 
-def _check_for_checkpoint(
-    path: Path, train: Path, parts: Container[str], validation: int | None
-) -> None:
+def _check_for_checkpoint(listing: Listing, parts: Container[str], validation: int | None) -> None:
+    path, train = listing.notes.root, listing.folders["train"]
     if "val" not in parts and ("test" not in parts or validation != 0):
         raise HatchrunError(
             f"The checkpoint may have been trained on the images in {train}, so none "
             f"of them can be held out or tested on. Give {path} the folders train/, val/ and "
-            "test/, the last two with images that the checkpoint has not seen. With "
-            "validation=0, val/ is not needed."
+            "test/, or the sheet a split column. The last two need images that the checkpoint has "
+            "not seen. With validation=0, val/ is not needed."
         )
-    names = [folder.name for folder in scan.subfolders(train)]
+    names = [] if listing.sheet else [folder.name for folder in scan.subfolders(train)]
     if names != sorted(names):
         raise HatchrunError(
             f"The classes in {train} sort differently on macOS and elsewhere, by their accents, so "
@@ -92,64 +123,21 @@ def _check_for_checkpoint(
         )
 
 
-def _list_files(folders: dict[str, Path]) -> tuple[list[str], dict[str, list[tuple[str, int]]]]:
-    """The training images' classes, and the files and labels of each part that has labels."""
-    found = {part: scan.files_by_class(folder) for part, folder in folders.items()}
-    classes = sorted(found["train"])
-    if len(classes) < 2:
-        held = f"only one class, {classes[0]}" if classes else "no class folder with images"
-        raise HatchrunError(
-            f"{folders['train']} has {held}. "
-            "task.path must hold two or more folders of images, each named after its class."
-        )
-    if garbled := [name for name in classes if name.encode(errors="replace").decode() != name]:
-        raise HatchrunError(
-            f"The name of the class {garbled[0]!a} in {folders['train']} is not UTF-8. Rename it."
-        )
-    if empty := [f.name for f in scan.subfolders(folders["train"]) if not scan.has_images(f)]:
-        log.warning("Leaving out folders with no images: %s", scan.abbreviate(empty))
-
-    files = {}
-    for part, folder in folders.items():
-        # Competitions ship test/*.jpg or test/images/*.jpg, and keep the labels.
-        if part == "test" and len(found[part]) < 2 and found[part].keys().isdisjoint(classes):
-            log.warning("Leaving out %s: its images are in no class folder", folder)
-        else:
-            files[part] = scan.label_known(folder, found[part], classes)
-    return classes, files
-
-
-def _decode(
-    folders: dict[str, Path],
-    files: dict[str, list[tuple[str, int]]],
-    geometry: Geometry,
-    data_dir: Path,
-) -> dict[str, Pool]:
+def _decode(listing: Listing, geometry: Geometry, data_dir: Path) -> dict[str, Pool]:
     pools, faults = {}, []
-    for part, labelled in files.items():
-        folder = folders[part]
+    for part, files in listing.files.items():
+        folder = listing.folders[part]
+        name = entry_name(part, listing.sheet or folder, geometry)
         try:
-            name = entry_name(part, folder, geometry)
-            pools[part] = decode_files(folder, labelled, geometry, data_dir, name).by_content()
+            pool = decode_files(folder, files, geometry, data_dir, name, fingerprints=True)
         except UnreadableImages as error:
             faults.append(str(error))
+        else:
+            paths = np.array([listing.notes.relative(file) for file, _ in files], object)
+            pools[part] = replace(pool, paths=paths)
     if faults:
         raise UnreadableImages("\n".join(faults))
     return pools
-
-
-def _without_repeats(pools: dict[str, Pool], folders: dict[str, Path]) -> dict[str, Pool]:
-    """No image that training or calibration has seen may be scored. An emptied part is absent."""
-    kept = {"train": pools["train"]}
-    for part in [part for part in ("val", "test") if part in pools]:
-        pool = pools[part]
-        for earlier, seen in kept.items():
-            if (again := np.isin(pool.hashes, seen.hashes)).any():
-                where = again.sum(), folders[part], folders[earlier]
-                log.warning("Leaving out %d images of %s that are in %s too", *where)
-                pool = pool.take(~again)
-        kept[part] = pool
-    return {part: pool for part, pool in kept.items() if len(pool)}
 
 
 def _use_val(

@@ -1,16 +1,15 @@
 """A list of labelled image files, decoded into the cache."""
 
 from collections.abc import Iterator
-from dataclasses import astuple
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from hatchrun.data.cache import cached, stamp
-from hatchrun.data.decode import read_images
+from hatchrun.data import decode, duplicates
+from hatchrun.data.cache import Example, cached, stamp
 from hatchrun.data.images import Geometry
+from hatchrun.data.notes import abbreviate
 from hatchrun.data.pool import Pool
-from hatchrun.data.scan import abbreviate
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 
@@ -20,29 +19,43 @@ class UnreadableImages(HatchrunError):
 
 
 def entry_name(use: str, folder: Path, geometry: Geometry) -> str:
-    """A user's folder has one cache entry for each use and geometry, replaced when it changes."""
-    return f"{use}-{digest([str(folder.resolve()), astuple(geometry)])}"
+    """The cache entry of a user's folder. It stays the same when the files in it change."""
+    return f"{use}-{digest([str(folder.resolve()), replace(geometry, value_range=None).key])}"
 
 
 def decode_files(
-    root: Path, files: list[tuple[str, int]], geometry: Geometry, data_dir: Path, name: str
+    root: Path,
+    files: list[tuple[str, int]],
+    geometry: Geometry,
+    data_dir: Path,
+    name: str,
+    fingerprints: bool = False,
 ) -> Pool:
-    source = [stamp(root, (file for file, _ in files)), [y for _, y in files], astuple(geometry)]
-    shape = (len(files), *geometry.shape)
-    return cached(data_dir, name, source, shape, examples(root, files, geometry))
+    """With `fingerprints`, each image's summary has one, for finding duplicates."""
+    source = [stamp(root, (file for file, _ in files)), [y for _, y in files], geometry.key]
+    source += [[duplicates.VERSION]] if fingerprints else []
+    decoded = examples(root, files, geometry, fingerprints)
+    return cached(data_dir, name, source, (len(files), *geometry.shape), decoded, fingerprints)
 
 
 def examples(
-    root: Path, files: list[tuple[str, int]], geometry: Geometry
-) -> Iterator[tuple[np.ndarray, int]]:
+    root: Path, files: list[tuple[str, int]], geometry: Geometry, fingerprints: bool = False
+) -> Iterator[Example]:
     """Every file is tried before the error is raised, so that one run finds them all."""
+
+    def read(path: Path) -> tuple[Any, ...]:
+        if not fingerprints:
+            return (decode.read_image(path, geometry),)
+        pixels, original = decode.read_with_original(path, geometry)
+        return pixels, duplicates.fingerprint(original)
+
     faults = []
-    results = read_images((Path(file) for file, _ in files), geometry)
+    results = decode.read_each(read, (Path(file) for file, _ in files))
     for (_, result), (_, label) in zip(results, files, strict=True):
         if isinstance(result, HatchrunError):
             faults.append(str(result))
         else:
-            yield result, label
+            yield result[0], label, *result[1:]
     if faults:
         raise UnreadableImages(
             f"{len(faults):,} of the images in {root} cannot be read. Replace or remove them:\n  "

@@ -1,10 +1,12 @@
 """Labelled images held as one uint8 array, and the parts that a task divides them into."""
 
 import mmap
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import numpy as np
+
+ValueRange = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -15,11 +17,23 @@ class Geometry:
     channels: int = 3  # 1 or 3
     crop: float = 1.0  # the shorter side is resized to size / crop, then the centre is cut out
     interpolation: str = "bilinear"
-    squash: bool = False  # both sides are resized so, whatever that does to the proportions
+    squash: bool = False  # both sides are resized to size / crop, which changes the proportions
+    # The values that become black and white, in files with more than 8 bits a channel.
+    # None means 0 to 65,535, or 0 to 1 for floats.
+    value_range: ValueRange | None = None
+    # A saved ensemble keeps the decoder that it was trained with. Version 2 reads large JPEGs at a
+    # reduced size, keeps what only the alpha channel shows, and refuses stacks and extra channels.
+    decoder: int = 1
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.size, self.size, self.channels
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """For digests. The last two fields count only when set, so that older keys still hold."""
+        values = astuple(self)
+        return values[:-2] if values[-2:] == (None, 1) else values
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,9 @@ class Images:
     rows: np.ndarray  # int64 [N], into `pixels`
     labels: np.ndarray  # int64 [N]
     digest: str  # of these images' contents, labels and order
+    # For a user's folder only:
+    paths: list[str] | None = None  # [N], relative to the folder, with forward slashes
+    groups: np.ndarray | None = None  # int64 [N]; duplicates and a group's images share a number
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -39,20 +56,22 @@ class Images:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Send a worker the file's name, so that all processes share one copy of the pixels."""
-        rest = (self.rows, self.labels, self.digest)
+        rest = (self.rows, self.labels, self.digest, self.paths, self.groups)
         file = getattr(self.pixels, "filename", None)
-        # A view of a mapped array also knows the file's name, but is not what the file holds.
+        # A slice of a mapped array has the filename too, so check that this is the whole file.
         if file and isinstance(self.pixels.base, mmap.mmap):
             return _reopen, (file, *rest)
         return Images, (self.pixels, *rest)
 
 
-def _reopen(file: str, rows: np.ndarray, labels: np.ndarray, digest: str) -> Images:
-    return Images(np.load(file, mmap_mode="r"), rows, labels, digest)
+def _reopen(file: str, *rest: Any) -> Images:
+    return Images(np.load(file, mmap_mode="r"), *rest)
 
 
 @dataclass(frozen=True)
 class Splits:
+    """A task's images. `tuning` and `conformal` are the two halves of the validation set."""
+
     classes: list[str]
     train: Images
     tuning: Images  # held out: may stop training, and sets the temperature
@@ -60,3 +79,12 @@ class Splits:
     test: Images
     mean: tuple[float, ...]  # of each channel of the training images, on a scale of 0 to 1
     std: tuple[float, ...]
+    notes: list[str] = field(default_factory=list)  # sentences on what was grouped or left out
+    left_out: list[tuple[str, str]] = field(default_factory=list)  # each path, with the reason
+    decoded_with: Geometry | None = None  # None for a built-in set, whose pixels are as published
+
+    @property
+    def geometry(self) -> Geometry:
+        """How to turn a new image into an input like these. Save it with the ensemble."""
+        size, channels = self.train.pixels.shape[2:]
+        return self.decoded_with or Geometry(size, channels)

@@ -1,6 +1,5 @@
 """Images from elsewhere, for out-of-distribution scores."""
 
-from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +24,7 @@ def load_ood(
         test = shorten(SOURCES[name_or_path].load(data_dir, "test")[1], subset).images()
         fitted = (from_array(test[i], geometry) for i in range(len(test)))
         pixels = gather(data_dir, (len(test), *geometry.shape), fitted)
-        name = digest([VERSION, test.digest, astuple(geometry)])
+        name = digest([VERSION, test.digest, geometry.key])
         return Images(pixels, np.arange(len(test)), np.zeros_like(test.labels), name)
 
     folder = Path(name_or_path).expanduser()
@@ -38,5 +37,5 @@ def load_ood(
     files = [(file, 0) for file in walk(folder)]
     if not files:
         raise HatchrunError(f"ood={name_or_path} has no images. Name a folder that has some.")
-    pool = decode_files(folder, files, geometry, data_dir, entry_name("foreign", folder, geometry))
+    pool = decode_files(folder, files, geometry, data_dir, entry_name("ood", folder, geometry))
     return shorten(pool.by_content(), subset).images()

@@ -22,9 +22,10 @@ PART_NAMES = {
 
 
 def part_folders(path: Path) -> dict[str, Path]:
-    """Where each part is. A set of vehicles may well have a class named train."""
-    if not path.is_dir():
-        raise HatchrunError(f"task.path={path} is not a folder. It must hold one folder a class.")
+    """The folders of train, val and test. With only class folders, `path` itself is train.
+
+    A folder named train is a class (of vehicles, say) if it has images directly, beside others.
+    """
     folders = [folder for folder in scan.subfolders(path) if scan.has_images(folder)]
     named = [folder for folder in folders if folder.name.lower() in PART_NAMES]
     others = [folder.name for folder in folders if folder not in named]
@@ -50,11 +51,11 @@ def part_folders(path: Path) -> dict[str, Path]:
             f"classes, use task.path={named[0]}, or rename the others to val/ and test/. If it is "
             "a class, rename it or take its images out of their subfolders."
         )
-    return parts
+    return {part: parts[part] for part in ("train", "val", "test") if part in parts}
 
 
 def _refuse_other_splits(path: Path, classes: list[Path]) -> None:
-    """Read as classes, these would be learnt as labels, or put test images into training."""
+    """Refuse splits under unusual names or inside each class: they would be mistaken for data."""
     remedy = "Arrange them as train/CLASS/, val/CLASS/ and test/CLASS/."
     if splits := _named_like_splits([folder for folder in classes if scan.subfolders(folder)]):
         raise HatchrunError(f"In {path}, {splits} look like splits and not classes. {remedy}")
@@ -64,7 +65,7 @@ def _refuse_other_splits(path: Path, classes: list[Path]) -> None:
 
 
 def _named_like_splits(folders: list[Path]) -> str:
-    """Such as `training_set` and `seg_test`, if there are both kinds."""
+    """Names such as `training_set and seg_test`, if there is a training split and another."""
     word = rf"(?<![a-z])({'|'.join(PART_NAMES)})(?:set|data|images)?(?![a-z])"
     found = {PART_NAMES[m[1]]: f.name for f in folders if (m := re.search(word, f.name.lower()))}
     return " and ".join(found.values()) if "train" in found and len(found) > 1 else ""

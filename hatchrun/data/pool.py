@@ -5,18 +5,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from hatchrun.data.duplicates import FINGERPRINT
 from hatchrun.data.images import Images
 from hatchrun.utils.files import digest
 
 
-def summary_type(channels: int) -> np.dtype:
+def summary_type(channels: int, fingerprints: bool = False) -> np.dtype:
     # The sums are whole numbers far below 2**53, so they are exact in whatever order they add.
     sums = ("<f8", (channels,))
-    return np.dtype([("label", "<i8"), ("hash", "S16"), ("sum", *sums), ("squares", *sums)])
+    fields = [("label", "<i8"), ("hash", "S16"), ("sum", *sums), ("squares", *sums)]
+    return np.dtype([*fields, ("fingerprint", FINGERPRINT)] if fingerprints else fields)
 
 
 def summarise(image: np.ndarray, label: int) -> tuple[int, bytes, np.ndarray, np.ndarray]:
-    """One record of `summary_type`."""
+    """One record of `summary_type`, without the fingerprint."""
     values = image.reshape(-1, image.shape[-1]).T.astype(np.float64, order="C")
     content = hashlib.sha256(image.tobytes()).digest()[:16]
     return label, content, values.sum(axis=1), np.einsum("cn,cn->c", values, values)
@@ -24,12 +26,15 @@ def summarise(image: np.ndarray, label: int) -> tuple[int, bytes, np.ndarray, np
 
 @dataclass(frozen=True)
 class Pool:
-    """Images that splits are drawn from."""
+    """Some rows of the decoded images, from which splits are drawn."""
 
     pixels: np.ndarray  # uint8 [all, H, W, C]
     summaries: np.ndarray  # summary_type [all]
     rows: np.ndarray  # int64 [N], into both
-    joins_twins: bool = False  # whether a split keeps equal images on one side
+    # For a user's folder only, each [all]:
+    paths: np.ndarray | None = None
+    groups: np.ndarray | None = None  # a split keeps the images with one number together
+    train_only: np.ndarray | None = None  # images that are never tested on or held out
 
     @classmethod
     def in_memory(cls, pixels: np.ndarray, labels: np.ndarray) -> "Pool":
@@ -50,18 +55,22 @@ class Pool:
     def take(self, which: np.ndarray | slice) -> "Pool":
         return replace(self, rows=self.rows[which])
 
+    def select(self, values: np.ndarray | None) -> np.ndarray | None:
+        """This pool's rows of `paths`, `groups` or `train_only`."""
+        return None if values is None else values[self.rows]
+
     def by_content(self) -> "Pool":
-        """The same images in an order that owes nothing to their file names."""
-        return replace(self.take(np.lexsort((self.labels, self.hashes))), joins_twins=True)
+        """The same images, in an order that does not depend on their file names."""
+        return self.take(np.lexsort((self.labels, self.hashes)))
 
     def as_stored(self) -> "Pool":
         return replace(self, rows=np.sort(self.rows))
 
     def images(self) -> Images:
         contents = hashlib.sha256(self.hashes.tobytes() + self.labels.tobytes()).hexdigest()
-        return Images(
-            self.pixels, self.rows, self.labels, digest([self.pixels.shape[1:], contents])
-        )
+        name = digest([self.pixels.shape[1:], contents])
+        paths = None if self.paths is None else self.paths[self.rows].tolist()
+        return Images(self.pixels, self.rows, self.labels, name, paths, self.select(self.groups))
 
     def mean_and_std(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Of each channel, on a scale of 0 to 1. A constant channel gets a deviation of 1."""

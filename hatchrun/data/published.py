@@ -36,7 +36,7 @@ class Source(Protocol):
 
 class Digits:
     def load(self, data_dir: Path, part: Part) -> tuple[list[str], Pool]:
-        # Importing scikit-learn takes a second; finding it does not.
+        # Read scikit-learn's file directly, because importing the package takes a second.
         package = importlib.util.find_spec("sklearn")
         assert package is not None and package.origin is not None
         file = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
@@ -89,7 +89,7 @@ class Cifar:
 
         def examples() -> Iterator[tuple[np.ndarray, int]]:
             for name, md5 in md5s.items():
-                # Only the published bytes are ever unpickled.
+                # Unpickling can run code, so the checksum comes first.
                 verify(root / name, md5, f"Delete {root}, and it is fetched again.")
                 batch = pickle.loads((root / name).read_bytes(), encoding="latin1")
                 pixels = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
@@ -102,7 +102,7 @@ class Cifar:
 
 @dataclass(frozen=True)
 class TinyImageNet:
-    """Its test images have no labels, so its validation images are our test set."""
+    """The published test images have no labels, so the published val/ is the test set."""
 
     archive: Archive
 
@@ -119,7 +119,7 @@ class TinyImageNet:
 
 
 def published_order(file: tuple[str, int]) -> tuple[int, str]:
-    """val_9.JPEG comes before val_10.JPEG, in whichever folders they lie."""
+    """A sort key that puts val_9.JPEG before val_10.JPEG, whatever their folders."""
     name = file[0].rpartition(os.sep)[2]
     return len(name), name
 

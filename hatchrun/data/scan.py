@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hatchrun.data.decode import is_image
+from hatchrun.data.notes import abbreviate
 from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)
@@ -21,13 +22,13 @@ JUNK = {
 }
 ANNOTATIONS = "val_annotations.txt"  # TinyImageNet's labels for val/images
 
-ErrorHandler = Callable[
-    [HatchrunError], None
-]  # is told of an unreadable folder, which is then skipped
+NO_CLASS = ""  # where `files_by_class` puts the images that are in no class folder
+
+ErrorHandler = Callable[[HatchrunError], None]  # gets an unreadable folder, which is then skipped
 
 
 def find_images(paths: Iterable[Path], on_error: ErrorHandler | None = None) -> Iterator[Path]:
-    """The images under each folder, sorted. Anything else is passed on as it was named."""
+    """The images under each folder, sorted. A path that is not a folder is yielded unchanged."""
     for path in map(Path, paths):
         if path.is_dir():
             yield from map(Path, walk(path, on_error))
@@ -36,25 +37,22 @@ def find_images(paths: Iterable[Path], on_error: ErrorHandler | None = None) -> 
 
 
 def labelled_images(folder: Path, classes: Sequence[str]) -> list[tuple[Path, int]]:
-    """The images in the class folders of `folder`, with each one's place in `classes`."""
+    """The images in the class folders of `folder`, each with its index in `classes`."""
     return [(Path(file), label) for file, label in labelled(folder, classes)]
 
 
 def labelled(folder: Path, classes: Sequence[str]) -> list[tuple[str, int]]:
-    return label_known(folder, files_by_class(folder), classes)
-
-
-def label_known(
-    folder: Path, found: dict[str, list[str]], classes: Sequence[str]
-) -> list[tuple[str, int]]:
-    """Match the classes found in `folder` by name, and warn of any that is left out."""
+    """Match the class folders to `classes` by name, and warn of any image that is left out."""
+    found = files_by_class(folder)
     files = match_classes(found, classes)
     if not files:
         raise HatchrunError(
             f"{folder} has no images in a folder named after a class. "
             f"The classes are {abbreviate(classes)}."
         )
-    if extra := sorted(found.keys() - set(map(_normal, classes))):
+    if loose := found.pop(NO_CLASS, None):
+        log.warning("Leaving out %d images that lie in %s, in no class folder", len(loose), folder)
+    if extra := sorted(found.keys() - set(map(normalise, classes))):
         log.warning(
             "Leaving out classes in %s that are not trained on: %s", folder, abbreviate(extra)
         )
@@ -63,7 +61,9 @@ def label_known(
 
 def match_classes(found: dict[str, list[str]], classes: Sequence[str]) -> list[tuple[str, int]]:
     return [
-        (file, label) for label, name in enumerate(classes) for file in found.get(_normal(name), [])
+        (file, label)
+        for label, name in enumerate(classes)
+        for file in found.get(normalise(name), [])
     ]
 
 
@@ -72,15 +72,10 @@ def files_by_class(folder: Path) -> dict[str, list[str]]:
     annotated = _annotations(folder / ANNOTATIONS)
     prefix = os.path.join(folder, "")  # noqa: PTH118 (a Path drops the closing separator)
     found: dict[str, list[str]] = {}
-    loose = 0
     for file in walk(folder):
         top, _, below = file.removeprefix(prefix).partition(os.sep)
-        if name := annotated.get(file.rpartition(os.sep)[2], top if below else None):
-            found.setdefault(_normal(name), []).append(file)
-        else:
-            loose += 1
-    if found and loose:
-        log.warning("Leaving out %d images that lie in %s, in no class folder", loose, folder)
+        name = annotated.get(file.rpartition(os.sep)[2], top if below else NO_CLASS)
+        found.setdefault(normalise(name), []).append(file)
     return found
 
 
@@ -93,7 +88,7 @@ def has_images(folder: Path) -> bool:
 
 
 def walk(folder: Path, on_error: ErrorHandler | None = None) -> Iterator[str]:
-    """Every image under `folder`, sorted. Links are followed unless they lead back up."""
+    """Every image under `folder`, sorted. Links are followed unless they form a loop."""
     return _walk(str(folder), (folder.resolve(), folder.absolute().parent.resolve()), on_error)
 
 
@@ -126,7 +121,7 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
             kept = [e for e in entries if not e.name.startswith(".") and e.name not in JUNK]
     except OSError as error:
         raise HatchrunError(f"Cannot read the folder {folder}: {error.strerror}.") from error
-    return sorted(kept, key=lambda entry: _normal(entry.name))
+    return sorted(kept, key=lambda entry: normalise(entry.name))
 
 
 def _annotations(file: Path) -> dict[str, str]:
@@ -138,12 +133,6 @@ def _annotations(file: Path) -> dict[str, str]:
     return {row[0]: row[1] for row in rows if row}
 
 
-def _normal(name: str) -> str:
-    """macOS writes an accent as a character of its own; other systems do not."""
+def normalise(name: str) -> str:
+    """One spelling of accents: macOS stores them as separate characters, other systems do not."""
     return unicodedata.normalize("NFC", name)
-
-
-def abbreviate(names: Sequence[str], most: int = 10, between: str = ", ") -> str:
-    """The start of a list, for a message."""
-    more = [f"and {len(names) - most:,} more"] if len(names) > most else []
-    return between.join([*names[:most], *more])

@@ -19,7 +19,7 @@ from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 
 SEVERITIES = range(1, 6)
-VALUES_AT_ONCE = 2**20  # corruptions work in floating point, on this much at a time
+VALUES_AT_ONCE = 2**20  # pixel values in a batch, which corruptions hold as floats
 
 CIFAR_C = Archive(
     "https://zenodo.org/record/2535967/files/CIFAR-10-C.tar", "56bf5dcef84df0e2308c6dcbcbbd8499"
@@ -61,7 +61,7 @@ def shifted(
         raise HatchrunError(
             f"shift_source=published needs a CIFAR-10 or TinyImageNet task. {remedy}"
         )
-    # A shortened run has as few corrupted images as clean ones.
+    # With task.subset, use only as many corrupted images as there are test images.
     most = len(splits.test) if len(splits.test) < len(splits.test.pixels) else None
     try:
         return published(splits, data_dir, most)
@@ -130,7 +130,7 @@ def _read_rows(file: Path, rows: np.ndarray, labels: np.ndarray) -> tuple[np.nda
 
 def _tiny_shifts(splits: Splits, data_dir: Path, most: int | None) -> list[Shift]:
     root, extra = data_dir / "Tiny-ImageNet-C", data_dir / "Tiny-ImageNet-C-extra"
-    # The four extra corruptions come first: once `root` is there, nothing more is downloaded.
+    # Fetch the four extra corruptions first, because an existing `root` stops all downloads.
     if not root.exists() or (data_dir / TINY_C_EXTRA.name).exists():
         provide(extra, TINY_C_EXTRA)
     provide(root, TINY_C)
@@ -152,14 +152,15 @@ def _tiny_shifts(splits: Splits, data_dir: Path, most: int | None) -> list[Shift
         files = _tiny_files(folder, splits.classes, most)
         contents = cache.contents_digest(data_dir, folder, [file for file, _ in files])
         name = digest([cache.VERSION, contents, [label for _, label in files]])
-        # Listed again when loaded, because all the slices have a million names between them.
+        # The files are listed again on loading, to avoid keeping a million names in memory.
         make = partial(_read_tiny, folder, splits.classes, most, geometry, data_dir)
         shifts.append(Shift(corruption, severity, "TinyImageNet-C", name, make))
     return shifts
 
 
 def _tiny_files(folder: Path, classes: list[str], most: int | None) -> list[tuple[str, int]]:
-    # By name: in the first release, frost had folders for all of ImageNet's 1,000 classes.
+    # Classes match by name, because the first release of the frost corruption had
+    # folders for all of ImageNet's 1,000 classes.
     files = scan.match_classes(scan.files_by_class(folder), classes)
     if not files:
         raise _damaged(folder, "holds no image of TinyImageNet's classes")
@@ -171,7 +172,7 @@ def _read_tiny(
     folder: Path, classes: list[str], most: int | None, geometry: Geometry, data_dir: Path
 ) -> tuple[np.ndarray, np.ndarray]:
     files = _tiny_files(folder, classes, most)
-    images = (image for image, _ in examples(folder, files, geometry))
+    images = (image for image, *_ in examples(folder, files, geometry))
     pixels = cache.gather(data_dir, (len(files), *geometry.shape), images)
     return pixels, np.array([label for _, label in files])
 

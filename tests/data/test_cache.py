@@ -69,6 +69,28 @@ def test_a_truncated_entry_is_made_again(tmp_path, name, size):
     assert (images[:] == PIXELS).all()
 
 
+@pytest.mark.parametrize("name", ["pixels", "summaries", "checksum"])
+@pytest.mark.parametrize("where", [0, 0.5, 0.999])
+def test_one_changed_bit_is_noticed_even_with_the_same_modification_time(tmp_path, name, where):
+    digest = load(tmp_path).images().digest
+    file = next(tmp_path.rglob(f"{name}*"))
+    status, contents = file.stat(), bytearray(file.read_bytes())
+    intact = bytes(contents)
+    contents[int(where * len(contents))] ^= 1
+    file.write_bytes(contents)
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert load(tmp_path).images().digest == digest
+    assert file.read_bytes() == intact
+
+
+def test_a_remembered_value_is_computed_once_and_again_if_damaged(tmp_path):
+    assert cache.remembered(tmp_path, "kind", "key", lambda: [1, 2]) == [1, 2]
+    assert cache.remembered(tmp_path, "kind", "key", pytest.fail) == [1, 2]
+    file = next(tmp_path.rglob("key.json"))
+    file.write_text(file.read_text().replace("[1, 2]", "[1, 3]"))
+    assert cache.remembered(tmp_path, "kind", "key", lambda: [1, 2]) == [1, 2]
+
+
 def test_a_killed_process_leaves_nothing_in_the_way(tmp_path):
     script = """
 import os, pathlib, signal, sys

@@ -87,7 +87,7 @@ def test_each_fault_is_named_and_the_rest_are_read_in_order(tmp_path, monkeypatc
     causes = {
         "cut.jpg": "truncated",
         "phone.heic": "Convert it",
-        "empty.png": "damaged",
+        "empty.png": "an empty file",
         "bomb.png": "decompression bomb",
         "gone.png": "No such file",
     }

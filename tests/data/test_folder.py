@@ -8,8 +8,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hatchrun.data import Geometry, labelled_images, load_folder, load_ood
-from hatchrun.data.parts import usual_side
+from hatchrun.data import (
+    FolderInfo,
+    Geometry,
+    describe_folder,
+    labelled_images,
+    load_folder,
+    load_ood,
+)
 from hatchrun.utils.errors import HatchrunError
 
 GEOMETRY = Geometry(4)
@@ -75,7 +81,7 @@ def test_two_hundred_images_in_unequal_classes(root, load):
 
 
 @pytest.mark.parametrize("subset", [None, 10])
-def test_a_messy_folder_equals_its_clean_twin(tmp_path, load, subset):
+def test_a_messy_folder_equals_its_clean_copy(tmp_path, load, subset):
     layout = {"café, <b>=1": range(30), "two words": range(30, 50)}
     clean, messy = fill(tmp_path / "clean", layout), tmp_path / "messy"
     for name, contents in layout.items():
@@ -154,15 +160,21 @@ def test_a_checkpoint_needs_images_that_it_has_not_seen(root, load):
     assert len(load(root, 0, presplit_only=True).train) == 40
 
 
-def test_test_classes_match_by_name_and_leave_training_alone(root, load, caplog):
+def test_test_classes_match_by_name_and_leave_training_alone(root, load):
     before = load(fill(root, TRAIN | TEST))
     shutil.rmtree(root / "test/cat")
     after = load(fill(root, {"test/ant": [300], "test/dog/more": [25]}))
     assert after.classes == ["cat", "dog"]
     assert after.test.labels.tolist() == [1, 1, 1]
     assert after.train.digest == before.train.digest
-    assert "not trained on: ant" in caplog.text
-    assert "Leaving out 1 images of" in caplog.text
+    assert after.left_out == [
+        ("test/ant/000.png", "in a class that has no training images"),
+        (
+            "test/dog/more/000.png",
+            "in test but also in an earlier part (same as train/dog/005.png)",
+        ),
+    ]
+    assert "no test image: cat" in after.notes[-1]
     assert [y for _, y in labelled_images(root / "test", ["dog", "cat", "ant"])] == [0] * 4 + [2]
 
 
@@ -196,7 +208,9 @@ def test_only_training_images_choose_the_size(root):
     fill(root, {"training/a": [1], "training/b": [2], "testing/a": []})
     for index in range(5):
         Image.new("RGB", (9, 9)).save(root / f"testing/a/{index}.png")
-    assert usual_side(root) == 4
+    Image.new("RGB", (4, 7)).save(root / "training/a/000.png")
+    Image.new("RGB", (7, 4)).save(root / "training/b/000.png")
+    assert describe_folder(root) == FolderInfo(images=2, classes=2, shorter_side=4, longer_side=7)
 
 
 def test_tiny_imagenet_as_a_plain_folder(root, load):
@@ -230,7 +244,7 @@ def test_every_unreadable_file_is_listed_at_once(tmp_path, root, load):
     os.truncate(root / "train/cat/003.png", 60)
     (root / "test/dog/phone.heic").write_bytes(b"\0\0\0\x18ftypheic")
     (root / "train/dog/link.jpg").symlink_to("nowhere")
-    with pytest.raises(HatchrunError, match=r"(?s)phone.heic.*cat/003.png.*link.jpg"):
+    with pytest.raises(HatchrunError, match=r"(?s)cat/003.png.*link.jpg.*phone.heic"):
         load(root)
     assert not list((tmp_path / "data").rglob("*.npy"))
 
@@ -263,7 +277,7 @@ def test_the_cache_is_never_put_in_the_users_folder(root):
         load_folder(fill(root, TRAIN), GEOMETRY, root / "data", None, None, 0)
 
 
-def test_any_folder_can_be_foreign(tmp_path, root):
+def test_any_folder_can_be_out_of_distribution(tmp_path, root):
     fill(root, {".": range(3), "a/b": range(3, 8), "empty": []})
     assert sorted(numbers(load_ood(str(root), GEOMETRY, tmp_path, None))) == list(range(8))
     assert load_ood(root, Geometry(6, 1), tmp_path, 5)[:].shape == (5, 6, 6, 1)

@@ -31,7 +31,7 @@ print(*{"torch", "torchvision", "sklearn", "scipy", "hydra"} & set(sys.modules))
     assert subprocess.check_output([sys.executable, "-c", script]).split() == []
 
 
-def test_a_foreign_set_is_fitted_to_the_geometry(tmp_path):
+def test_an_out_of_distribution_set_is_fitted_to_the_geometry(tmp_path):
     test = load_dataset("digits", tmp_path, None, 30, 0).test
     coloured = load_ood("digits", Geometry(8, 3), tmp_path, 30)
     assert (coloured[:] == test[:].repeat(3, axis=-1)).all()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hatchrun.data import load_dataset
 from hatchrun.data.pool import Pool
-from hatchrun.data.split import draw, sample
+from hatchrun.data.split import draw, draw_groups, sample
 from hatchrun.utils.errors import HatchrunError
 
 class_sizes = st.lists(st.integers(1, 80), min_size=1, max_size=8)
@@ -33,12 +33,22 @@ def test_each_class_gives_its_share(sizes, share, seed):
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 25)), min_size=1, max_size=90), seeds)
-def test_equal_images_stay_together_even_under_two_labels(images, seed):
-    labels, hashes = np.array(images).T
-    drawn = draw(labels, len(labels) // 2, seed, "test", hashes)
-    assert not set(hashes[drawn]) & set(hashes[~drawn])
+def test_a_group_stays_together_even_under_two_labels(images, seed):
+    labels, groups = np.array(images).T
+    fixed = groups % 7 == 0
+    drawn = draw_groups(labels, groups, len(labels) // 2, seed, "test", fixed)
+    assert not set(groups[drawn]) & set(groups[~drawn])
     assert set(labels[~drawn]) == set(labels)
-    assert drawn.sum() <= len(labels) // 2
+    assert not drawn[fixed].any()
+
+
+@given(st.integers(2, 8), st.integers(3, 12), st.integers(1, 9), seeds)
+def test_every_class_with_three_groups_is_tested(classes, groups_in_class, size, seed):
+    groups = np.repeat(np.arange(classes * groups_in_class), size)
+    labels = groups % classes
+    drawn = draw_groups(labels, groups, round(len(labels) / 5), seed, "test")
+    assert set(labels[drawn]) == set(labels)
+    assert abs(drawn.sum() - max(len(labels) / 5, classes * size)) <= size
 
 
 @given(class_sizes, st.integers(2, 300), seeds)
