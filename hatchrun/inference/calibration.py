@@ -1,37 +1,85 @@
-"""Temperature scaling and split-conformal sets, fitted on separate held-out images."""
+"""What held-out data says about an ensemble: its temperature, sets, intervals and decisions."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from hatchrun.inference import thresholds
 from hatchrun.utils.errors import HatchrunError
 
-HeldOut = tuple[np.ndarray, np.ndarray]  # pooled log-probabilities [N, K], and labels [N]
+DECISIONS = ("accept", "review", "unfamiliar")
 
 # The deviation of a normal prior on ln T. Without it, a few images that are all right drive T to 0
 # and a few that are all wrong drive it to infinity. Its weight does not grow with the images.
 # It is tighter below T = 1, since sharpening on thin evidence costs more than softening does.
 _SOFTER_DEVIATION, _SHARPER_DEVIATION = 0.5, 0.2
 _MAX_TEMPERATURE = 100.0
-_ROUNDING = 1e-9  # 0.9 / (1 - 0.9) is a little above 9 in floating point
+_MIN_NOISE = 0.01  # as a share of the mean squared error, so that no interval has zero width
+_MAX_SEPARATE_OUTPUTS = 32  # with more, a score for each would make the saved file huge
+
+
+class HeldOut(NamedTuple):
+    """A classifier's outputs on inputs that it was not trained on."""
+
+    log_probs: np.ndarray  # [N, K], pooled over the members
+    labels: np.ndarray  # [N]
+    distances: np.ndarray | None = None  # [N], to the training set in feature space
+
+
+class HeldOutValues(NamedTuple):
+    """A regression's outputs on inputs that it was not trained on."""
+
+    mean: np.ndarray  # [N, ...]
+    disagreement: np.ndarray  # [N, ...]: the variance between members
+    targets: np.ndarray  # [N, ...]
+    distances: np.ndarray | None = None  # [N], to the training set in feature space
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """Of a classifier. Format 1 stored only the first two fields."""
+
     temperature: float = 1.0
-    # The calibrated probability of the true class on each conformal image, ascending.
-    scores: tuple[float, ...] = ()
+    scores: tuple[float, ...] = ()  # each conformal image's calibrated probability of its label
+    labels: tuple[int, ...] = ()  # of the same images
+    class_count: int = 0
+    unfamiliar_above: float | None = None
+    # The calibrated confidence of each held-out image that is not unfamiliar, highest first,
+    # and the positions in that list of the wrong predictions.
+    confidences: tuple[float, ...] | None = None
+    mistakes: tuple[int, ...] = ()
 
     @classmethod
     def fit(cls, tuning: HeldOut | None, conformal: HeldOut | None) -> Self:
-        """Set the temperature on `tuning`, and keep the scores of `conformal` under it."""
-        scaled = cls() if tuning is None else cls(_fit_temperature(*tuning))
-        if conformal is None:
-            return scaled
-        scores = np.exp(_of_label(scaled.apply(conformal[0]), conformal[1]))
-        return cls(scaled.temperature, tuple(np.sort(scores).tolist()))
+        """`tuning` sets the temperature, `conformal` the sets, and both the decisions."""
+        parts = [HeldOut(*part) for part in (tuning, conformal) if part is not None]
+        if not parts:
+            return cls(confidences=())
+        scaled = cls() if tuning is None else cls(_fit_temperature(*tuning[:2]))
+        probs = np.exp(scaled.apply(np.concatenate([part.log_probs for part in parts])))
+        labels = np.concatenate([part.labels for part in parts]).astype(int)
+        first_conformal = 0 if tuning is None else len(tuning[1])
+
+        limit = thresholds.distance_limit(part.distances for part in parts)
+        flags = [thresholds.is_beyond(part.distances, limit) for part in parts]
+        known = [flag for flag in flags if flag is not None]
+        confidences = _as_predicted(probs.max(1))
+        order = np.argsort(-confidences, kind="stable")
+        if len(known) == len(parts):
+            order = order[~np.concatenate(known)[order]]
+        return cls(
+            temperature=scaled.temperature,
+            scores=tuple(_as_predicted(_of_label(probs, labels))[first_conformal:].tolist()),
+            labels=tuple(labels[first_conformal:].tolist()),
+            class_count=probs.shape[1],
+            unfamiliar_above=limit,
+            confidences=tuple(confidences[order].tolist()),
+            mistakes=tuple(np.flatnonzero((probs.argmax(1) != labels)[order]).tolist()),
+        )
 
     def apply(self, log_probs: np.ndarray) -> np.ndarray:
         """Calibrated log-probabilities, in float64. The order of the classes does not change."""
@@ -39,39 +87,170 @@ class Calibration:
 
     def check(self, coverage: float) -> None:
         """Raise unless `sets` can promise this coverage."""
-        if not 0 < coverage < 1:
-            raise HatchrunError(f"coverage must be between 0 and 1, such as 0.9, not {coverage}.")
-        needed = max(1, math.ceil(coverage / (1 - coverage) - _ROUNDING))
-        if len(self.scores) < needed:
-            raise HatchrunError(
-                f"Too few held-out images for sets at coverage {coverage:g}: that needs at least "
-                f"{needed} besides those that set the temperature, and there are "
-                f"{len(self.scores)}. Hold out more (`validation`, `validation_data`), or lower it."
-            )
+        thresholds.check_coverage(coverage, len(self.scores), "images")
+
+    def pooled_classes(self, coverage: float) -> list[int]:
+        """The classes with too few held-out images for a threshold of their own.
+
+        Format 1 did not store the classes: all share one threshold, and none is listed.
+        """
+        counts = np.bincount(np.array(self.labels, int), minlength=self.class_count)
+        return np.flatnonzero(counts < thresholds.needed_for_coverage(coverage)).tolist()
+
+    def set_thresholds(self, coverage: float) -> np.ndarray:
+        """[K], or [1] for format 1: the probability from which each class is in a set."""
+        self.check(coverage)
+        scores, labels = np.array(self.scores), np.array(self.labels)
+
+        def threshold(of_classes: np.ndarray) -> float:
+            if len(of_classes) < thresholds.needed_for_coverage(coverage):
+                return scores.min()  # too few even when pooled, so be as cautious as the data is
+            return -float(thresholds.conformal_quantile(-of_classes, coverage))
+
+        if not self.labels:
+            return np.array([threshold(scores)])
+        found = np.array([threshold(scores[labels == k]) for k in range(self.class_count)])
+        pooled = self.pooled_classes(coverage)
+        found[pooled] = threshold(scores[np.isin(labels, pooled)])
+        return found
 
     def sets(self, calibrated_probs: np.ndarray, coverage: float) -> np.ndarray:
-        """[N, K] of bool: sets that hold the true class with probability at least `coverage`.
+        """[N, K] of bool: sets that hold the true class this often, whichever class it is.
 
-        A set holds every class at least as probable as a quantile of `scores` (Sadinle et al.
-        2019). It is empty where no class is that probable.
+        A set has the predicted class, and every class that reaches its own conformal threshold
+        (Sadinle et al. 2019). For `pooled_classes` the level holds only on average over them.
         """
-        self.check(coverage)
-        count = len(self.scores)
-        covered = min(max(math.ceil((count + 1) * coverage - _ROUNDING), 1), count)
-        return np.asarray(calibrated_probs) >= self.scores[count - covered]
+        probs = np.asarray(calibrated_probs)
+        sets = _as_predicted(probs) >= _as_predicted(self.set_thresholds(coverage))
+        sets[np.arange(len(sets)), probs.argmax(1)] = True
+        return sets
+
+    def unfamiliar(self, distances: np.ndarray | None) -> np.ndarray | None:
+        """[N] of bool, or None if there are no distances or no threshold for them."""
+        return thresholds.is_beyond(distances, self.unfamiliar_above)
+
+    def accept_from(self, max_error: float) -> float:
+        """The calibrated confidence from which an input that is not unfamiliar is accepted.
+
+        With 90 % confidence, at most `max_error` of the accepted inputs are wrong. The result is
+        infinite if the held-out images had too many mistakes for any threshold to promise that.
+        """
+        needed = thresholds.needed_to_accept(max_error)
+        if self.confidences is None:
+            raise HatchrunError(
+                "This ensemble was saved in format 1, which lacks what max_error needs. Run its "
+                "training command again to save it in the current format."
+            )
+        if len(self.confidences) < needed:
+            raise HatchrunError(
+                f"Too few held-out images to promise an error rate of {max_error:g}: that needs at "
+                f"least {needed} accepted ones, and at most {len(self.confidences)} could be. "
+                f"{thresholds.HOLD_OUT_MORE}, or allow more errors."
+            )
+        wrong = np.isin(np.arange(len(self.confidences)), self.mistakes)
+        accepted = thresholds.most_accepted(np.array(self.confidences), wrong, max_error)
+        return self.confidences[accepted - 1] if accepted else math.inf
+
+    def decide(
+        self, confidence: np.ndarray, distances: np.ndarray | None, max_error: float
+    ) -> np.ndarray:
+        """[N] of "accept", "review" or "unfamiliar", from calibrated confidences."""
+        codes = np.where(_as_predicted(confidence) >= self.accept_from(max_error), 0, 1)
+        if (unfamiliar := self.unfamiliar(distances)) is not None:
+            codes[unfamiliar] = 2
+        return np.array(DECISIONS)[codes]
 
     def to_json(self) -> dict[str, Any]:
-        return {"temperature": self.temperature, "scores": list(self.scores)}
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in vars(self).items()}
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> Self:
-        try:
-            temperature, scores = float(value["temperature"]), sorted(map(float, value["scores"]))
-        except (KeyError, TypeError, ValueError) as error:
-            raise HatchrunError(f"The saved calibration is damaged: {error!r}.") from error
-        if not 0 < temperature < math.inf:
-            raise HatchrunError(f"The saved calibration is damaged: temperature {temperature}.")
-        return cls(temperature, tuple(scores))
+        with _reading():
+            confidences = value.get("confidences")
+            found = cls(
+                temperature=float(value["temperature"]),
+                scores=tuple(map(float, value["scores"])),
+                labels=tuple(map(int, value.get("labels", ()))),
+                class_count=int(value.get("class_count", 0)),
+                unfamiliar_above=_optional_float(value.get("unfamiliar_above")),
+                confidences=None if confidences is None else tuple(map(float, confidences)),
+                mistakes=tuple(map(int, value.get("mistakes", ()))),
+            )
+            if not 0 < found.temperature < math.inf:
+                raise ValueError(f"temperature {found.temperature}")
+            if len(found.labels) not in (0, len(found.scores)):
+                raise ValueError("labels and scores differ in number")
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class RegressionCalibration:
+    """The variance of a prediction is the members' disagreement plus `noise`."""
+
+    noise: np.ndarray  # the variance of the data's noise, shaped like one output; 0 if unknown
+    scores: np.ndarray  # [N, ...]: each conformal input's errors, in standard deviations
+    unfamiliar_above: float | None = None
+
+    @classmethod
+    def fit(cls, tuning: HeldOutValues | None, conformal: HeldOutValues | None) -> Self:
+        """`tuning` sets the noise and `conformal` the intervals. Either alone sets the noise."""
+        parts = [part for part in (tuning, conformal) if part is not None]
+        noise, scores = np.zeros(()), np.zeros(0)
+        if parts:
+            squared = np.square(_errors(parts[0])).mean(0)
+            explained = np.mean(parts[0].disagreement, axis=0, dtype=np.float64)
+            noise = np.asarray(np.maximum(squared - explained, _MIN_NOISE * squared))
+        if conformal is not None:
+            variance = np.maximum(conformal.disagreement + noise, np.finfo(np.float32).tiny)
+            scores = np.abs(_errors(conformal)) / np.sqrt(variance)
+            if noise.size > _MAX_SEPARATE_OUTPUTS:  # keep one random output of each input
+                kept = np.random.default_rng(0).integers(noise.size, size=len(scores))
+                scores = _of_label(scores.reshape(len(scores), -1), kept)
+        return cls(noise, scores, thresholds.distance_limit(part.distances for part in parts))
+
+    def half_width(self, coverage: float) -> np.ndarray:
+        """The factor for which mean ± factor × √variance holds each target this often.
+
+        It is shaped like one output. Over 32 outputs share one factor, which holds on average.
+        """
+        thresholds.check_coverage(coverage, len(self.scores), "inputs")
+        return np.asarray(thresholds.conformal_quantile(self.scores, coverage))
+
+    def unfamiliar(self, distances: np.ndarray | None) -> np.ndarray | None:
+        """[N] of bool, or None if there are no distances or no threshold for them."""
+        return thresholds.is_beyond(distances, self.unfamiliar_above)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: np.asarray(x).tolist() for name, x in vars(self).items()}
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> Self:
+        with _reading():
+            noise, scores = (np.array(value[name], dtype=float) for name in ("noise", "scores"))
+            if not (noise >= 0).all() or not scores.ndim:
+                raise ValueError("noise or scores")
+            return cls(noise, scores, _optional_float(value["unfamiliar_above"]))
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise HatchrunError(f"The saved calibration is damaged: {error!r}.") from error
+
+
+def _optional_float(value: Any) -> float | None:
+    return None if value is None else float(value)
+
+
+def _errors(part: HeldOutValues) -> np.ndarray:
+    return np.reshape(part.targets, part.mean.shape).astype(np.float64) - part.mean
+
+
+def _as_predicted(probs: np.ndarray) -> np.ndarray:
+    """Rounded to float32, as `predict` gives them, so that both see the same ties near 1."""
+    return np.asarray(probs, dtype=np.float32)
 
 
 def _fit_temperature(log_probs: np.ndarray, labels: np.ndarray) -> float:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from hatchrun.inference.calibration import HeldOut
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -58,8 +60,8 @@ class Result:
     coverage: float  # the level at which conformal sets are reported
     # Held-out images: the first part may have stopped training and sets the temperature; the
     # second only sets conformal thresholds. Each is (pooled log_probs, labels); None if empty.
-    tuning: tuple[np.ndarray, np.ndarray] | None
-    conformal: tuple[np.ndarray, np.ndarray] | None
+    tuning: HeldOut | None
+    conformal: HeldOut | None
     test_images: Any = None  # indexable like uint8 [N, H, W, C]; None keeps them out of the report
     # Rows of: corruption, severity, source ("CIFAR-10-C" or "generated"), acc, nll, brier, ece.
     shift: list[dict[str, Any]] = field(default_factory=list)

@@ -37,7 +37,7 @@ def evaluate(result: Result) -> dict[str, Any]:
         scores["temperature"] = calibration.temperature
         reliability["calibrated"] = _reliability(np.exp(calibrated), result)
     if parts := [part for part in (result.tuning, result.conformal) if part is not None]:
-        log_probs, truth = map(np.concatenate, zip(*parts, strict=True))
+        log_probs, truth = (np.concatenate([part[i] for part in parts]) for i in (0, 1))
         held_out = metrics.summary(log_probs, truth, bins)
         scores |= {"val_acc": held_out["acc"], "val_nll": held_out["nll"]}
     conformal_note = ""

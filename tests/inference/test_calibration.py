@@ -1,12 +1,20 @@
 import json
 
+import crepes
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
 from hatchrun import metrics
-from hatchrun.inference.calibration import Calibration
+from hatchrun.inference.calibration import (
+    Calibration,
+    HeldOut,
+    HeldOutValues,
+    RegressionCalibration,
+)
 from hatchrun.utils.errors import HatchrunError
 
 
@@ -45,30 +53,61 @@ def test_a_class_of_probability_zero_changes_nothing():
 
 
 def test_the_conformal_images_do_not_set_the_temperature():
-    assert Calibration.fit(None, None) == Calibration(1.0, ())
+    assert Calibration.fit(None, None).temperature == 1
     fitted = Calibration.fit(None, held_out(30, 3.0))
     assert (fitted.temperature, len(fitted.scores)) == (1.0, 30)
 
 
-@pytest.mark.parametrize(("coverage", "count"), [(0.9, 9), (0.8, 49), (0.95, 99)])
-def test_coverage_over_many_random_splits(coverage, count):
-    log_probs, labels = held_out(3000, 2.0)
-    rng = np.random.default_rng(1)
-    measured = []
-    for _ in range(300):
-        tuning, conformal, test = np.split(rng.permutation(3000)[:500], [20, 20 + count])
-        fitted = Calibration.fit(*((log_probs[part], labels[part]) for part in (tuning, conformal)))
-        sets = fitted.sets(np.exp(fitted.apply(log_probs[test])), coverage)
-        measured.append(sets[np.arange(len(test)), labels[test]].mean())
-    assert np.mean(measured) == pytest.approx(coverage, abs=3 * np.std(measured) / 300**0.5)
+def imbalanced(rng, images, shares):
+    """A weak classifier's true posteriors, which seldom favour a rare class."""
+    labels = rng.choice(len(shares), images, p=shares)
+    logits = 1.5 * (1.5 * np.eye(len(shares))[labels] + rng.normal(size=(images, len(shares))))
+    return HeldOut(log_softmax(logits + np.log(shares), axis=1), labels)
 
 
-def test_sets_worked_example():
-    calibration = Calibration(scores=(0.1, 0.3, 0.5, 0.9))
-    probs = np.array([[0.6, 0.3, 0.1], [0.4, 0.4, 0.2]])
-    assert calibration.sets(probs, 0.6).tolist() == [[True, True, False], [True, True, False]]
-    assert calibration.sets(probs, 0.4).tolist() == [[True, False, False], [False] * 3]
-    assert calibration.sets(probs, 0.8).all()
+@pytest.mark.parametrize(
+    ("shares", "images", "pooled"),
+    [([0.95, 0.05], 500, []), ([0.9] + [0.02] * 5, 150, [1, 2, 3, 4, 5]), ([0.97, 0.03], 100, [1])],
+)
+def test_the_level_holds_for_rare_classes(shares, images, pooled):
+    rng = np.random.default_rng(0)
+    test, covered, named = imbalanced(rng, 4000, shares), [], []
+    for _ in range(100):
+        fitted = Calibration.fit(None, imbalanced(rng, images, shares))
+        sets = fitted.sets(np.exp(test.log_probs), 0.9)
+        assert sets.any(1).all()
+        covered.append([sets[test.labels == k, k].mean() for k in range(len(shares))])
+        named.append(fitted.pooled_classes(0.9) == pooled)
+    usual, *rare = np.mean(covered, axis=0)
+    assert np.mean(named) > 0.9 and usual > 0.9
+    # Three images can promise only about 3 in 4.
+    assert (0.65 if pooled == [1] else 0.87) < np.mean(rare) < 0.95
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from([0.55, 0.8, 0.9]))
+def test_sets_are_those_of_crepes_and_the_predicted_class(seed, coverage):
+    log_probs, labels = held_out(300, seed=seed)
+    probs = np.exp(held_out(20, seed=seed + 1)[0])
+    reference = crepes.ConformalClassifier().fit(-log_probs[range(300), labels], bins=labels)
+    p_values = [
+        reference.predict_p(-np.log(probs), bins=np.full(20, k), smoothing=False)[:, k]
+        for k in range(5)
+    ]
+    expected = (np.transpose(p_values) > 1 - coverage + 1e-9) | np.eye(5, dtype=bool)[
+        probs.argmax(1)
+    ]
+    assert (Calibration.fit(None, (log_probs, labels)).sets(probs, coverage) == expected).all()
+
+
+def test_format_1_gives_sets_from_one_threshold_but_no_decisions():
+    old = Calibration.from_json({"temperature": 1.0, "scores": [0.1, 0.3, 0.5, 0.9]})
+    probs = np.array([[0.6, 0.3, 0.1], [0.35, 0.45, 0.2]])
+    assert old.sets(probs, 0.6).tolist() == [[True, True, False], [True, True, False]]
+    assert old.sets(probs, 0.4).tolist() == [[True, False, False], [False, True, False]]
+    assert old.sets(probs, 0.8).all()
+    assert old.unfamiliar(np.ones(2)) is None
+    with pytest.raises(HatchrunError, match="format 1"):
+        Calibration.from_json(old.to_json()).accept_from(0.5)
 
 
 @pytest.mark.parametrize(("coverage", "needed"), [(0.5, 1), (0.9, 9), (0.95, 19), (0.999, 999)])
@@ -85,11 +124,53 @@ def test_coverage_is_a_share(coverage):
 
 
 def test_json_round_trip():
-    fitted = Calibration.fit(held_out(50, 2.0), held_out(50, 2.0, seed=1))
+    fitted = Calibration.fit((*held_out(50), np.ones(50)), (*held_out(50, seed=1), np.arange(50)))
     assert Calibration.from_json(json.loads(json.dumps(fitted.to_json()))) == fitted
 
 
 @pytest.mark.parametrize("value", [{}, None, {"temperature": 0, "scores": []}])
 def test_damaged_json_is_refused(value):
-    with pytest.raises(HatchrunError, match="damaged"):
-        Calibration.from_json(value)
+    for kind in (Calibration, RegressionCalibration):
+        with pytest.raises(HatchrunError, match="damaged"):
+            kind.from_json(value)
+
+
+def values(rng, count, shape=(2,)):
+    """Each output has its own unit. The members' disagreement is a true part of the error."""
+    units = np.logspace(-3, 3, np.prod(shape, dtype=int)).reshape(shape)
+    disagreement = rng.uniform(0, 1, (count, *shape)) * units**2
+    errors = rng.normal(size=disagreement.shape) * np.sqrt(disagreement + 2 * units**2)
+    return HeldOutValues(np.ones_like(errors), disagreement, 1 + errors, rng.random(count))
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (8, 8)])
+def test_a_regression_finds_its_noise_and_covers_each_output(shape):
+    rng = np.random.default_rng(0)
+    tuning, conformal, test = (values(rng, 4000, shape) for _ in range(3))
+    saved = json.dumps(RegressionCalibration.fit(tuning, conformal).to_json())
+    fitted = RegressionCalibration.from_json(json.loads(saved))
+    assert fitted.noise == pytest.approx(4 * tuning.disagreement.mean(0), rel=0.15)
+    reach = fitted.half_width(0.9) * np.sqrt(test.disagreement + fitted.noise)
+    assert (abs(test.targets - test.mean) <= reach).mean(0) == pytest.approx(0.9, abs=0.03)
+    assert fitted.unfamiliar(test.distances).mean() == pytest.approx(0.05, abs=0.015)
+    assert len(saved) < 200_000
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(10, 18))
+def test_intervals_are_those_of_crepes(seed, count):
+    rng = np.random.default_rng(seed)
+    conformal = values(rng, 10 * count + 5, ())
+    fitted = RegressionCalibration.fit(values(rng, 20, ()), conformal)
+    sigmas = np.sqrt(conformal.disagreement + fitted.noise)
+    reference = crepes.ConformalRegressor().fit(conformal.targets - conformal.mean, sigmas=sigmas)
+    ((_, upper),) = reference.predict_int(np.zeros(1), sigmas=np.ones(1), confidence=0.9)
+    assert fitted.half_width(0.9) == pytest.approx(upper)
+
+
+def test_a_regression_with_few_or_perfect_predictions():
+    assert RegressionCalibration.fit(None, None).noise == 0
+    exact = HeldOutValues(np.ones((8, 1)), np.zeros((8, 1)), np.ones(8))
+    fitted = RegressionCalibration.fit(exact, exact)
+    assert fitted.half_width(0.8).tolist() == [0] and fitted.unfamiliar_above is None
+    with pytest.raises(HatchrunError, match=r"at least 9 .* there are 8"):
+        fitted.half_width(0.9)

@@ -1,0 +1,101 @@
+"""The accept, review or unfamiliar rule, and its guarantee."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import log_softmax
+from scipy.stats import beta
+
+from hatchrun.inference.calibration import Calibration, HeldOut
+from hatchrun.inference.thresholds import most_accepted
+from hatchrun.utils.errors import HatchrunError
+
+
+def ranked(count, mistakes=()):
+    """Held-out images of falling confidence, wrong at these positions."""
+    confidence = np.linspace(0.999, 0.99, count)
+    labels = np.isin(np.arange(count), mistakes).astype(int)
+    return Calibration.fit(None, HeldOut(np.log(np.c_[confidence, 1 - confidence]), labels))
+
+
+def simulated(rng, count):
+    """An overconfident classifier with some wrong labels, and each image's chance of an error."""
+    logits = 4 * rng.normal(size=(count, 4))
+    truth = 0.98 * np.exp(log_softmax(logits, axis=1)) + 0.02 / 4
+    labels = (np.log(truth) + rng.gumbel(size=truth.shape)).argmax(1)
+    return HeldOut(log_softmax(2 * logits, axis=1), labels, rng.random(count)), 1 - truth.max(1)
+
+
+@pytest.mark.parametrize(("count", "least_accepted"), [(200, 0.1), (2000, 0.38)])
+def test_the_guarantee_holds_with_the_temperature_fitted_on_the_same_images(count, least_accepted):
+    """With the true error rates known, half of the images could be accepted."""
+    rng = np.random.default_rng(0)
+    (test, risk), broken, shares = simulated(rng, 3000), [], []
+    for _ in range(100):
+        fitted = Calibration.fit(*(simulated(rng, count // 2)[0] for _ in range(2)))
+        confidence = np.exp(fitted.apply(test.log_probs).max(1))
+        chosen = fitted.decide(confidence, test.distances, 0.05) == "accept"
+        broken.append(risk[chosen].sum() > 0.05 * chosen.sum())
+        shares.append(chosen.mean())
+    assert np.mean(broken) <= 0.15 and np.mean(shares) > least_accepted
+
+
+@pytest.mark.parametrize("count", [50, 300, 800])
+def test_the_guarantee_holds_where_every_threshold_is_just_too_risky(count):
+    rng, confidences = np.random.default_rng(0), np.linspace(1, 0.99, count)
+    wrong = rng.random((600, count)) < 0.0501
+    assert 0.03 < np.mean([most_accepted(confidences, each, 0.05) > 0 for each in wrong]) < 0.125
+
+
+@given(st.integers(0, 2**32 - 1), st.integers(50, 600))
+def test_what_is_accepted_passes_clopper_pearson_and_splits_no_tie(seed, count):
+    rng = np.random.default_rng(seed)
+    confidences = np.sort(1 - rng.random(count).round(1) ** 4 / 2)[::-1]
+    wrong = rng.random(count) > confidences
+    if size := most_accepted(confidences, wrong, 0.1):
+        mistakes = wrong[:size].sum()
+        assert beta.ppf(0.9, mistakes + 1, size - mistakes) <= 0.1
+        assert size == count or confidences[size] < confidences[size - 1]
+
+
+@pytest.mark.parametrize(
+    ("count", "mistakes", "least", "most"),
+    [
+        (114, [], 114, 114),
+        (114, [113], 0, 0),
+        (200, [0], 200, 200),
+        (1000, [0, 1, 2], 1000, 1000),
+        (1000, range(700, 1000), 705, 712),
+        (1000, range(0, 1000, 20), 0, 0),
+    ],
+)
+def test_how_many_are_accepted(count, mistakes, least, most):
+    calibration = ranked(count, list(mistakes))
+    threshold = calibration.accept_from(0.02)
+    assert least <= (np.array(calibration.confidences) >= threshold).sum() <= most
+    assert (threshold == math.inf) == (most == 0)
+
+
+@pytest.mark.parametrize("calibration", [ranked(113), Calibration.fit(None, None)])
+def test_too_few_images_says_how_many_are_needed(calibration):
+    with pytest.raises(HatchrunError, match="at least 114 accepted"):
+        calibration.accept_from(0.02)
+
+
+@pytest.mark.parametrize("max_error", [0, 1, 2, math.nan])
+def test_max_error_is_a_share(max_error):
+    with pytest.raises(HatchrunError, match="between 0 and 1"):
+        ranked(200).accept_from(max_error)
+
+
+def test_unfamiliar_inputs_are_never_accepted_and_do_not_count_against_the_rule():
+    distances = np.arange(199.0)
+    log_probs = np.log(np.tile([0.9, 0.1], (199, 1)))
+    fitted = Calibration.fit(None, HeldOut(log_probs, (distances >= 190).astype(int), distances))
+    assert fitted.unfamiliar_above == 189
+    found = fitted.decide(np.array([0.9, 0.89, 1, 1]), np.array([189, 0, 190, np.nan]), 0.02)
+    assert found.tolist() == ["accept", "review", "unfamiliar", "unfamiliar"]
+    assert fitted.decide(np.ones(1, "float32"), None, 0.02).tolist() == ["accept"]
