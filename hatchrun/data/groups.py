@@ -65,11 +65,7 @@ def _by_pattern(listing: Listing, pattern: str) -> dict[str, str]:
 def _by_subfolder(listing: Listing) -> dict[str, str]:
     """The first level of folders that divides a class, if it divides it into enough groups."""
     labels = {file: label for labelled in listing.files.values() for file, label in labelled}
-    below = {
-        file: _subfolders(listing, part, file)
-        for part, labelled in listing.files.items()
-        for file, _ in labelled
-    }
+    below = _subfolders(listing)
     for level in range(max(map(len, below.values()))):
         groups = {file: steps[level] for file, steps in below.items() if len(steps) > level}
         names: list[set[str]] = [set() for _ in listing.classes]
@@ -99,9 +95,19 @@ def _by_subfolder(listing: Listing) -> dict[str, str]:
     return {}
 
 
-def _subfolders(listing: Listing, part: str, file: str) -> list[str]:
-    """The folders in a file's path that name neither its part nor its class."""
-    steps = scan.normalise(listing.notes.relative(file)).split("/")[:-1]
-    if listing.sheet:
-        return [s for s in steps if s not in listing.classes and s.lower() not in PART_NAMES]
-    return steps[1:] if listing.folders[part] == listing.notes.root else steps[2:]
+def _subfolders(listing: Listing) -> dict[str, list[str]]:
+    """The folders in each file's path that name neither its part nor its class."""
+    below, in_own_class = {}, 0
+    for part, labelled in listing.files.items():
+        above = 0 if listing.sheet else 1 if listing.folders[part] == listing.notes.root else 2
+        for file, label in labelled:
+            below[file] = scan.normalise(listing.notes.relative(file)).split("/")[above:-1]
+            in_own_class += listing.classes[label] in below[file]
+    if not listing.sheet:
+        return below
+    # A sheet's images may lie in class folders all the same. But patient 1 is not the class 1.
+    classes = set(listing.classes if 2 * in_own_class > len(below) else ())
+    return {
+        file: [step for step in steps if step not in classes and step.lower() not in PART_NAMES]
+        for file, steps in below.items()
+    }

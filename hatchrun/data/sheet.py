@@ -26,7 +26,8 @@ HEADERS = {
     "group": r"(group|patient|subject|participant|person|case|lesion|video)(id|name|no|number)?",
     "split": r"(data)?(split|set|subset|partition)|usage",
 }
-NO_VALUE = {"", "-", "?", "n/a", "#n/a", "nan", "null"}  # "NA" and "None" can be real classes
+# Placeholders and spreadsheet errors. "NA" and "None" are not among them: they can be real classes.
+NO_VALUE = re.compile(r"-|\?|#?n/a|nan|null|#[a-z/0]+[!?]", re.IGNORECASE)
 SAMPLE_ROWS = 200  # looked at to find the delimiter and the file column
 
 
@@ -97,7 +98,7 @@ def read_labels(
         elif label:
             if split and split.lower() not in PART_NAMES:
                 raise HatchrunError(
-                    f'Row {number} of {sheet} has the split "{split}". Use train, val or test, '
+                    f"Row {number} of {sheet} has the split {split!r}. Use train, val or test, "
                     "or ignore that column with task.columns.split=none."
                 )
             part = PART_NAMES.get(split.lower(), "")
@@ -158,7 +159,7 @@ def _text(cell: object) -> str:
 
 def _value(cells: list[str], place: int | None) -> str:
     text = cells[place] if place is not None and place < len(cells) else ""
-    return "" if text.lower() in NO_VALUE else text
+    return "" if NO_VALUE.fullmatch(text) else text
 
 
 def _plain(header: str) -> str:
@@ -253,6 +254,9 @@ def _choose_columns(
         matches = [i for i in free if re.fullmatch(HEADERS[role], plain[i])]
         if role == "label" and not matches:
             matches = [i for i in free if not re.fullmatch(HEADERS["group"], plain[i])] or free
+            # Values that hardly repeat are dates or remarks, and not labels.
+            if len(matches) == 1 and 2 * len({_value(c, matches[0]) for _, c in body}) > len(body):
+                matches = []
         if len(matches) == 1:
             places[role] = matches[0]
         elif matches or role == "label":

@@ -55,9 +55,12 @@ def draw_groups(
         if not chosen[group] and total + sizes[group] / 2 <= count:  # it brings the total nearer
             chosen[group], total = True, total + sizes[group]
     # Rather too many images than none. The validation set needs a group for each of its halves.
-    lacking = min(count, 2 if purpose == "validation" else 1) - chosen.sum()
-    spare = [group for group in queue if not chosen[group] and 2 * sizes[group] <= len(labels)]
-    chosen[spare[: max(lacking, 0)]] = True
+    fewest = min(count, 2 if purpose == "validation" else 1)
+    for group in queue:
+        if 2 * total >= count and np.count_nonzero(chosen) >= fewest:
+            break
+        if not chosen[group] and 2 * sizes[group] <= len(labels):
+            chosen[group], total = True, total + sizes[group]
     return chosen[groups]
 
 
@@ -91,15 +94,16 @@ def divide(
         return pool.take(~drawn), pool.take(drawn)
     drawn = draw_groups(labels, groups, count, seed, purpose, pool.select(pool.train_only))
     sizes = np.unique(groups, return_counts=True)[1]
-    if drawn.sum() < count / 4 and sizes.max() > 1:
+    enough = min(count, 1) if purpose == "halves" else count / 4
+    if drawn.sum() < enough and sizes.max() > 1:
         use = "conformal" if purpose == "halves" else purpose
         raise HatchrunError(
             f"Cannot set {count:,} {use} images aside: each group and each set of duplicates must "
             f"stay on one side, and these {len(pool):,} images form only {len(sizes):,}, the "
             f"largest with {sizes.max():,} images. Add images of other groups, or give your own "
-            "train/, val/ and test/ folders. If the groups mean nothing, use "
-            "task.group_pattern='(.*)'. If different images were taken for duplicates, use "
-            "task.near_duplicates=false."
+            "train/, val/ and test/ folders, or hold none out with validation=0. If the groups "
+            "mean nothing, use task.group_pattern='(.*)'. If different images were taken for "
+            "duplicates, use task.near_duplicates=false."
         )
     return pool.take(~drawn), pool.take(drawn)
 

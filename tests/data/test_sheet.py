@@ -73,6 +73,13 @@ def test_a_sheet_follows_the_folders_parts_and_groups(tmp_path):
     assert digests(load(root, labels=labels)) == digests(load(root))
 
 
+def test_numbered_patients_are_not_mistaken_for_numbered_classes(tmp_path):
+    rows = [(f"{n // 3}/{n}", n // 3 % 2) for n in range(36)]
+    root = write_scenes(tmp_path / "photos", [f"{name}.png" for name, _ in rows])
+    labels = sheet(root, tail="".join(f"{name}.png,{y}\n" for name, y in rows), rows=[])
+    assert "36 images are in 12 groups" in load(root, labels=labels).notes[1]
+
+
 def test_columns_are_named_or_found_by_their_headers(root):
     labels = sheet(root, "file,verdict,by,Patient ID\n", "{n}.png,{y},me,{p}\n")
     with pytest.raises(HatchrunError, match=r"verdict, by, Patient ID.*task\.columns\.label"):
@@ -93,7 +100,7 @@ def test_a_split_column(root):
 
 
 def test_missing_unlabelled_and_contradictory_rows_are_named(root):
-    tail = "/home/me/gone.png,1\nimg/000.png,2\nimg/029.png,#N/A\n,2\n"
+    tail = "/home/me/gone.png,1\nimg/000.png,2\nimg/029.png,#REF!\n,2\n"
     splits = load(root, labels=sheet(root, tail=tail, rows=ROWS[:28]))
     assert splits.left_out == [
         ("gone.png", "named in the sheet but not found (row 30)"),
@@ -124,8 +131,9 @@ def test_labels_stay_text(root):
         ({"row": "x{n}.png,{y}\n", "tail": "000.png,1"}, "30 of the images .* are not under"),
         ({"row": "{n}.png,{y}\n", "tail": "000.png,1,5"}, "Row 32 .* more cells"),
         ({"row": "{n}.png,1\n"}, "only one class"),
+        ({"head": "file,taken\n", "row": "{n}.png,May {i}\n"}, "which column .* is the label"),
         ({"head": "file\n", "row": "{n}.png\n"}, "which column .* is the label"),
-        ({"head": "file,label,split\n", "row": "{n}.png,{y},{p}\n"}, 'Row 2 .* split "0"'),
+        ({"head": "file,label,split\n", "row": "{n}.png,{y},{p}\n"}, "Row 2 .* split .0."),
     ],
 )
 def test_a_sheet_that_cannot_be_used_says_why(root, options, message):

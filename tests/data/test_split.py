@@ -51,6 +51,15 @@ def test_every_class_with_three_groups_is_tested(classes, groups_in_class, size,
     assert abs(drawn.sum() - max(len(labels) / 5, classes * size)) <= size
 
 
+@given(st.lists(st.sampled_from([1, 2, 30, 50]), min_size=10, max_size=20), seeds)
+def test_groups_of_very_different_sizes_still_give_a_validation_set(sizes, seed):
+    groups = np.repeat(np.arange(len(sizes) + 4), [*sizes, 30, 30, 30, 30])
+    count = len(groups) // 5
+    drawn = draw_groups(groups % 2, groups, count, seed, "validation")
+    assert len(set(groups[drawn])) >= 2
+    assert drawn.sum() >= count / 2
+
+
 @given(class_sizes, st.integers(2, 300), seeds)
 def test_a_subset_keeps_order_and_as_many_classes_as_it_can(sizes, most, seed):
     labels = np.repeat(np.arange(len(sizes)), sizes)
