@@ -4,6 +4,7 @@ Arguments may be NumPy arrays, lists or torch tensors of any precision, on any d
 [N, K] with rows that sum to 1, and `labels` is [N] of class indices. All sums are in float64.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,41 +15,7 @@ METRICS = ["acc", "nll", "brier", "ece"]  # the keys of a `summary`
 
 # Wide enough for a softmax rounded to bfloat16, and far too narrow for logits.
 _SUM_TOLERANCE = 0.02
-
-
-def accuracy(probs: Any, labels: Any) -> float:
-    """The share of images whose most probable class is the label. 0 to 1, higher is better."""
-    p, y = _predictions(probs, labels)
-    return float(np.mean(p.argmax(1) == y))
-
-
-def nll(probs: Any, labels: Any) -> float:
-    """Negative log likelihood, -mean(ln p[label]), in nats. From 0, lower is better.
-
-    Equation 4 of Xia et al. 2021, as a mean over images. A probability that has underflowed to 0
-    counts as the smallest normal float32 (87.3 nats); `summary` is exact even there.
-    """
-    p, y = _predictions(probs, labels)
-    likelihood = p[np.arange(len(y)), y]
-    return float(-np.log(np.where(likelihood > 0, likelihood, np.finfo(np.float32).tiny)).mean())
-
-
-def brier(probs: Any, labels: Any) -> float:
-    """Brier score, mean(sum_k (p[k] - [k = label])²). 0 to 2, lower is better (Brier 1950)."""
-    p, y = _predictions(probs, labels)
-    error = p.copy()
-    error[np.arange(len(y)), y] -= 1
-    return float(np.einsum("nk,nk->", error, error) / len(y))
-
-
-def ece(probs: Any, labels: Any, bins: int = 15) -> float:
-    """Expected calibration error, sum_b n_b / N * |accuracy_b - confidence_b|.
-
-    The bins split the top class's probability into equal intervals (lo, hi]. 0 to 1, lower is
-    better. Equation 6 of Xia et al. 2021.
-    """
-    totals = reliability(probs, labels, bins)
-    return float(np.abs(totals.right - totals.confidence).sum() / totals.images.sum())
+Z_95 = 1.959964  # a normal variable is within this many deviations of its mean 95 % of the time
 
 
 class Reliability(NamedTuple):
@@ -59,31 +26,106 @@ class Reliability(NamedTuple):
     right: np.ndarray
 
 
+class ImageScores(NamedTuple):
+    """Five numbers for each image, from which every score follows without the [N, K] array."""
+
+    predicted: np.ndarray
+    right: np.ndarray
+    confidence: np.ndarray
+    nll: np.ndarray
+    brier: np.ndarray
+
+    def summary(self, bins: int) -> dict[str, float]:
+        totals = self.reliability(bins)
+        gap = np.abs(totals.right - totals.confidence).sum() / len(self.right)
+        values = self.right.mean(), self.nll.mean(), self.brier.mean(), gap
+        return dict(zip(METRICS, map(float, values), strict=True))
+
+    def intervals(self, bins: int) -> dict[str, tuple[float, float]]:
+        """95 % intervals of `summary`'s scores, for independent images."""
+        count, ece = len(self.right), self.summary(bins)["ece"]
+        # ECE is off by at most the sum of its bins' sampling errors, which are about normal.
+        squared_gaps = np.bincount(self._bin(bins), (self.right - self.confidence) ** 2)
+        errors = np.random.default_rng(0).normal(size=(1000, len(squared_gaps)))
+        margin = float(np.quantile(np.abs(errors) @ np.sqrt(squared_gaps), 0.95)) / count
+        brier_low, brier_high = _interval_of_mean(self.brier)
+        return {
+            "acc": wilson_interval(int(self.right.sum()), count),
+            "nll": _interval_of_mean(self.nll),
+            "brier": (brier_low, min(brier_high, 2.0)),
+            "ece": (max(ece - margin, 0.0), min(ece + margin, 1.0)),
+        }
+
+    def reliability(self, bins: int) -> Reliability:
+        index = self._bin(bins)
+        return Reliability(
+            *(np.bincount(index, x, bins) for x in (None, self.confidence, self.right))
+        )
+
+    def risk_coverage(self) -> tuple[np.ndarray, np.ndarray]:
+        _, level, sizes = np.unique(-self.confidence, return_inverse=True, return_counts=True)
+        errors = np.repeat(np.bincount(level, ~self.right) / sizes, sizes)
+        answered = np.arange(1, len(errors) + 1)
+        return answered / len(errors), errors.cumsum() / answered
+
+    def _bin(self, bins: int) -> np.ndarray:
+        if not isinstance(bins, int | np.integer) or bins < 1:
+            raise HatchrunError(f"bins must be a whole number of at least 1, not {bins!r}.")
+        return np.searchsorted(np.arange(1, bins) / bins, self.confidence, side="left")
+
+
+def image_scores(log_probs: Any, labels: Any) -> ImageScores:
+    """Each image's scores from log-probabilities, so that NLL cannot underflow."""
+    log_p = _numbers(log_probs, "log_probs")
+    with np.errstate(over="ignore"):  # logits overflow here, and are refused as probabilities
+        p, y = _predictions(np.exp(log_p), labels, "exp(log_probs)")
+    return _score(p, y)._replace(nll=-log_p[np.arange(len(y)), y])
+
+
+def accuracy(probs: Any, labels: Any) -> float:
+    """The share of images whose most probable class is the label. 0 to 1, higher is better."""
+    return float(_score(*_predictions(probs, labels)).right.mean())
+
+
+def nll(probs: Any, labels: Any) -> float:
+    """Negative log likelihood, -mean(ln p[label]), in nats. From 0, lower is better.
+
+    Equation 4 of Xia et al. 2021, as a mean over images. A probability that has underflowed to 0
+    counts as the smallest normal float32 (87.3 nats); `summary` is exact even there.
+    """
+    return float(_score(*_predictions(probs, labels)).nll.mean())
+
+
+def brier(probs: Any, labels: Any) -> float:
+    """Brier score, mean(sum_k (p[k] - [k = label])²). 0 to 2, lower is better (Brier 1950)."""
+    return float(_score(*_predictions(probs, labels)).brier.mean())
+
+
+def ece(probs: Any, labels: Any, bins: int = 15) -> float:
+    """Expected calibration error, sum_b n_b / N * |accuracy_b - confidence_b|.
+
+    The bins split the top class's probability into equal intervals (lo, hi]. 0 to 1, lower is
+    better. Equation 6 of Xia et al. 2021.
+    """
+    return _score(*_predictions(probs, labels)).summary(bins)["ece"]
+
+
 def reliability(probs: Any, labels: Any, bins: int = 15) -> Reliability:
     """The bins behind `ece` and a reliability diagram."""
-    if not isinstance(bins, int | np.integer) or bins < 1:
-        raise HatchrunError(f"bins must be a whole number of at least 1, not {bins!r}.")
-    p, y = _predictions(probs, labels)
-    confidence = p.max(1)
-    index = np.searchsorted(np.arange(1, bins) / bins, confidence, side="left")
-    return Reliability(
-        images=np.bincount(index, minlength=bins),
-        confidence=np.bincount(index, confidence, bins),
-        right=np.bincount(index, p.argmax(1) == y, bins),
-    )
+    return _score(*_predictions(probs, labels)).reliability(bins)
 
 
 def summary(log_probs: Any, labels: Any, bins: int = 15) -> dict[str, float]:
     """`acc`, `nll`, `brier` and `ece` from log-probabilities, so that NLL cannot underflow."""
-    log_p = _numbers(log_probs, "log_probs")
-    with np.errstate(over="ignore"):  # logits overflow here, and are refused as probabilities
-        p, y = _predictions(np.exp(log_p), labels, "exp(log_probs)")
-    return {
-        "acc": accuracy(p, y),
-        "nll": float(-log_p[np.arange(len(y)), y].mean()),
-        "brier": brier(p, y),
-        "ece": ece(p, y, bins),
-    }
+    return image_scores(log_probs, labels).summary(bins)
+
+
+def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+    """The 95 % interval of a share, which stays sound near 0 and 1 (Wilson 1927)."""
+    centre = successes + Z_95**2 / 2
+    margin = Z_95 * math.sqrt(successes * (count - successes) / count + Z_95**2 / 4)
+    total = count + Z_95**2
+    return max((centre - margin) / total, 0.0), min((centre + margin) / total, 1.0)
 
 
 def entropy(probs: Any) -> np.ndarray:
@@ -119,11 +161,7 @@ def risk_coverage(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
 
     Images of equal confidence share their errors, so their order does not matter.
     """
-    p, y = _predictions(probs, labels)
-    _, level, sizes = np.unique(-p.max(1), return_inverse=True, return_counts=True)
-    errors = np.repeat(np.bincount(level, p.argmax(1) != y) / sizes, sizes)
-    answered = np.arange(1, len(y) + 1)
-    return answered / len(y), errors.cumsum() / answered
+    return _score(*_predictions(probs, labels)).risk_coverage()
 
 
 def aurc(probs: Any, labels: Any) -> float:
@@ -132,27 +170,28 @@ def aurc(probs: Any, labels: Any) -> float:
 
 
 def auroc(familiar: Any, foreign: Any) -> float:
-    """The chance that a foreign image scores above a familiar one; a tie counts half.
+    """The chance that an out-of-distribution image scores above an in-distribution one.
 
-    0 to 1, higher is better, and 0.5 is guessing (Hendrycks and Gimpel 2017).
+    `familiar` holds the in-distribution scores and `foreign` the others. A tie counts half. 0 to 1,
+    higher is better, and 0.5 is guessing (Hendrycks and Gimpel 2017).
     """
     false, true = _alarms(familiar, foreign)
     return float(np.trapezoid(true / true[-1], false / false[-1]))
 
 
 def aupr(familiar: Any, foreign: Any) -> float:
-    """Average precision, sum(precision * gain in recall), with foreign images as the positives.
+    """Average precision, sum(precision * gain in recall), at finding out-of-distribution images.
 
-    0 to 1, higher is better; guessing gives the foreign images' share (Hendrycks and Gimpel 2017).
+    0 to 1, higher is better; guessing gives their share of all images (Hendrycks and Gimpel 2017).
     """
     false, true = _alarms(familiar, foreign)
     return float(np.diff(true) @ (true[1:] / (true + false)[1:]) / true[-1])
 
 
 def fpr95(familiar: Any, foreign: Any) -> float:
-    """The share of familiar images flagged by the highest threshold that flags 95 % of foreign.
+    """The share of in-distribution images flagged when 95 % of out-of-distribution ones are.
 
-    0 to 1, lower is better (Liang et al. 2018, with foreign images as the positives).
+    0 to 1, lower is better (Liang et al. 2018, with out-of-distribution images as the positives).
     """
     false, true = _alarms(familiar, foreign)
     return float(false[np.argmax(100 * true >= 95 * true[-1])] / false[-1])
@@ -166,6 +205,30 @@ def _alarms(familiar: Any, foreign: Any) -> tuple[np.ndarray, np.ndarray]:
     thresholds = np.unique(np.concatenate(groups))[::-1]
     false, true = (np.r_[0, len(g) - np.searchsorted(np.sort(g), thresholds)] for g in groups)
     return false, true
+
+
+def _score(p: np.ndarray, y: np.ndarray) -> ImageScores:
+    predicted, likelihood = p.argmax(1), p[np.arange(len(y)), y]
+    error = p.copy()
+    error[np.arange(len(y)), y] -= 1
+    return ImageScores(
+        predicted=predicted,
+        right=predicted == y,
+        confidence=p.max(1),
+        nll=-np.log(np.where(likelihood > 0, likelihood, np.finfo(np.float32).tiny)),
+        brier=np.einsum("nk,nk->n", error, error),
+    )
+
+
+def _interval_of_mean(losses: np.ndarray) -> tuple[float, float]:
+    """Normal on a log scale, because losses are positive and a few are far above the rest."""
+    losses = losses.clip(0)  # rounding can leave a log-probability just above 0
+    mean = float(losses.mean())
+    if not 0 < mean < math.inf:
+        return mean, mean
+    relative_error = losses.std(ddof=1) / math.sqrt(len(losses)) / mean if len(losses) > 1 else 1
+    factor = math.exp(Z_95 * relative_error)
+    return mean / factor, mean * factor
 
 
 def _entropy(p: np.ndarray) -> np.ndarray:

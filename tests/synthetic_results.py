@@ -7,8 +7,9 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from hatchrun import metrics
+from hatchrun.inference.calibration import HeldOut
 from hatchrun.runfolder import write_run
-from hatchrun.runfolder.result import NetworkSummary, Outputs, Result
+from hatchrun.runfolder.result import NetworkSummary, Outputs, Result, Suspect
 
 
 def outputs(labels, classes, size, stream, skill=3.0):
@@ -76,8 +77,8 @@ def make_result(
         prediction_multiply_adds=2000 * size,
         ece_bins=15,
         coverage=0.9,
-        tuning=(held_out[:40], labels[:40]),
-        conformal=(held_out[40:], labels[40:80]),
+        tuning=HeldOut(held_out[:40], labels[:40]),
+        conformal=HeldOut(held_out[40:], labels[40:80]),
     )
     if extras:
         shift = [
@@ -89,9 +90,43 @@ def make_result(
             for severity in range(1, 6)
         ]
         pictures = np.random.default_rng(0).integers(256, size=(images, 8, 8, 1), dtype="uint8")
-        foreign = "mnist", outputs(labels, k, size, stream, skill=0)
-        result = replace(result, shift=shift, ood=foreign, test_images=pictures)
+        ood = "mnist", outputs(labels, k, size, stream, skill=0)
+        result = replace(result, shift=shift, ood=ood, test_images=pictures)
     return replace(result, **changes)
+
+
+def own_result(k=4, images=200, held_out=300, skill=3.0, pictures=False, **changes):
+    """A run on a user's folder, with distances, paths and suspects. The last class is rare."""
+    rng = np.random.default_rng(1)
+    shares = np.r_[np.ones(k - 1), 0.04]
+    labels = rng.choice(k, images + held_out, p=shares / shares.sum())
+    found, distances = outputs(labels, k, 3, [1], skill), rng.random(len(labels))
+    test, tuning, conformal = np.split(np.arange(len(labels)), [images, images + held_out // 2])
+    classes = changes.pop("classes", [f"class {i}" for i in range(k)])
+    pixels = rng.integers(256, size=(images, 8, 8, 3), dtype="uint8") if pictures else None
+    fields = {
+        "task": "folder",
+        "classes": classes,
+        "labels": labels[test],
+        "test": Outputs(
+            found.log_probs[test],
+            found.member_log_probs[:, test],
+            found.mutual_information[test],
+            distances[test],
+        ),
+        "single_log_probs": found.member_log_probs[0, test],
+        "tuning": HeldOut(found.log_probs[tuning], labels[tuning], distances[tuning]),
+        "conformal": HeldOut(found.log_probs[conformal], labels[conformal], distances[conformal]),
+        "own_images": True,
+        "test_paths": [f"{classes[label]}/test{i}.png" for i, label in enumerate(labels[test])],
+        "train_counts": 5 * np.bincount(labels, minlength=k),
+        "notes": ["12 near-copies were kept on one side of each split."],
+        "left_out": [("val/copy.png", "a copy of a training image")],
+        "suspects": [Suspect(f"{classes[0]}/odd{i}.png", 0, 1, 1 - i / 30) for i in range(25)],
+        "test_images": pixels,
+        "suspect_images": None if pixels is None else pixels[::-1],
+    }
+    return replace(make_result(), **fields | changes)
 
 
 def write_runs(directory, *results):

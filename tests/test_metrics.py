@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import jensenshannon
 from scipy.special import log_softmax
-from scipy.stats import entropy
+from scipy.stats import binomtest, entropy
 from sklearn import metrics as reference
 
 from hatchrun import metrics
@@ -135,13 +135,35 @@ def test_jsd_with_exact_zeros():
 @given(seeds, st.sampled_from([1, 3, 1000]))
 def test_detection_agrees_with_scikit_learn_with_ties(seed, levels):
     rng = np.random.default_rng(seed)
-    familiar, foreign = rng.integers(levels, size=70), rng.integers(levels, size=40) + levels // 3
-    truth, score = np.r_[np.zeros(70), np.ones(40)], np.r_[familiar, foreign]
+    inside, outside = rng.integers(levels, size=70), rng.integers(levels, size=40) + levels // 3
+    truth, score = np.r_[np.zeros(70), np.ones(40)], np.r_[inside, outside]
     fpr, tpr, _ = reference.roc_curve(truth, score, drop_intermediate=False)
-    assert metrics.auroc(familiar, foreign) == pytest.approx(reference.roc_auc_score(truth, score))
+    assert metrics.auroc(inside, outside) == pytest.approx(reference.roc_auc_score(truth, score))
     precision = reference.average_precision_score(truth, score)
-    assert metrics.aupr(familiar, foreign) == pytest.approx(precision)
-    assert metrics.fpr95(familiar, foreign) == pytest.approx(fpr[tpr >= 0.95][0])
+    assert metrics.aupr(inside, outside) == pytest.approx(precision)
+    assert metrics.fpr95(inside, outside) == pytest.approx(fpr[tpr >= 0.95][0])
+
+
+@given(st.integers(0, 50), st.integers(1, 50))
+def test_the_interval_of_a_share_agrees_with_scipy(successes, failures):
+    expected = binomtest(successes, successes + failures).proportion_ci(method="wilson")
+    found = metrics.wilson_interval(successes, successes + failures)
+    assert found == pytest.approx(tuple(expected), abs=1e-6)
+
+
+def test_intervals_hold_the_true_scores_and_narrow_with_more_images():
+    rng = np.random.default_rng(0)
+    logits = 3 * rng.normal(size=(30_000, 4))
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)
+    log_probs = log_softmax(1.5 * logits, axis=1)
+    truth = metrics.summary(log_probs, labels)
+    samples = zip(np.split(log_probs, 300), np.split(labels, 300), strict=True)
+    small = [metrics.image_scores(*sample).intervals(15) for sample in samples]
+    large = metrics.image_scores(log_probs[:10_000], labels[:10_000]).intervals(15)
+    for name, value in truth.items():
+        low, high = np.transpose([each[name] for each in small])
+        assert np.mean((low <= value) & (value <= high)) > 0.91
+        assert 6 < np.mean(high - low) / np.ptp(large[name]) < 13
 
 
 def test_risk_coverage_worked_example():

@@ -1,6 +1,5 @@
 """A run's folder: written from a `Result`, and read back by the report."""
 
-import csv
 import json
 import time
 import zipfile
@@ -10,17 +9,21 @@ from typing import Any, get_origin
 
 import numpy as np
 
+from hatchrun.inference.calibration import Calibration
 from hatchrun.metrics import METRICS
-from hatchrun.runfolder import scores
+from hatchrun.runfolder import scores, writers
 from hatchrun.runfolder.pictures import pictures_of
 from hatchrun.runfolder.result import Result
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic, remove, write_json
 
 RUN_FILE = "run.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PICTURES_FILE = "pictures.npz"
-_HISTORY_COLUMNS = ["network", "epoch", "loss", "seconds", "val_acc", "val_nll"]
+_ADDED_IN_FORMAT_2 = (
+    *("own_images", "notes", "left_out_images", "guessing", "per_class", "confusion"),
+    *("pooled_classes", "acceptance", "mistakes", "suspects"),
+)
 
 
 @dataclass(frozen=True)
@@ -52,31 +55,43 @@ class FinishedRun:
     reliability: dict[str, dict[str, list[float]]]  # "raw", "calibrated": `metrics.Reliability`
     risk_coverage: dict[str, list[float]]
     shift: list[dict[str, Any]]
-    ood: dict[str, dict[str, Any]]  # by foreign set
+    ood: dict[str, dict[str, Any]]  # by out-of-distribution set
+    own_images: bool
+    notes: list[str]
+    left_out_images: int
+    guessing: dict[str, Any]  # `acc` and `nll` of the class shares, and whether they were `beaten`
+    per_class: list[dict[str, Any]]  # classes.csv's columns, `right` and `train_images`
+    confusion: dict[str, list[int]]  # `true`, `predicted` and `images` of each pair that occurs
+    pooled_classes: list[int]  # too rare for a conformal threshold of their own
+    acceptance: list[dict[str, Any]]  # what each of a few `max_error`s does to the test images
+    mistakes: list[dict[str, Any]]  # the most confident ones, if the test images have paths
+    suspects: list[dict[str, Any]]  # the first rows of suspects.csv
+
+    @property
+    def test_images(self) -> int:
+        return int(sum(self.reliability["raw"]["images"]))
 
 
 def write_run(folder: Path, result: Result) -> None:
     """Score a result and write its files. `run.json` comes last, and marks the run as finished."""
-    known = vars(result) | scores.evaluate(result)
+    calibration = Calibration.fit(result.tuning, result.conformal)
+    known = vars(result) | scores.evaluate(result, calibration)
     known |= {"finished": time.time(), "networks": [vars(n) for n in result.networks]}
     record = {
         field.name: known[field.name] for field in fields(FinishedRun) if field.name != "folder"
     }
 
-    remove(folder / RUN_FILE)  # an earlier run's scores must not vouch for these arrays
-    probs = scores.probabilities(result.test.log_probs)
-    _write_arrays(
-        folder / "predictions.npz",
-        labels=result.labels.astype(np.int64),
-        probs=probs,
-        member_probs=np.exp(result.test.member_log_probs, dtype=np.float32),
-    )
-    _write_history(folder / "history.csv", result)
-    if pictures := pictures_of(result, probs):
-        _write_arrays(folder / _PICTURES_FILE, **pictures)
+    remove(folder / RUN_FILE)  # if writing stops half way, the folder must not look finished
+    writers.remove_drafts(folder)
+    writers.write_probabilities(folder / "predictions.npz", result)
+    writers.write_tables(folder, result, calibration, record["per_class"])
+    if pictures := pictures_of(result, record):
+        with atomic(folder / _PICTURES_FILE) as draft, draft.open("wb") as file:
+            np.savez(file, **pictures)
     else:
         remove(folder / _PICTURES_FILE)
-    plain = json.loads(json.dumps(record, default=lambda number: number.item()))  # NumPy scalars
+    text = json.dumps(record, ensure_ascii=False, default=lambda numpy_scalar: numpy_scalar.item())
+    plain = json.loads(text.encode(errors="replace"))  # a file's name need not be valid Unicode
     write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION, **plain})
 
 
@@ -97,6 +112,8 @@ def read_run(folder: Path) -> FinishedRun:
     record["folder"] = folder
     for field in fields(FinishedRun):
         kind: Any = int | float if field.type is float else get_origin(field.type) or field.type
+        if record["format_version"] == 1 and field.name in _ADDED_IN_FORMAT_2:
+            record[field.name] = kind()  # empty, 0 or False
         if not isinstance(record.get(field.name), kind):
             raise HatchrunError(f"{path} is damaged: `{field.name}` is missing or malformed.")
     for row in [record["scores"], *record["by_size"]]:
@@ -106,23 +123,9 @@ def read_run(folder: Path) -> FinishedRun:
 
 
 def read_pictures(run: FinishedRun) -> dict[str, np.ndarray]:
-    """The run's most uncertain images and t-SNE maps, or as much as its folder has of them."""
+    """The images and t-SNE maps that the run kept. Empty if it has none, or they are damaged."""
     try:
         with (run.folder / _PICTURES_FILE).open("rb") as file:
             return dict(np.load(file))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile):
         return {}
-
-
-def _write_arrays(path: Path, **arrays: Any) -> None:
-    with atomic(path) as draft, draft.open("wb") as file:
-        np.savez(file, **arrays)
-
-
-def _write_history(path: Path, result: Result) -> None:
-    rows = [{"network": n.name, **epoch} for n in result.networks for epoch in n.history]
-    columns = dict.fromkeys(_HISTORY_COLUMNS + [key for row in rows for key in row])
-    with atomic(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(columns), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)

@@ -1,26 +1,36 @@
-"""The arrays behind a report's pictures: the most uncertain test images, and t-SNE maps."""
+"""The arrays behind a report's pictures: some of the images, and t-SNE maps."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from hatchrun import metrics
+from hatchrun.runfolder.chunks import entropies, probabilities
 from hatchrun.runfolder.result import Result
 
 _UNCERTAIN_IMAGES = 12
 
 
-def pictures_of(result: Result, probs: np.ndarray) -> dict[str, np.ndarray]:
-    return _uncertain(result, probs) | _embeddings(result)
+def pictures_of(result: Result, record: dict[str, Any]) -> dict[str, Any]:
+    """`record` holds the fields of the run's `FinishedRun`."""
+    pictures = _embeddings(result)
+    if result.test_images is not None:
+        chosen = np.argsort(-entropies(result.test.log_probs), kind="stable")[:_UNCERTAIN_IMAGES]
+        pictures |= {
+            "images": _stack(result.test_images, chosen),
+            "labels": result.labels[chosen],
+            "probs": probabilities(result.test.log_probs[chosen]),
+        }
+        if mistakes := record["mistakes"]:
+            pictures["mistakes"] = _stack(result.test_images, (row["index"] for row in mistakes))
+    if result.suspect_images is not None and record["suspects"]:
+        count = min(len(record["suspects"]), len(result.suspect_images))
+        pictures["suspects"] = _stack(result.suspect_images, range(count))
+    return pictures
 
 
-def _uncertain(result: Result, probs: np.ndarray) -> dict[str, np.ndarray]:
-    if result.test_images is None:
-        return {}
-    chosen = np.argsort(-metrics.entropy(probs), kind="stable")[:_UNCERTAIN_IMAGES]
-    return {
-        "images": np.stack([np.asarray(result.test_images[int(i)]) for i in chosen]),
-        "labels": result.labels[chosen],
-        "probs": probs[chosen],
-    }
+def _stack(images: Any, indices: Iterable[int]) -> np.ndarray:
+    return np.array([np.asarray(images[int(i)]) for i in indices])
 
 
 def _embeddings(result: Result) -> dict[str, np.ndarray]:
@@ -29,7 +39,7 @@ def _embeddings(result: Result) -> dict[str, np.ndarray]:
     from sklearn.manifold import TSNE  # takes a second to import
 
     count = len(result.features[0])
-    # PCA, the usual start, needs two features that vary; a narrow or dead layer lacks them.
+    # The default init, PCA, fails on a layer that has fewer than two features that vary.
     tsne = TSNE(perplexity=min(30, (count - 1) / 3), init="random", random_state=0)
     maps = [tsne.fit_transform(member) for member in result.features]
     return {"tsne": np.stack(maps), "tsne_labels": result.labels[:count]}

@@ -1,7 +1,8 @@
 """What a finished run knows, before it is scored and written to its folder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,18 @@ class Outputs:
     """An ensemble's raw outputs on N images, as natural logarithms of probabilities."""
 
     log_probs: np.ndarray  # [N, K], pooled; over all samples, if the method samples
-    member_log_probs: np.ndarray  # [M, N, K]
+    member_log_probs: np.ndarray | Sequence[np.ndarray]  # [M, N, K]; may be memory-mapped
     mutual_information: np.ndarray  # [N], in nats
+    distances: np.ndarray | None = None  # [N], to the training set in feature space
+
+
+class Suspect(NamedTuple):
+    """An image whose label is likely wrong."""
+
+    path: str
+    true_label: int  # the label that it was given
+    suggested_label: int
+    score: float  # higher is more likely wrong
 
 
 @dataclass(frozen=True)
@@ -23,14 +34,17 @@ class NetworkSummary:
 
     name: str  # "SeedNet", "member 1", ...
     key: str  # its folder in the store
-    is_member: bool  # false for a SeedNet
-    existed: bool  # trained before the ensemble was thought of, so left out of `extra_cost`
+    is_member: bool  # false for a SeedNet or a trunk
+    existed: bool  # the user had it already, so it is left out of `extra_cost`
     widths: dict[str, int]
     epochs: float  # as trained; 0 for the user's own checkpoint, whose cost is unknown
     seconds: float
     parameters: int
     multiply_adds: int  # of one forward pass on one image
     history: list[dict[str, float]]  # epoch, loss, seconds; val_acc and val_nll if held out
+    # A frozen lower part that all the networks share. It ran once over the images, which counts
+    # as a third of an epoch, and the other networks' sizes leave it out.
+    is_trunk: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,21 +65,25 @@ class Result:
     labels: np.ndarray  # [N] of the test images
     test: Outputs
     single_log_probs: np.ndarray  # [N, K]: the SeedNet, or without one the first network, alone
-    networks: list[NetworkSummary]
+    networks: list[NetworkSummary]  # the single network comes first, and a trunk last
     unit_epochs: float  # `train.epochs`, the unit of cost
     unit_multiply_adds: int  # of one forward pass of the task's own, unwidened network
     train_images: int
     prediction_multiply_adds: int  # of the whole ensemble on one image
     ece_bins: int
     coverage: float  # the level at which conformal sets are reported
-    # Held-out images: the first part may have stopped training and sets the temperature; the
-    # second only sets conformal thresholds. Each is (pooled log_probs, labels); None if empty.
+    # The held-out images, as `Calibration.fit` takes them. An empty part is None.
     tuning: HeldOut | None
     conformal: HeldOut | None
     test_images: Any = None  # indexable like uint8 [N, H, W, C]; None keeps them out of the report
     # Rows of: corruption, severity, source ("CIFAR-10-C" or "generated"), acc, nll, brier, ece.
     shift: list[dict[str, Any]] = field(default_factory=list)
-    ood: tuple[str, Outputs] | None = (
-        None  # the out-of-distribution set's name, and the outputs on it
-    )
+    ood: tuple[str, Outputs] | None = None  # an out-of-distribution set's name and outputs
     features: list[np.ndarray] | None = None  # each member's [n, D] on the first n test images
+    own_images: bool = False  # the user's, as opposed to a built-in data set
+    test_paths: list[str] | None = None
+    train_counts: Sequence[int] | np.ndarray | None = None  # [K]: training images of each class
+    notes: list[str] = field(default_factory=list)  # what the split grouped or left out
+    left_out: list[tuple[str, str]] = field(default_factory=list)  # path, reason
+    suspects: list[Suspect] = field(default_factory=list)  # the likeliest first
+    suspect_images: Any = None  # like `test_images`, in the order of `suspects`

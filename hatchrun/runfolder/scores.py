@@ -1,12 +1,16 @@
 """From a run's raw outputs to the numbers that its tables and figures show, as JSON values."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from hatchrun import metrics
 from hatchrun.inference.calibration import Calibration
+from hatchrun.metrics import ImageScores
+from hatchrun.runfolder import findings
+from hatchrun.runfolder.chunks import chunks, entropies, probabilities
 from hatchrun.runfolder.result import Outputs, Result
 from hatchrun.utils.errors import HatchrunError
 
@@ -15,59 +19,94 @@ _CURVE_POINTS = 100
 _HISTOGRAM_BINS = 30
 
 
-def evaluate(result: Result) -> dict[str, Any]:
-    """The measured fields of a `runfolder.FinishedRun`."""
+def evaluate(result: Result, calibration: Calibration | None = None) -> dict[str, Any]:
+    """The measured fields of a `runfolder.FinishedRun`. By default the calibration is fitted."""
     labels, bins = result.labels, result.ece_bins
-    calibration = Calibration.fit(result.tuning, result.conformal)
-    calibrated = calibration.apply(result.test.log_probs)
-    probs = probabilities(result.test.log_probs)
-    coverage, risk = metrics.risk_coverage(probs, labels)
+    calibration = calibration or Calibration.fit(result.tuning, result.conformal)
+    raw = _image_scores(result.test.log_probs, labels)
+    calibrated = _image_scores(result.test.log_probs, labels, calibration)
+    single = _image_scores(result.single_log_probs, labels).summary(bins)
+    coverage, risk = raw.risk_coverage()
     shown = np.unique(np.linspace(0, len(labels) - 1, _CURVE_POINTS).astype(int))
-    single = metrics.summary(result.single_log_probs, labels, bins)
-    scores = {
-        **metrics.summary(result.test.log_probs, labels, bins),
+    scores = _with_intervals(raw, bins) | {
         "single_acc": single["acc"],
         "single_nll": single["nll"],
-        "aurc": metrics.aurc(probs, labels),
+        "aurc": float(risk.mean()),
     }
-    reliability = {"raw": _reliability(probs, result)}
+    reliability = {"raw": _reliability(raw, bins)}
     if result.tuning is not None:
-        after = metrics.summary(calibrated, labels, bins)
-        scores |= {"calibrated_nll": after["nll"], "calibrated_ece": after["ece"]}
+        after = _with_intervals(calibrated, bins)
+        scores |= {f"calibrated_{key}": x for key, x in after.items() if not key.startswith("acc")}
         scores["temperature"] = calibration.temperature
-        reliability["calibrated"] = _reliability(np.exp(calibrated), result)
+        reliability["calibrated"] = _reliability(calibrated, bins)
     if parts := [part for part in (result.tuning, result.conformal) if part is not None]:
-        log_probs, truth = (np.concatenate([part[i] for part in parts]) for i in (0, 1))
-        held_out = metrics.summary(log_probs, truth, bins)
+        held_out = _joined([_image_scores(part[0], part[1]) for part in parts]).summary(bins)
         scores |= {"val_acc": held_out["acc"], "val_nll": held_out["nll"]}
-    conformal_note = ""
+    conformal_note, covered, pooled = "", None, []
     try:
-        sets = calibration.sets(np.exp(calibrated), result.coverage)
+        calibration.check(result.coverage)
     except HatchrunError as error:
         conformal_note = str(error)
     else:
-        scores["conformal_coverage"] = float(sets[np.arange(len(labels)), labels].mean())
-        scores["conformal_set_size"] = float(sets.sum(1).mean())
+        covered, sizes = _sets(result, calibration)
+        pooled = calibration.pooled_classes(result.coverage)
+        scores["conformal_coverage"] = float(covered.mean())
+        scores["conformal_set_size"] = float(sizes.mean())
+    if (unfamiliar := calibration.unfamiliar(result.test.distances)) is not None:
+        scores["unfamiliar"] = float(unfamiliar.mean())
     return {
         "held_out_images": sum(len(part[1]) for part in parts),
+        "left_out_images": len(result.left_out),
         "scores": scores,
         "conformal_note": conformal_note,
+        "pooled_classes": pooled,
         "cost": _cost(result),
-        "by_size": _by_size(result),
-        "jsd": metrics.jsd_matrix(probabilities(result.test.member_log_probs)).tolist(),
+        **_members(result),
         "reliability": reliability,
         "risk_coverage": {"coverage": coverage[shown].tolist(), "risk": risk[shown].tolist()},
         "ood": {result.ood[0]: _detection(result.test, result.ood[1])} if result.ood else {},
+        "guessing": findings.guessing(result, calibrated),
+        "per_class": findings.per_class(result, calibrated, covered),
+        "confusion": findings.confusion(result, calibrated),
+        "acceptance": findings.acceptance(result, calibrated, calibration),
+        "mistakes": findings.mistakes(result, calibrated),
+        "suspects": [suspect._asdict() for suspect in result.suspects[: findings.LISTED]],
     }
 
 
-def probabilities(log_probs: np.ndarray) -> np.ndarray:
-    return np.exp(log_probs, dtype=np.float64)
+def _image_scores(
+    log_probs: np.ndarray, labels: np.ndarray, calibration: Calibration | None = None
+) -> ImageScores:
+    scale = calibration.apply if calibration else np.asarray
+    return _joined(
+        [metrics.image_scores(scale(log_probs[i]), labels[i]) for i in chunks(log_probs)]
+    )
 
 
-def _reliability(probs: np.ndarray, result: Result) -> dict[str, list[float]]:
-    totals = metrics.reliability(probs, result.labels, result.ece_bins)
-    return {name: values.tolist() for name, values in totals._asdict().items()}
+def _joined(parts: list[ImageScores]) -> ImageScores:
+    return ImageScores(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _with_intervals(images: ImageScores, bins: int) -> dict[str, float]:
+    scores = images.summary(bins)
+    for name, (low, high) in images.intervals(bins).items():
+        scores |= {f"{name}_low": low, f"{name}_high": high}
+    return scores
+
+
+def _reliability(images: ImageScores, bins: int) -> dict[str, list[float]]:
+    return {name: values.tolist() for name, values in images.reliability(bins)._asdict().items()}
+
+
+def _sets(result: Result, calibration: Calibration) -> tuple[np.ndarray, np.ndarray]:
+    """For each test image: whether its conformal set holds its label, and the set's size."""
+    covered, sizes = [], []
+    for rows in chunks(result.test.log_probs):
+        probs = np.exp(calibration.apply(result.test.log_probs[rows]))
+        sets = calibration.sets(probs, result.coverage)
+        covered.append(sets[np.arange(len(sets)), result.labels[rows]])
+        sizes.append(sets.sum(1))
+    return np.concatenate(covered), np.concatenate(sizes)
 
 
 def _cost(result: Result) -> dict[str, float]:
@@ -81,31 +120,39 @@ def _cost(result: Result) -> dict[str, float]:
         "extra_cost": sum(n.epochs for n in networks if not n.existed) / result.unit_epochs,
         "train_multiply_adds": _PASSES_PER_TRAINING_IMAGE * result.train_images * per_image,
         "relative_multiply_adds": per_image / (result.unit_epochs * result.unit_multiply_adds),
-        "prediction_parameters": sum(n.parameters for n in networks if n.is_member),
+        "prediction_parameters": sum(n.parameters for n in networks if n.is_member or n.is_trunk),
         "prediction_multiply_adds": result.prediction_multiply_adds,
     }
 
 
-def _by_size(result: Result) -> list[dict[str, float]]:
-    """Scores of the first 1, 2, ... members, averaging probabilities without leaving log space."""
-    rows = []
-    total = np.full(result.test.log_probs.shape, -np.inf)
-    for size, member in enumerate(result.test.member_log_probs, 1):
-        np.logaddexp(total, member, out=total)
-        rows.append(metrics.summary(total - math.log(size), result.labels, result.ece_bins))
-    return rows
+def _members(result: Result) -> dict[str, Any]:
+    """The scores of the first 1, 2, ... members, and the divergence between each two."""
+    labels, all_members = result.labels, result.test.member_log_probs
+    by_size, jsd = defaultdict(list), np.zeros((len(all_members), len(all_members)))
+    for rows in chunks(result.test.log_probs, copies=len(all_members)):
+        members = np.array([member[rows] for member in all_members], dtype=np.float64)
+        jsd += metrics.jsd_matrix(probabilities(members)) * members.shape[1] / len(labels)
+        # Probabilities are summed in log space, where they cannot underflow.
+        for size, total in enumerate(np.logaddexp.accumulate(members), 1):
+            by_size[size].append(metrics.image_scores(total - math.log(size), labels[rows]))
+    return {
+        "by_size": [_joined(parts).summary(result.ece_bins) for parts in by_size.values()],
+        "jsd": jsd.tolist(),
+    }
 
 
-def _detection(test: Outputs, foreign: Outputs) -> dict[str, Any]:
-    """How well each kind of uncertainty tells foreign images from test images."""
-    sides = test, foreign
+def _detection(test: Outputs, ood: Outputs) -> dict[str, Any]:
+    """How well each kind of uncertainty tells out-of-distribution images from test images."""
+    sides = test, ood
     uncertainty = {
         "max_probability": [-side.log_probs.max(1) for side in sides],
-        "entropy": [metrics.entropy(probabilities(side.log_probs)) for side in sides],
+        "entropy": [entropies(side.log_probs) for side in sides],
         "mutual_information": [side.mutual_information for side in sides],
     }
+    if test.distances is not None and ood.distances is not None:
+        uncertainty["distance"] = [test.distances, ood.distances]
     edges = np.linspace(0, math.log(test.log_probs.shape[1]), _HISTOGRAM_BINS + 1)
-    test_shares, foreign_shares = (
+    test_shares, ood_shares = (
         np.histogram(entropy.clip(0, edges[-1]), edges)[0] / len(entropy)
         for entropy in uncertainty["entropy"]
     )
@@ -117,5 +164,5 @@ def _detection(test: Outputs, foreign: Outputs) -> dict[str, Any]:
         ],
         "entropy_edges": edges.tolist(),
         "test": test_shares.tolist(),
-        "foreign": foreign_shares.tolist(),
+        "foreign": ood_shares.tolist(),  # format 1 gave the key its name
     }

@@ -1,16 +1,18 @@
 import json
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import log_softmax
-from sklearn.metrics import log_loss, roc_auc_score
-from synthetic_results import make_result, write_runs
+from sklearn.metrics import confusion_matrix, log_loss, precision_score, recall_score, roc_auc_score
+from synthetic_results import make_result, own_result, write_runs
 
-from hatchrun import metrics, runfolder
-from hatchrun.runfolder import RUN_FILE, read_pictures, read_run, write_run
-from hatchrun.runfolder.result import Outputs
+from hatchrun import metrics
+from hatchrun.inference.calibration import Calibration
+from hatchrun.runfolder import RUN_FILE, read_pictures, read_run, scores, write_run
+from hatchrun.runfolder.result import Outputs, Suspect
 from hatchrun.utils.errors import HatchrunError
 
 
@@ -34,7 +36,7 @@ def test_scores_can_be_recomputed_from_the_predictions(tmp_path):
 def test_first_members_average_probabilities_in_log_space(tmp_path):
     members = log_softmax(np.array([[[0, 200]], [[0, 300]]], dtype="float32"), axis=2)
     test = Outputs(members[0], members, np.zeros(1))
-    run = written(tmp_path, make_result(size=2, images=1, k=2, test=test))
+    run = written(tmp_path, make_result(size=2, images=1, k=2, test=test, conformal=None))
     assert [row["nll"] for row in run.by_size] == pytest.approx([200, 200 + np.log(2)])
 
 
@@ -44,11 +46,11 @@ def test_calibration_never_sees_the_test_labels(tmp_path):
     second = written(tmp_path, replace(result, labels=result.labels[::-1])).scores
     for name in ("temperature", "conformal_set_size", "val_nll"):
         assert first[name] == second[name]
-    log_probs, labels = map(np.concatenate, zip(result.tuning, result.conformal, strict=True))
+    log_probs, labels = (np.r_[result.tuning[i], result.conformal[i]] for i in (0, 1))
     assert first["val_nll"] == pytest.approx(log_loss(labels, np.exp(log_probs)))
 
 
-def test_foreign_images_are_the_positives(tmp_path):
+def test_out_of_distribution_images_are_the_positives(tmp_path):
     result = make_result(extras=True)
     rows = {row["score"]: row for row in written(tmp_path, result).ood["mnist"]["scores"]}
     confidence = np.r_[result.test.log_probs.max(1), result.ood[1].log_probs.max(1)]
@@ -56,6 +58,109 @@ def test_foreign_images_are_the_positives(tmp_path):
     assert rows["max_probability"]["auroc"] == pytest.approx(expected)
     assert set(rows) == {"max_probability", "entropy", "mutual_information"}
     assert all(row["auroc"] > 0.7 for row in rows.values())
+
+
+def test_the_distance_is_a_score_for_out_of_distribution_images():
+    result = own_result()
+    far = replace(result.test, distances=result.test.distances + 0.5)
+    row = scores.evaluate(replace(result, ood=("far", far)))["ood"]["far"]["scores"][-1]
+    expected = roc_auc_score(np.repeat([0, 1], 200), np.r_[result.test.distances, far.distances])
+    assert (row["score"], row["auroc"]) == ("distance", pytest.approx(expected))
+
+
+def test_the_csv_files_agree_with_scikit_learn_and_each_other(tmp_path):
+    result = own_result(classes=["=1+1", "b", 'é,"', "rare"], skill=2)
+    run = written(tmp_path, result)
+    classes, rows, suspects, left_out = (
+        pd.read_csv(tmp_path / f"{name}.csv")
+        for name in ("classes", "predictions", "suspects", "left_out")
+    )
+    names = ["'=1+1", *result.classes[1:]]
+    assert " ".join(classes) == "class images precision recall coverage"
+    assert (
+        " ".join(rows)
+        == "path true_label label confidence entropy mutual_information unfamiliar set"
+    )
+    assert " ".join(suspects) == "path true_label suggested_label score"
+    assert suspects.iloc[0].tolist() == ["'=1+1/odd0.png", "'=1+1", "b", 1]
+    assert left_out.to_numpy().tolist() == [list(result.left_out[0])]
+    assert classes["class"].tolist() == names
+
+    pair, options = (rows.true_label, rows.label), {"average": None, "zero_division": np.nan}
+    for column, reference in [("precision", precision_score), ("recall", recall_score)]:
+        np.testing.assert_allclose(classes[column], reference(*pair, labels=names, **options))
+    matrix = np.zeros((4, 4))
+    matrix[run.confusion["true"], run.confusion["predicted"]] = run.confusion["images"]
+    assert np.array_equal(matrix, confusion_matrix(*pair, labels=names))
+    covered = [
+        result.classes[k] in json.loads(s) for k, s in zip(result.labels, rows.set, strict=True)
+    ]
+    assert classes.coverage.tolist() == pytest.approx(
+        pd.Series(covered).groupby(result.labels).mean().tolist()
+    )
+
+    calibrated = np.exp(log_softmax(result.test.log_probs / run.scores["temperature"], axis=1))
+    assert rows.confidence.tolist() == pytest.approx(calibrated.max(1), rel=1e-5)
+    wrong = rows[rows.label != rows.true_label]
+    assert [m["index"] for m in run.mistakes] == wrong.confidence.nlargest(20).index.tolist()
+    rule = Calibration.fit(result.tuning, result.conformal).accept_from(0.1)
+    accepted = (calibrated.max(1) >= rule) & ~rows.unfamiliar
+    (row,) = (row for row in run.acceptance if row["max_error"] == 0.1)
+    assert (row["accepted"], row["wrong"]) == (accepted.sum(), accepted[wrong.index].sum())
+    assert 0 < row["wrong"] < row["accepted"] < 200 - rows.unfamiliar.sum() < 200
+    assert run.pooled_classes == [3]
+
+
+@pytest.mark.parametrize(
+    ("share", "signal", "prior", "beaten"),
+    [(0.5, 0, 0.5, False), (0.05, 0, 0.05, False), (0.05, 1, 0.05, True), (0.05, 1.5, 0.5, True)],
+)
+def test_guessing_is_told_from_learning(share, signal, prior, beaten):
+    """The last two have no better accuracy than the commonest class, yet have learnt."""
+    rng = np.random.default_rng(0)
+    labels = (rng.random(2000) < share).astype(int)
+    odds = max(signal, 0.2) * (signal * (labels - 0.5) + rng.normal(size=2000))
+    log_probs = log_softmax(np.c_[0 * odds, odds + np.log(prior / (1 - prior))], axis=1)
+    test = Outputs(log_probs, [log_probs], np.zeros(2000))
+    result = make_result(size=1, images=2000, k=2, labels=labels, test=test, tuning=None)
+    found = scores.evaluate(result)["guessing"]
+    assert found["beaten"] == beaten
+    assert found["nll"] == pytest.approx(log_loss(labels, np.full(2000, labels.mean())))
+
+
+def test_chunks_change_nothing_and_bound_the_memory(tmp_path, monkeypatch):
+    result = own_result(k=200, images=2000, held_out=60)
+    whole = written(tmp_path / "whole", result)
+    listed = replace(result.test, member_log_probs=list(result.test.member_log_probs))
+    monkeypatch.setattr("hatchrun.runfolder.chunks._VALUES_AT_ONCE", 30_000)
+    tracemalloc.start()
+    write_run(tmp_path, replace(result, test=listed))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2000 * 200 * 8  # one copy of the probabilities
+    chunked = read_run(tmp_path)
+    assert (chunked.scores, chunked.by_size) == (whole.scores, whole.by_size)
+    np.testing.assert_allclose(chunked.jsd, whole.jsd)
+    for name in ("predictions.csv", "classes.csv"):
+        assert (tmp_path / name).read_bytes() == (whole.folder / name).read_bytes()
+    with np.load(tmp_path / "predictions.npz") as arrays:
+        assert np.array_equal(arrays["member_probs"], np.exp(result.test.member_log_probs))
+
+
+def test_writing_again_clears_old_files_and_drafts_but_not_the_users(tmp_path):
+    write_run(tmp_path, own_result(pictures=True))
+    mine = {"predictions.csv": "path,label\n", ".notes.draft": ""}
+    for name, text in (mine | {".predictions.npz.0123abcd.draft": ""}).items():
+        (tmp_path / name).write_text(text)
+    write_run(tmp_path, make_result())
+    ours = {RUN_FILE, "history.csv", "classes.csv", "predictions.npz"}
+    assert {path.name for path in tmp_path.iterdir()} == ours | set(mine)
+
+
+def test_a_path_that_is_not_unicode_keeps_its_bytes(tmp_path):
+    run = written(tmp_path, own_result(suspects=[Suspect("caf\udce9.png", 0, 1, 1.0)]))
+    assert run.suspects[0]["path"] == "caf?.png"
+    assert b"caf\xe9.png" in (tmp_path / "suspects.csv").read_bytes()
 
 
 def test_history_has_a_row_for_each_epoch(tmp_path):
@@ -70,7 +175,12 @@ def test_pictures_are_kept_only_when_given(tmp_path):
     most_uncertain = metrics.entropy(np.exp(result.test.log_probs)).argmax()
     assert np.array_equal(pictures["images"][0], result.test_images[most_uncertain])
     assert pictures["tsne"].shape == (2, 8, 2)
-    assert read_pictures(written(tmp_path, make_result())) == {}
+    result = own_result(pictures=True, skill=2)
+    run = written(tmp_path, result)
+    pictures = read_pictures(run)
+    assert np.array_equal(pictures["mistakes"][1], result.test_images[run.mistakes[1]["index"]])
+    assert np.array_equal(pictures["suspects"], result.suspect_images[:20])
+    assert read_pictures(written(tmp_path, own_result())) == {}
 
 
 def test_numpy_scalars_are_written_as_numbers(tmp_path):
@@ -82,16 +192,21 @@ def test_a_failed_write_leaves_no_finished_run(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     write_run(tmp_path, make_result())
-    monkeypatch.setattr(runfolder.np, "savez", full_disk)
+    monkeypatch.setattr(np, "save", full_disk)
     with pytest.raises(OSError, match="No space"):
         write_run(tmp_path, make_result(seed=1))
-    assert {path.name for path in tmp_path.iterdir()} == {"history.csv", "predictions.npz"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "history.csv",
+        "classes.csv",
+        "predictions.npz",
+    }
 
 
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda record: json.dumps(record | {"format_version": 2}), "Upgrade hatchrun"),
+        (lambda record: json.dumps(record | {"format_version": 3}), "Upgrade hatchrun"),
+        (lambda record: json.dumps(record | {"notes": None}), "`notes` is missing"),
         (lambda record: json.dumps(record | {"scores": None}), "`scores` is missing"),
         (lambda record: json.dumps(record | {"scores": {}}), "damaged"),
         (lambda record: json.dumps(record | {"by_size": [1]}), "damaged"),

@@ -1,0 +1,119 @@
+"""Where an ensemble goes wrong on the test images, and how many of them it would accept.
+
+Each function takes the images' calibrated scores, since those are what `predict` gives.
+"""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from hatchrun import metrics
+from hatchrun.inference.calibration import Calibration
+from hatchrun.inference.thresholds import needed_to_accept
+from hatchrun.metrics import ImageScores
+from hatchrun.runfolder.result import Result
+from hatchrun.utils.errors import HatchrunError
+
+LISTED = 20  # how many mistakes, and how many suspects, the report shows
+_MAX_ERRORS = (0.01, 0.02, 0.05, 0.1, 0.2)
+
+
+def guessing(result: Result, images: ImageScores) -> dict[str, Any]:
+    """The scores of guessing from the class shares alone, and whether the ensemble beats that.
+
+    It does if either its labels or its probabilities are significantly better. With a rare class,
+    useful probabilities may never change the label.
+    """
+    count = len(result.labels)
+    shares = _by_class(result, result.labels) / count
+    right_by_chance = shares @ _by_class(result, images.predicted) / count
+    guessed_nll = -np.log(shares[result.labels])
+    gain = guessed_nll - images.nll
+    beaten = (
+        shares.max() == 1  # a test set of one class cannot tell
+        or metrics.wilson_interval(int(images.right.sum()), count)[0] > right_by_chance
+        or gain.mean() > metrics.Z_95 * gain.std() / math.sqrt(count) + 1e-6
+    )
+    return {"acc": float(shares.max()), "nll": float(guessed_nll.mean()), "beaten": bool(beaten)}
+
+
+def per_class(
+    result: Result, images: ImageScores, covered: np.ndarray | None
+) -> list[dict[str, Any]]:
+    """A row for each class. A share of no images is None."""
+    labels, trained = result.labels, result.train_counts
+    total, right, predicted = (
+        _by_class(result, x).tolist() for x in (labels, labels[images.right], images.predicted)
+    )
+    in_set = None if covered is None else _by_class(result, labels[covered]).tolist()
+    return [
+        {
+            "class": name,
+            "images": total[k],
+            "precision": _share(right[k], predicted[k]),
+            "recall": _share(right[k], total[k]),
+            "coverage": None if in_set is None else _share(in_set[k], total[k]),
+            "right": right[k],
+            "train_images": None if trained is None else int(trained[k]),
+        }
+        for k, name in enumerate(result.classes)
+    ]
+
+
+def confusion(result: Result, images: ImageScores) -> dict[str, list[int]]:
+    pairs, counts = np.unique([result.labels, images.predicted], axis=1, return_counts=True)
+    return {"true": pairs[0].tolist(), "predicted": pairs[1].tolist(), "images": counts.tolist()}
+
+
+def acceptance(
+    result: Result, images: ImageScores, calibration: Calibration
+) -> list[dict[str, Any]]:
+    """A row for each of a few error rates. Those that cannot be promised accept nothing."""
+    rows = []
+    for max_error in _MAX_ERRORS:
+        row: dict[str, Any] = {
+            "max_error": max_error,
+            "needed": needed_to_accept(max_error),
+            "too_few": True,
+        }
+        row |= {"accept_from": None, "accepted": 0, "wrong": 0}
+        with suppress(HatchrunError):
+            threshold = calibration.accept_from(max_error)
+            accepted = (
+                calibration.decide(images.confidence, result.test.distances, max_error) == "accept"
+            )
+            row |= {
+                "too_few": False,
+                "accept_from": threshold if math.isfinite(threshold) else None,
+                "accepted": int(accepted.sum()),
+                "wrong": int((accepted & ~images.right).sum()),
+            }
+        rows.append(row)
+    return rows
+
+
+def mistakes(result: Result, images: ImageScores) -> list[dict[str, Any]]:
+    """The most confident wrong predictions."""
+    if result.test_paths is None:
+        return []
+    wrong = np.flatnonzero(~images.right)
+    return [
+        {
+            "index": int(i),
+            "path": str(result.test_paths[i]),
+            "true_label": int(result.labels[i]),
+            "label": int(images.predicted[i]),
+            "confidence": float(images.confidence[i]),
+        }
+        for i in wrong[np.argsort(-images.confidence[wrong], kind="stable")[:LISTED]]
+    ]
+
+
+def _by_class(result: Result, labels: np.ndarray) -> np.ndarray:
+    return np.bincount(labels, minlength=len(result.classes))
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
