@@ -4,15 +4,28 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import pandas as pd
+
 from hatchrun.metrics import METRICS
-from hatchrun.report import canvas, display, figures, formats, page, setups, tables
+from hatchrun.report import (
+    canvas,
+    details,
+    display,
+    figures,
+    formats,
+    leftovers,
+    opening,
+    page,
+    setups,
+    tables,
+)
 from hatchrun.utils.files import atomic, digest, remove
 
 
 def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
     """Report on `runs`, or on every finished run under `directory`, and write it there.
 
-    Returns Table 1 and the cost, for the terminal.
+    Returns the summary for the terminal.
     """
     found, skipped = setups.load(directory, runs)
     frames, skipped_tables = tables.tabulate(found), []
@@ -34,24 +47,40 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
     with canvas.styled():
         for task, of_task in setups.comparable(found).items():
             for name, figure, caption in figures.draw(of_task, colours):
-                pdf, svg = canvas.save(figure)
                 path = f"figures/{_file_name(task)}-{_file_name(name)}.pdf"
+                pdf, svg = canvas.save(figure, path)
                 _write(directory / path, pdf)
-                drawn.setdefault(task, []).append(page.Picture(svg, caption, path))
+                drawn.setdefault(task, []).append(page.Picture(name, svg, caption, path))
+    leftovers.clear(directory, frames, {x.pdf for of_task in drawn.values() for x in of_task})
     _write(directory / "report.html", page.render(found, documents, drawn, len(skipped)))
+    messages = [f"Skipped: {message}" for message in skipped + skipped_tables]
+    return "\n\n".join(_terminal_summary(found, frames) + messages)
 
-    printed = [
-        ("Table 1", frames["table1"], ["seeds", *METRICS]),
+
+def _terminal_summary(found: list[setups.Setup], frames: dict[str, pd.DataFrame]) -> list[str]:
+    tasks = setups.comparable(found)
+    warnings = filter(None, map(opening.guessing, tasks.values()))
+    text, notes = list(map(formats.sentences_to_terminal, warnings)), []
+    for title, of_task in tasks.items():
+        best = setups.ranked(of_task)[0]
+        if best.run.own_images:
+            first, *rest = opening.for_owner(best)
+            named = f"{title}, {best.variant(best.run.method)}: {first}"
+            text.append(formats.sentences_to_terminal([named, *rest]))
+            text.append(formats.to_terminal(details.acceptance(best.run)))
+        elif note := display.pooled_note(best.run):
+            notes.append(formats.sentences_to_terminal([f"{title}: {note}"]))
+    is_own = any(setup.run.own_images for setup in found)
+    for parts in [
+        ("Table 1 (uncalibrated)" if is_own else "Table 1", frames["table1"], ["seeds", *METRICS]),
         ("Cost", frames["table2"], display.TRAINING_COSTS),
-    ]
-    text = [
-        formats.to_terminal(display.display_table(*parts, found, typed=True)) for parts in printed
-    ]
-    return "\n\n".join(text + [f"Skipped: {message}" for message in skipped + skipped_tables])
+    ]:
+        text.append(formats.to_terminal(display.display_table(*parts, found, typed=True)))
+    return text + notes
 
 
 def _is_users(table: Path) -> bool:
-    """As after `hatchrun predict ... > ood.csv`."""
+    """Whether the user wrote this file, for example with `hatchrun predict ... > ood.csv`."""
     return table.exists() and not table.read_bytes().startswith(b"task,method,")
 
 

@@ -16,6 +16,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+Drawn = Iterator[tuple[str, Figure, str]]  # a name, the figure, and its caption
+
 # Okabe and Ito's palette, then some of Paul Tol's: both are safe for colour-blind readers.
 _COLOURS = {
     "vanilla": "#777777",
@@ -31,7 +33,7 @@ _STYLE: Any = {
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
     "axes.titlesize": 7.5,
-    "axes.titley": 1.0,  # saves measuring every tick to place a title
+    "axes.titley": 1.0,  # a fixed position is quicker than the automatic one
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
@@ -48,7 +50,7 @@ _STYLE: Any = {
     "svg.hashsalt": "hatchrun",
     "savefig.bbox": None,
 }
-# In inches. Margins are fixed because a layout pass would double the time.
+# In inches. Margins are fixed because automatic layout would double the drawing time.
 WIDTH = 7.0
 _LEFT, _RIGHT, _BELOW, _LINE = 0.62, 0.12, 0.45, 0.135
 _CHARACTERS_PER_INCH = 16
@@ -73,6 +75,10 @@ def wrap(text: str, inches: float, lines: int = 4) -> str:
     return textwrap.fill(text, int(inches * _CHARACTERS_PER_INCH), max_lines=lines, placeholder="…")
 
 
+def clip(name: str, characters: int) -> str:
+    return name if len(name) <= characters else name[: characters - 1] + "…"
+
+
 def panels(
     titles: Sequence[str],
     columns: int,
@@ -85,9 +91,10 @@ def panels(
     below: float = _BELOW,
     aside: float = 0,
 ) -> tuple[Figure, list[Axes]]:
-    """A panel for each title, with `legend` above and `aside` free on the right.
+    """A panel for each title, with `legend` above them.
 
-    Lengths are in inches, and `ylabels` repeat.
+    Lengths are in inches: `height` is one panel's, `left` and `below` are its margins, and `aside`
+    is left free on the figure's right. `ylabels` repeat if there are more panels.
     """
     columns = min(columns, len(titles))
     rows, cell = math.ceil(len(titles) / columns), (width - aside) / columns
@@ -115,9 +122,16 @@ def panels(
     return figure, figure.axes
 
 
-def save(figure: Figure) -> tuple[bytes, bytes]:
+def creator(path: str) -> str:
+    """The mark in a figure's PDF. It has the file's name, so a renamed copy is the user's."""
+    return f"hatchrun, as {path}"
+
+
+def save(figure: Figure, path: str) -> tuple[bytes, bytes]:
     """The figure as PDF and as SVG, undated so that the same runs give the same files."""
     pdf, svg = io.BytesIO(), io.BytesIO()
-    figure.savefig(pdf, format="pdf", dpi=200, metadata={"CreationDate": None})
+    figure.savefig(
+        pdf, format="pdf", dpi=200, metadata={"CreationDate": None, "Creator": creator(path)}
+    )
     figure.savefig(svg, format="svg", dpi=130, metadata={"Date": None})
     return pdf.getvalue(), svg.getvalue()

@@ -8,8 +8,10 @@ import pandas as pd
 from hatchrun.metrics import METRICS
 from hatchrun.report.setups import Setup
 from hatchrun.report.tables import PARTIAL_COST
+from hatchrun.runfolder import FinishedRun
 
 SHORTENED = "Shortened runs used fewer epochs or images than the task has."
+INTERVAL = "95% interval"
 GENERATED = "Corruptions marked as generated were made by hatchrun: not the published benchmark."
 HEADINGS = {
     "acc": "Accuracy",
@@ -37,7 +39,7 @@ HEADINGS = {
     "max_jsd": "Max JSD",
     "deep_ensemble_equivalent": "Deep Ens equivalent",
     "source": "Images",
-    "ood": "Foreign set",
+    "ood": "Set",
     "score": "Score",
     "auroc": "AUROC",
     "aupr": "AUPR",
@@ -59,6 +61,7 @@ class Row:
     label: str
     cells: list[str]
     is_reference: bool = False  # a comparison for the row above it
+    image: str = ""  # a data: URL
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,26 @@ class Table:
     headings: list[str]
     tasks: dict[str, list[Row]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    subject: str = "Method"  # the heading of the rows' labels
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for of_task in self.tasks.values() for row in of_task]
+
+
+def listed(names: list[str], most: int = 10) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return "; ".join(names[:most]) + rest
+
+
+def pooled_note(run: FinishedRun) -> str:
+    if not run.pooled_classes:
+        return ""
+    names = listed([run.classes[k] for k in run.pooled_classes])
+    return (
+        f"Too few held-out images to promise {100 * run.coverage:g}% sets for each of these "
+        f"classes, so they are pooled: {names}."
+    )
 
 
 def display_table(
@@ -81,6 +104,8 @@ def display_table(
         label = setup.variant(run.method) if typed else setup.label()
         rows = table.tasks.setdefault(run.task, [])
         rows.append(Row(label, [_cell(record, column) or "–" for column in columns]))
+        if any(intervals := [_interval(record, column) for column in columns]):
+            rows.append(Row(INTERVAL, intervals, is_reference=True))
         references = {"paper": "paper_"}
         if run.method != "vanilla":
             references = {"single network": "single_"} | references
@@ -90,7 +115,7 @@ def display_table(
                 rows.append(Row(name, cells, is_reference=True))
         notes += [
             run.shortened and SHORTENED,
-            "conformal_coverage" in columns and run.conformal_note,
+            "conformal_coverage" in columns and (run.conformal_note or pooled_note(run)),
             "relative_cost" in columns and setup.cost_is_partial and f"{label}: {PARTIAL_COST}",
             record.get("source") == "generated" and GENERATED,
         ]
@@ -117,11 +142,20 @@ def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[
         ),
         "frontier": ("Quality against cost", frames["frontier"], frontier),
         "shift": ("Corrupted test images", shift, ["source", *METRICS]),
-        "ood": ("Foreign images", frames["ood"], ["ood", "score", "auroc", "aupr", "fpr95"]),
+        "ood": (
+            "Out-of-distribution images",
+            frames["ood"],
+            ["ood", "score", "auroc", "aupr", "fpr95"],
+        ),
     }
     return {
         name: display_table(*parts, setups) for name, parts in contents.items() if len(parts[1])
     }
+
+
+def _interval(record: dict[Any, Any], column: str) -> str:
+    low, high = record.get(f"{column}_low"), record.get(f"{column}_high")
+    return "" if pd.isna(low) else f"{low:.3f} to {high:.3f}"
 
 
 def _cell(record: dict[Any, Any], column: str, prefix: str = "") -> str:

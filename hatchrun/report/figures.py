@@ -1,13 +1,11 @@
 """The figures of one task. Each function yields as many as its runs have the results for."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -15,21 +13,19 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from hatchrun.metrics import METRICS
-from hatchrun.report.canvas import WIDTH, panels, wrap
+from hatchrun.report import confusion, picture_figures
+from hatchrun.report.canvas import WIDTH, Drawn, panels, wrap
 from hatchrun.report.display import GENERATED, HEADINGS
-from hatchrun.report.setups import METHODS, Setup, family, group, shown
+from hatchrun.report.setups import METHODS, Setup, family, group, ranked, shown
 from hatchrun.report.tables import PARTIAL_COST
-from hatchrun.runfolder import read_pictures
 
 _MAX_SERIES = 8  # more are not legible
-# Colour tells methods apart. These tell one method's setups apart, and serve in black and white.
+# Each method has a colour. Its setups differ in marker, dashes and hatching.
 _MARKERS = "osD^vPX*"
 _DASHES = ["-", "--", ":", "-."]
 _HATCHES = ["", "////", "....", "xxxx", "\\\\\\\\", "----", "oo", "++"]
 _METRIC_NAMES = [HEADINGS[metric] for metric in METRICS]
 _COST_AXIS = "Training cost (one network = 1)"
-
-Drawn = Iterator[tuple[str, Figure, str]]  # a name, the figure, and its caption
 
 
 @dataclass(frozen=True)
@@ -49,9 +45,12 @@ class Series:
 
 
 def draw(setups: list[Setup], colours: dict[str, str]) -> Drawn:
-    yield from _nll_against_cost(setups, colours)
+    yield from confusion.draw(ranked(setups)[0])
+    compares = len(setups) > 1 or not setups[0].run.own_images
+    if compares:
+        yield from _nll_against_cost(setups, colours)
     for plot, is_possible in [
-        (_cost_bars, lambda run: True),
+        (_cost_bars, lambda run: compares),
         (_sizes, lambda run: len(run.by_size) > 1),
         (_convergence, lambda run: any(network["history"] for network in run.networks)),
         (_jsd, lambda run: len(run.jsd) > 1),
@@ -59,7 +58,7 @@ def draw(setups: list[Setup], colours: dict[str, str]) -> Drawn:
         (_risk_coverage, lambda run: True),
         (_shift, lambda run: run.shift),
         (_ood, lambda run: run.ood),
-        (_pictures, lambda run: True),
+        (lambda series: picture_figures.draw([s.setup for s in series]), lambda run: True),
     ]:
         possible = [setup for setup in setups if any(map(is_possible, setup.runs))]
         if series := _choose(possible, colours):
@@ -69,10 +68,13 @@ def draw(setups: list[Setup], colours: dict[str, str]) -> Drawn:
 
 
 def _choose(setups: list[Setup], colours: dict[str, str]) -> list[Series]:
-    """The largest of each sweep over sizes; of those, each method's best, then the next best."""
+    """As many setups as are legible: each method's best, then each method's second best, and so on.
+
+    Of setups that differ only in their size, the largest stands for all.
+    """
     families = group(setups, lambda setup: family(setup.run))
     largest = [max(sizes, key=lambda setup: setup.run.ensemble_size) for sizes in families]
-    methods = group(sorted(largest, key=lambda s: s.mean("nll")), lambda s: s.run.method)
+    methods = group(ranked(largest), lambda s: s.run.method)
     rank = {id(setup): place for method in methods for place, setup in enumerate(method)}
     kept = {id(s) for s in sorted(largest, key=lambda s: rank[id(s)])[:_MAX_SERIES]}
     return [
@@ -111,11 +113,7 @@ def _nll_against_cost(setups: list[Setup], colours: dict[str, str]) -> Drawn:
             cost, nll = ([s.mean(name) for s in line] for name in ("relative_cost", "nll"))
             errors = [s.standard_error("nll") or 0 for s in line]
             axes.errorbar(cost, nll, errors, linewidth=0.8, **style)
-        singles = {
-            (s.run.networks[0]["epochs"] / s.run.unit_epochs, s.mean("single_nll"))
-            for s in kind
-            if s.run.method != "vanilla"
-        }
+        singles = {(s.single_cost, s.mean("single_nll")) for s in kind if s.run.method != "vanilla"}
         axes.plot(*np.reshape(sorted(singles), (-1, 2)).T, "x", color=style["color"])
     low, high = axes.dataLim.intervalx
     if 0 < 15 * low < high:
@@ -137,7 +135,8 @@ def _cost_bars(series: list[Series]) -> Drawn:
     for row, s in enumerate(series):
         networks = s.setup.run.networks
         costs = np.array([n["epochs"] for n in networks]) / s.setup.run.unit_epochs
-        fills = [s.colour if n["is_member"] else "black" for n in networks]
+        others = ["#AAAAAA" if n.get("is_trunk") else "black" for n in networks]
+        fills = [s.colour if n["is_member"] else x for n, x in zip(networks, others, strict=True)]
         bars = axes.barh(row, costs, 0.7, costs.cumsum() - costs, color=fills, edgecolor="white")
         for bar, network in zip(bars, networks, strict=True):
             bar.set_hatch("////" if network["existed"] else "")
@@ -146,8 +145,8 @@ def _cost_bars(series: list[Series]) -> Drawn:
     axes.set_yticks(range(len(series)), labels)
     axes.set(ylim=(len(series) - 0.4, -0.6), xlim=(0, 1.08 * axes.get_xlim()[1]))
     caption = (
-        "Training cost at the first seed, one block for each network. The SeedNet is black, and a "
-        "network that existed already is striped."
+        "Training cost at the first seed, one block for each network. The SeedNet is black, a "
+        "shared trunk is grey, and a network that existed already is striped."
     )
     partial = any(s.setup.cost_is_partial for s in series)
     yield "cost", figure, caption + f" {PARTIAL_COST}" * partial
@@ -284,64 +283,14 @@ def _ood(series: list[Series]) -> Drawn:
         found = [(s, seeds) for s, seeds in found if seeds]
         legend = [
             (Patch(color="#AAAAAA"), "test images (filled)"),
-            (Patch(fill=False), f"foreign: {shown(name)}"),
+            (Patch(fill=False), f"out-of-distribution: {shown(name)}"),
         ]
         labels = "Entropy (nats)", "Share of images"
         figure, grid = _panel_each([s for s, _ in found], *labels, legend=legend)
         for axes, (s, seeds) in zip(grid, found, strict=True):
             axes.sharey(grid[0])
-            test, foreign = (np.mean([seed[k] for seed in seeds], 0) for k in ("test", "foreign"))
+            test, ood = (np.mean([seed[k] for seed in seeds], 0) for k in ("test", "foreign"))
             axes.stairs(test, seeds[0]["entropy_edges"], fill=True, color=s.colour)
-            axes.stairs(foreign, seeds[0]["entropy_edges"], color="black")
+            axes.stairs(ood, seeds[0]["entropy_edges"], color="black")
         caption = f"Entropy on test images and on {shown(name)}. Less overlap is better."
         yield f"ood_{shown(name)}", figure, caption
-
-
-def _pictures(series: list[Series]) -> Drawn:
-    found = [(s.setup, read_pictures(s.setup.run)) for s in series]
-    if with_images := [(setup, pictures) for setup, pictures in found if "images" in pictures]:
-        yield from _uncertain(*min(with_images, key=lambda pair: pair[0].mean("nll")))
-    if with_maps := [(setup, pictures) for setup, pictures in found if "tsne" in pictures]:
-        yield from _tsne(with_maps)
-
-
-def _uncertain(setup: Setup, pictures: dict[str, np.ndarray]) -> Drawn:
-    columns, pitch, classes = 6, 1.2, setup.run.classes
-    height = pitch * math.ceil(len(pictures["images"]) / columns)
-    figure = Figure(figsize=(WIDTH, height * WIDTH / columns))
-    axes = figure.add_axes((0, 0, 1, 1))  # one set of axes is much quicker than twelve
-    examples = zip(pictures["images"], pictures["labels"], pictures["probs"], strict=True)
-    for i, (image, label, probs) in enumerate(examples):
-        x, y = i % columns + 0.5, i // columns * pitch + 0.08
-        half_height, half_width = 0.38 * np.array(image.shape[:2]) / max(image.shape[:2])
-        extent = x - half_width, x + half_width, y + 2 * half_height, y
-        colour = image[..., :3] if image.shape[-1] >= 3 else image[..., [0, 0, 0]]
-        axes.imshow(colour, extent=extent, interpolation="none", aspect="auto")
-        names = [classes[label], classes[probs.argmax()]]
-        true, guess = (name if len(name) <= 14 else name[:13] + "…" for name in names)
-        text = f"true: {true}\n{probs.max():.0%}: {guess}"
-        axes.text(x, y + 0.8, text, size=7, ha="center", va="top")
-    axes.set(xlim=(0, columns), ylim=(height, 0))
-    axes.set_axis_off()
-    caption = f"The test images of highest entropy under {setup.label()}, with its first guess."
-    yield "uncertain", figure, caption
-
-
-def _tsne(found: list[tuple[Setup, dict[str, np.ndarray]]]) -> Drawn:
-    columns = min(5, max(len(pictures["tsne"]) for _, pictures in found))
-    titles = [f"{setup.label()}, member {i + 1}" for setup, _ in found for i in range(columns)]
-    figure, grid = panels(titles, columns, 1.2, width=1.4 * columns, left=0.1, below=0.1)
-    for i, axes in enumerate(grid):
-        axes.set_axis_off()
-        pictures, member = found[i // columns][1], i % columns
-        if member < len(pictures["tsne"]):
-            fills = colormaps["tab10"](pictures["tsne_labels"] % 10)
-            x, y = pictures["tsne"][member].T
-            axes.scatter(x, y, 3, fills, linewidths=0, rasterized=True)
-        else:
-            axes.set_title("")
-    yield (
-        "tsne",
-        figure,
-        "t-SNE of members' last hidden features on test images, coloured by class.",
-    )

@@ -4,14 +4,16 @@ import textwrap
 
 import pandas as pd
 
-from hatchrun.report.display import Table
+from hatchrun.report.display import INTERVAL, Table
 from hatchrun.utils.files import escape_formula
 
 _TERMINAL_COLUMNS = 100
 _LATEX = str.maketrans(
     {
         **{character: "\\" + character for character in "&%$#_{}"},
-        **{character: f"{{{character}}}" for character in "[]*"},  # these are options after \\
+        **{
+            character: f"{{{character}}}" for character in "[]*"
+        },  # else read as options of the \\ before them
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
         "^": r"\textasciicircum{}",
@@ -46,18 +48,29 @@ def to_latex(table: Table) -> str:
     ]
     for task, rows in table.tasks.items():
         lines.append(r"\midrule")
-        for i, row in enumerate(rows):
+        for i, row in enumerate(row for row in rows if row.label != INTERVAL):
             rest = line(row.label, *row.cells)
             indent = r"\quad " if row.is_reference else ""
             lines.append(f"{'' if i else task.translate(_LATEX)} & {indent}{rest}")
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", ""])
 
 
+def sentences_to_terminal(sentences: list[str]) -> str:
+    """The first sentence, then the others as a list."""
+    first, *rest = sentences
+    items = (
+        textwrap.fill(f"- {x}", _TERMINAL_COLUMNS, subsequent_indent="  ", break_on_hyphens=False)
+        for x in rest
+    )
+    return "\n".join([textwrap.fill(first, _TERMINAL_COLUMNS), *items])
+
+
 def to_terminal(table: Table) -> str:
-    rows = [row for of_task in table.tasks.values() for row in of_task]
+    rows = table.rows
+    title = table.title if table.subject == Table.subject else table.subject
     columns = zip(table.headings, *(row.cells for row in rows), strict=True)
     widths = [max(map(len, column)) + 2 for column in columns]
-    longest = max(len(table.title), *(len(row.label) + 4 for row in rows))
+    longest = max(len(title), *(len(row.label) + 4 for row in rows))
     room = min(longest, _TERMINAL_COLUMNS - sum(widths))
 
     def lines(label: str, cells: list[str], indent: str = "") -> list[str]:
@@ -67,9 +80,9 @@ def to_terminal(table: Table) -> str:
         values = "".join(f"  {cell:<{w - 2}}" for cell, w in zip(cells, widths, strict=True))
         return [(first.ljust(room) + values).rstrip(), *rest]
 
-    text = lines(table.title, table.headings)
+    text = lines(title, table.headings)
     for task, of_task in table.tasks.items():
-        text.append(task)
+        text += [task] if task else []
         for row in of_task:
             text += lines(row.label, row.cells, "    " if row.is_reference else "  ")
     return "\n".join(text + [textwrap.fill(note, _TERMINAL_COLUMNS) for note in table.notes])

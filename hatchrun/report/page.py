@@ -7,13 +7,15 @@ from importlib import resources
 import jinja2
 
 from hatchrun import __version__
+from hatchrun.report import details, opening
 from hatchrun.report.display import Table
-from hatchrun.report.setups import Setup, comparable, shown
+from hatchrun.report.setups import Setup, comparable, ranked, shown
 from hatchrun.report.summary import answer
 
 
 @dataclass(frozen=True)
 class Picture:
+    name: str
     svg: bytes
     caption: str
     pdf: str  # relative to the page
@@ -23,6 +25,20 @@ class Picture:
         return "data:image/svg+xml;base64," + base64.b64encode(self.svg).decode()
 
 
+@dataclass(frozen=True)
+class Section:
+    """All that the page says of one task, apart from its rows in the shared tables."""
+
+    title: str
+    best: Setup
+    guessing: list[str]
+    for_owner: list[str]  # empty for a built-in data set
+    answer: list[str]
+    changes: list[str]
+    details: dict[str, Table]
+    pictures: list[Picture]
+
+
 def render(
     setups: list[Setup], tables: dict[str, Table], pictures: dict[str, list[Picture]], skipped: int
 ) -> str:
@@ -30,12 +46,30 @@ def render(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     source = (resources.files(__package__) / "report.html.j2").read_text(encoding="utf-8")
-    tasks = comparable(setups)
+    sections = []
+    for title, of_task in comparable(setups).items():
+        best = ranked(of_task)[0]
+        sections.append(
+            Section(
+                title=title,
+                best=best,
+                guessing=opening.guessing(of_task),
+                for_owner=opening.for_owner(best) if best.run.own_images else [],
+                answer=answer(of_task),
+                changes=_shared_changes(of_task),
+                details=details.tables(best.run),
+                pictures=pictures.get(title, []),
+            )
+        )
+    if all(setup.run.own_images for setup in setups):  # one row compares nothing
+        tables = {
+            name: table
+            for name, table in tables.items()
+            if name == "shift" or sum(not row.is_reference for row in table.rows) > 1
+        }
     return environment.from_string(source).render(
-        answers={task: answer(of_task) for task, of_task in tasks.items()},
-        changes={task: _shared_changes(of_task) for task, of_task in tasks.items()},
+        sections=sections,
         tables=tables,
-        pictures=pictures,
         runs=sum(len(setup.runs) for setup in setups),
         skipped=skipped,
         version=__version__,

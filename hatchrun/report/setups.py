@@ -1,6 +1,7 @@
 """Finding finished runs, and grouping those that differ only in their seed."""
 
 import json
+import math
 import os
 import re
 from collections import defaultdict
@@ -36,7 +37,7 @@ class Setup:
 
     @property
     def run(self) -> FinishedRun:
-        """The lowest seed's run, which speaks for all on anything but results."""
+        """The lowest seed's run, whose settings all the runs share."""
         return self.runs[0]
 
     def variant(self, method: str) -> str:
@@ -65,6 +66,18 @@ class Setup:
         """The mean score of the first 1, 2, ... members."""
         sizes = zip(*(run.by_size for run in self.runs), strict=True)
         return [fmean(seed[name] for seed in size) for size in sizes]
+
+    @property
+    def held_out_nll(self) -> float:
+        """What setups are ranked by. Infinite if nothing was held out."""
+        return fmean(run.scores.get("val_nll", math.inf) for run in self.runs)
+
+    @property
+    def single_cost(self) -> float:
+        """The relative cost of the single network, with the trunk that it needs."""
+        single, *others = self.run.networks
+        trunk = sum(network["epochs"] for network in others if network.get("is_trunk"))
+        return (single["epochs"] + trunk) / self.run.unit_epochs
 
     @property
     def cost_is_partial(self) -> bool:
@@ -103,6 +116,11 @@ def group(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
+def ranked(setups: Iterable[Setup]) -> list[Setup]:
+    """The best first. Choosing by test scores would make the winner's look better than they are."""
+    return sorted(setups, key=lambda setup: setup.held_out_nll)
+
+
 def family(run: FinishedRun) -> str:
     """Equal for runs that differ in no more than their seed and ensemble size."""
     return digest([run.task, run.method, run.recipe, run.shortened, _settings(run)])
@@ -126,7 +144,7 @@ def shown(value: Any) -> Any:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if re.fullmatch("[0-9a-f]{16,}", text):
         return text[:8]
-    # The digest keeps two files of one name apart.
+    # Drop the folders, except from a timm name. The digest keeps two files of one name apart.
     short = re.sub(r"""^(?!timm/[^/]*$)[^"]*[/\\](?=[^"/\\])""", "", text)
     return text if short == text else f"{short} #{digest(value)[:4]}"
 
@@ -171,7 +189,7 @@ def _varying(runs: list[FinishedRun]) -> list[str]:
         first = _settings(alike[0])
         for other in map(_settings, alike[1:]):
             keys |= {key for key in first | other if first.get(key, ...) != other.get(key, ...)}
-    # A changed setting is absent from the runs that keep its default.
+    # These get a column even if they differ only between methods or recipes.
     for key in {"data", "report.ece_bins", "report.coverage"}.union(*(run.changed for run in runs)):
         if len({str(own.get(key)) for own in map(_settings, runs)}) > 1:
             keys.add(key)

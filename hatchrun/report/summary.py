@@ -2,28 +2,33 @@
 
 import math
 
-from hatchrun.report.display import SHORTENED
-from hatchrun.report.setups import Setup
+from hatchrun.report.display import SHORTENED, listed
+from hatchrun.report.setups import Setup, ranked
 
 _NAMED = 3  # how many setups a sentence lists before it counts the rest
 
 
 def answer(setups: list[Setup]) -> list[str]:
     """The verdict, then each sentence that qualifies it."""
-    best, *others = sorted(setups, key=lambda setup: setup.mean("nll"))
-    verdict = "has the lowest test NLL," if others else "reaches a test NLL of"
-    sentences = [
-        f"{best.label()} {verdict} {best.mean('nll'):.4f}, with accuracy {best.mean('acc'):.2%}, "
-        f"at {_cost(best)}."
-    ]
-    if others:
-        sentences += _rivals(best, others)
+    best, *others = ranked(setups)
+    rivals = [other for other in others if math.isfinite(other.held_out_nll)]
+    result = (
+        f"a test NLL of {best.mean('nll'):.4f}, with accuracy {best.mean('acc'):.2%}, "
+        f"at {_cost(best)}"
+    )
+    if rivals:
+        verdict = f"{best.label()} has the lowest held-out NLL, {best.held_out_nll:.4f}. It reaches"
+        sentences = [f"{verdict} {result}.", *_rivals(best, rivals)]
+    else:
+        sentences = [f"{best.label()} reaches {result}."]
+    if unranked := others[len(rivals) :]:
+        sentences.append(f"Not ranked, for lack of held-out images: {_names(unranked)}.")
     ensembles = [s for s in (best, *others) if s.run.ensemble_size > 1]
     no_gain = [s for s in ensembles if s.mean("nll") >= s.mean("single_nll")]
     if best.run.method != "vanilla":
         sentences.append(
-            f"The single network it came from has NLL {best.mean('single_nll'):.4f} and accuracy "
-            f"{best.mean('single_acc'):.2%}."
+            f"The single network it came from has test NLL {best.mean('single_nll'):.4f} and "
+            f"accuracy {best.mean('single_acc'):.2%}."
         )
     if no_gain:
         sentences.append(f"No better in NLL than its own single network: {_names(no_gain)}.")
@@ -34,14 +39,14 @@ def answer(setups: list[Setup]) -> list[str]:
 
 def _rivals(best: Setup, others: list[Setup]) -> list[str]:
     def margin(other: Setup) -> float | None:
-        """The gap in NLL less two standard errors; None where one seed leaves those unknown."""
-        ours, theirs = best.standard_error("nll"), other.standard_error("nll")
+        """The gap in held-out NLL less two standard errors. None if either has only one seed."""
+        ours, theirs = best.standard_error("val_nll"), other.standard_error("val_nll")
         if ours is None or theirs is None:
             return None
-        return other.mean("nll") - best.mean("nll") - 2 * math.hypot(ours, theirs)
+        return other.held_out_nll - best.held_out_nll - 2 * math.hypot(ours, theirs)
 
     def described(setup: Setup) -> str:
-        return f"{setup.label()}, with NLL {setup.mean('nll'):.4f} at {_cost(setup)}"
+        return f"{setup.label()}, with held-out NLL {setup.held_out_nll:.4f} at {_cost(setup)}"
 
     named = [others[0]]
     tied = [other for other in others if (gap := margin(other)) is not None and gap <= 0]
@@ -73,5 +78,4 @@ def _cost(setup: Setup) -> str:
 
 
 def _names(setups: list[Setup]) -> str:
-    rest = f" and {len(setups) - _NAMED} more" if len(setups) > _NAMED else ""
-    return "; ".join(setup.label() for setup in setups[:_NAMED]) + rest
+    return listed([setup.label() for setup in setups], _NAMED)

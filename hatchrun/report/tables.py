@@ -16,6 +16,11 @@ _SCORES = [
     *["calibrated_nll", "calibrated_ece", "temperature", "single_acc", "single_nll", "aurc"],
     *["conformal_coverage", "conformal_set_size", "val_acc", "val_nll"],
 ]
+_INTERVALS = [
+    f"{name}_{end}"
+    for name in (*METRICS, "calibrated_nll", "calibrated_ece")
+    for end in ("low", "high")
+]
 _COSTS = [
     *["epochs", "relative_cost", "seconds", "extra_cost", "train_multiply_adds"],
     *["relative_multiply_adds", "prediction_parameters", "prediction_multiply_adds"],
@@ -26,7 +31,9 @@ PARTIAL_COST = "Leaves out the checkpoint's own training, whose cost is unknown.
 
 def tabulate(setups: list[Setup]) -> dict[str, pd.DataFrame]:
     """Every table, by file name. `shift` and `ood` are empty without such results."""
-    table1 = _over_seeds(setups, lambda run: [run.scores], _SCORES).assign(
+    table1 = _over_seeds(
+        setups, lambda run: [run.scores], _SCORES + _INTERVALS, spread=_SCORES
+    ).assign(
         conformal_level=[setup.run.coverage for setup in setups],
         conformal_note=[setup.run.conformal_note for setup in setups],
     )
@@ -59,7 +66,10 @@ def _over_seeds(
     by: Sequence[str] = (),
     spread: list[str] | None = None,
 ) -> pd.DataFrame:
-    """Means of `values`, and deviations of `spread` (or of all), for each setup and `by`."""
+    """A row for each setup and each value of the columns `by`, with means over its seeds.
+
+    The columns `spread`, by default all of `values`, also get their standard deviation.
+    """
     records = [
         {"setup": i, **row} for i, s in enumerate(setups) for run in s.runs for row in rows_of(run)
     ]
@@ -151,7 +161,7 @@ def _equivalent(setup: Setup, setups: list[Setup]) -> tuple[float, str]:
         return np.nan, ""
     largest = max(references, key=lambda s: (s.run.ensemble_size, -len(s.run.changed), len(s.runs)))
     curve, nll = np.array(largest.curve("nll")), setup.mean("nll")
-    # Members are stored in float32, so a point of the curve itself can miss it by a rounding error.
+    # The curve comes from float32 outputs, so the reference's own NLL is on it only up to rounding.
     equal = np.isclose(curve, nll)
     reached = equal | (curve < nll)
     if not reached.any():

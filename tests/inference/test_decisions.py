@@ -50,15 +50,15 @@ def test_the_guarantee_holds_where_every_threshold_is_just_too_risky(count):
     assert 0.03 < np.mean([most_accepted(confidences, each, 0.05) > 0 for each in wrong]) < 0.125
 
 
-@given(st.integers(0, 2**32 - 1), st.integers(50, 600))
+@given(st.integers(0, 2**32 - 1), st.integers(200, 600))
 def test_what_is_accepted_passes_clopper_pearson_and_splits_no_tie(seed, count):
     rng = np.random.default_rng(seed)
     confidences = np.sort(1 - rng.random(count).round(1) ** 4 / 2)[::-1]
     wrong = rng.random(count) > confidences
-    if size := most_accepted(confidences, wrong, 0.1):
-        mistakes = wrong[:size].sum()
-        assert beta.ppf(0.9, mistakes + 1, size - mistakes) <= 0.1
-        assert size == count or confidences[size] < confidences[size - 1]
+    size = most_accepted(confidences, wrong, 0.1)
+    mistakes = wrong[:size].sum()
+    assert size > count / 2 and beta.ppf(0.9, mistakes + 1, size - mistakes) <= 0.1
+    assert size == count or confidences[size] < confidences[size - 1]
 
 
 @pytest.mark.parametrize(

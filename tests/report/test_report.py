@@ -13,7 +13,7 @@ import pytest
 from synthetic_results import make_result, network, write_runs
 
 from hatchrun import report
-from hatchrun.report import canvas, figures, setups
+from hatchrun.report import canvas, figures, picture_figures, setups
 from hatchrun.report.summary import answer
 
 NAMES = ["<b>&_%", "$x^$", "=1+1", "é, 猫"]
@@ -51,7 +51,7 @@ def test_every_file_is_written(built):
     pdfs = list((directory / "figures").iterdir())
     assert {path.stem.split("-")[-1] for path in pdfs} == {
         *("nll_against_cost", "cost", "ensemble_size", "convergence", "jsd", "reliability"),
-        *("risk_coverage", "shift_generated", "ood_mnist", "uncertain", "tsne"),
+        *("risk_coverage", "shift_generated", "ood_mnist", "uncertain", "tsne", "confusion"),
     }
     assert len(figure_texts(page)) == len(pdfs)
     for pdf in (path.read_bytes() for path in pdfs):
@@ -63,7 +63,7 @@ def test_the_page_stands_alone_and_opens_with_the_answer(built):
     assert all(link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="(.*?)"', page))
     assert str(directory) not in page + "".join(figure_texts(page))
     assert "task.path=photos" in page
-    assert page.index("has the lowest test NLL") < page.index("<table") < page.index("<figure")
+    assert page.index("has the lowest held-out NLL") < page.index("<table") < page.index("<figure")
 
 
 def test_names_stay_text_in_the_page_and_figures(built):
@@ -134,13 +134,53 @@ def test_a_checkpoint_with_no_history_and_nothing_held_out(tmp_path):
 )
 def test_the_answer_is_honest(tmp_path, deep, hatched, said, unsaid):
     def scoring(setup, nlls):
-        runs = [replace(setup.run, scores=setup.run.scores | {"nll": nll}) for nll in nlls]
+        runs = [
+            replace(setup.run, scores=setup.run.scores | {"nll": nll, "val_nll": nll})
+            for nll in nlls
+        ]
         return replace(setup, runs=runs)
 
     write_runs(tmp_path, make_result("deep_ens"), make_result("hatch_b"))
     text = " ".join(answer(list(map(scoring, setups.load(tmp_path, None)[0], [deep, hatched]))))
-    assert text.startswith("Deep Ens ×3 has the lowest test NLL")
+    assert text.startswith("Deep Ens ×3 has the lowest held-out NLL")
     assert said in text and unsaid not in text
+
+
+def test_the_best_is_chosen_on_held_out_images(tmp_path):
+    lucky = make_result("deep_ens", skill=1, test=make_result(skill=4).test, extras=True)
+    unranked = make_result("snapshot", skill=5, tuning=None, conformal=None, extras=True)
+    write_runs(tmp_path, lucky, make_result(skill=2, extras=True), unranked)
+    found = setups.load(tmp_path, None)[0]
+    text = " ".join(answer(found))
+    assert text.startswith("Hatch Ens B ×3 has the lowest held-out NLL")
+    assert "Not ranked, for lack of held-out images: Snapshot" in text
+    assert "Hatch Ens B" in next(figures.draw(found, canvas.palette([])))[2]
+    assert "Hatch Ens B" in next(picture_figures.draw(found))[2]
+
+
+def test_a_rebuild_clears_old_figures_and_drafts_but_not_the_users_files(
+    built, tmp_path, monkeypatch
+):
+    directory = shutil.copytree(built[0], tmp_path / "copy")
+    folder = directory / "figures"
+    first, second, *_ = sorted(folder.iterdir())
+    mine = {
+        shutil.copy(first, folder / "digits-cost.pdf"),
+        folder / "notes.pdf",
+        directory / ".a.onnx.0123abcd.draft",
+    }
+    for file in (
+        *mine,
+        folder / ".a-cost.pdf.0123abcd.draft",
+        directory / ".report.html.0123abcd.draft",
+    ):
+        file.touch()
+    # As if the page were an older release's, or the write had been killed before it.
+    second.write_bytes(b"%PDF Matplotlib")
+    (directory / "report.html").write_text(f"<code>figures/{second.name}</code>")
+    monkeypatch.setattr(figures, "draw", lambda *_: [])
+    report.build(directory)
+    assert {*folder.iterdir(), *directory.glob(".*")} == mine
 
 
 def test_runs_on_different_images_are_not_ranked_together(tmp_path):
@@ -179,4 +219,4 @@ def test_in_a_browser_every_figure_loads_and_nothing_overflows(built, tmp_path, 
     flags += [f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
     command = [browser, *flags, (tmp_path / "frame.html").as_uri()]
-    assert "figures 11 overflow 0 bold 0" in subprocess.check_output(command, text=True, timeout=90)
+    assert "figures 12 overflow 0 bold 0" in subprocess.check_output(command, text=True, timeout=90)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import binomtest
 from synthetic_results import make_result, network, write_runs
 
 from hatchrun.report import display, formats, setups, tables
@@ -106,6 +107,27 @@ def test_costs_with_an_existing_seednet(tabulate, epochs, is_unknown):
     assert row["train_multiply_adds"] == 3 * 900 * (epochs * 1000 + 4 * 2000)
     assert (row["prediction_parameters"], row["prediction_multiply_adds"]) == (2000, 4000)
     assert ("unknown" in str(row["cost_note"])) == is_unknown
+
+
+def test_a_trunk_is_paid_for_once_and_is_no_checkpoint(tabulate, tmp_path):
+    once = {"epochs": 0, "is_member": False, "multiply_adds": 9000}
+    probe, trunk = (replace(network(name, **once), epochs=1 / 3) for name in ("SeedNet", "trunk"))
+    networks = [
+        replace(probe, multiply_adds=3),
+        network("member 1", 2),
+        replace(trunk, is_trunk=True),
+    ]
+    row = tabulate(make_result(size=1, networks=networks))["table2"].iloc[0]
+    assert row["train_multiply_adds"] == pytest.approx(900 * (3 + 3 * 2 * 2000 + 9000))
+    assert row["prediction_parameters"] == 2000 and pd.isna(row["cost_note"])
+    assert setups.load(tmp_path, None)[0][0].single_cost == pytest.approx(2 / 30)
+
+
+def test_table1_has_the_interval_of_the_accuracy(tabulate):
+    row = tabulate(make_result(skill=2))["table1"].iloc[0]
+    expected = binomtest(round(200 * row["acc"]), 200).proportion_ci(method="wilson")
+    assert (row["acc_low"], row["acc_high"]) == pytest.approx(tuple(expected))
+    assert row["calibrated_nll_low"] < row["calibrated_nll"] < row["calibrated_nll_high"]
 
 
 def test_table4_lists_shared_members_once(tabulate):

@@ -1,0 +1,139 @@
+"""One ensemble in detail: how much it accepts, and where it goes wrong."""
+
+import base64
+import io
+from itertools import takewhile
+from pathlib import PureWindowsPath
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from hatchrun.metrics import wilson_interval
+from hatchrun.report.display import Row, Table, pooled_note
+from hatchrun.runfolder import FinishedRun, read_pictures
+
+_THUMBNAIL = 128  # pixels
+_CONFUSIONS = 10
+
+
+def tables(run: FinishedRun) -> dict[str, Table]:
+    """By name. A format 1 run has none."""
+    pictures = read_pictures(run)
+    found = {
+        "acceptance": acceptance(run),
+        "classes": _classes(run),
+        "confusions": _confusions(run),
+        "mistakes": _images(run, "Most confident mistakes", "mistakes", pictures),
+        "suspects": _images(run, "Labels that may be wrong", "suspects", pictures),
+    }
+    return {name: table for name, table in found.items() if table.rows}
+
+
+def percent(value: float | None) -> str:
+    """Never rounded to 0 or 100 %, which would claim too much."""
+    if value is None:
+        return "–"
+    return f"{min(max(value, 0.001), 0.999) if 0 < value < 1 else value:.1%}"
+
+
+def share_interval(part: int, whole: int) -> str:
+    return " to ".join(map(percent, wilson_interval(part, whole))) if whole else "–"
+
+
+def acceptance(run: FinishedRun) -> Table:
+    rows = []
+    for rule in run.acceptance:
+        accepted, wrong = rule["accepted"], rule["wrong"]
+        if rule["too_few"]:
+            cells = ["–", "–", f"too few held-out images: needs {rule['needed']} accepted"]
+        elif rule["accept_from"] is None:
+            cells = ["0%", "–", "too many held-out mistakes to promise it"]
+        else:
+            errors = f"{percent(wrong / accepted)} ({wrong:,} of {accepted:,})" if accepted else "–"
+            threshold = f"confidence from {rule['accept_from']:.6g}"
+            cells = [percent(accepted / run.test_images), errors, threshold]
+        rows.append(Row(f"{rule['max_error']:g}", cells))
+    headings = ["Accepted", "Wrong among those", "Rule"]
+    return Table("How much can be accepted", headings, {"": rows}, subject="--max-error")
+
+
+def by_recall(run: FinishedRun) -> list[dict[str, Any]]:
+    """The weakest class first, and those without test images last."""
+    return sorted(run.per_class, key=lambda row: (row["recall"] is None, row["recall"] or 0))
+
+
+def _classes(run: FinishedRun) -> Table:
+    headings = [
+        "Training images",
+        "Test images",
+        "Recall",
+        "95% interval",
+        "Precision",
+        "Set coverage",
+    ]
+    rows, pooled = [], {run.classes[k] for k in run.pooled_classes}
+    for row in by_recall(run):
+        counts = ["–" if row[k] is None else f"{row[k]:,}" for k in ("train_images", "images")]
+        recall = [percent(row["recall"]), share_interval(row["right"], row["images"])]
+        coverage = percent(row["coverage"]) + " (pooled)" * (row["class"] in pooled)
+        others = [percent(row["precision"]), coverage]
+        rows.append(Row(row["class"], counts + recall + others))
+    notes = [note] if (note := pooled_note(run)) else []
+    return Table("Classes, weakest first", headings, {"": rows}, notes, subject="Class")
+
+
+def _confusions(run: FinishedRun) -> Table:
+    cells = zip(
+        *(run.confusion.get(key, []) for key in ("true", "predicted", "images")), strict=True
+    )
+    wrong = sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])
+    rows = [
+        Row(run.classes[k], [run.classes[other], f"{n:,}", percent(n / run.per_class[k]["images"])])
+        for k, other, n in wrong[:_CONFUSIONS]
+    ]
+    headings = ["Predicted", "Images", "Share of the class"]
+    return Table("Commonest confusions", headings, {"": rows}, subject="Class")
+
+
+def _images(run: FinishedRun, title: str, name: str, pictures: dict[str, np.ndarray]) -> Table:
+    """The rows of `run.mistakes` or `run.suspects`."""
+    records, images = getattr(run, name), pictures.get(name, np.zeros(0))
+    other, number, heading = (
+        ("label", "confidence", "Predicted")
+        if name == "mistakes"
+        else ("suggested_label", "score", "Suggested")
+    )
+    paths = _relative([record["path"] for record in records])
+    rows = [
+        Row(
+            path,
+            [
+                run.classes[record["true_label"]],
+                run.classes[record[other]],
+                f"{record[number]:.4f}",
+            ],
+            image=_thumbnail(images[i]) if i < len(images) else "",
+        )
+        for i, (path, record) in enumerate(zip(paths, records, strict=True))
+    ]
+    return Table(title, ["Label", heading, number.capitalize()], {"": rows}, subject="Image")
+
+
+def _relative(paths: list[str]) -> list[str]:
+    """Reports get passed on, so an absolute path keeps little more than its class folder."""
+    parts = {path: PureWindowsPath(path).parts for path in paths if PureWindowsPath(path).root}
+    levels = zip(*(each[:-2] for each in parts.values()), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    return ["/".join(parts[path][max(shared, 1) :]) if path in parts else path for path in paths]
+
+
+def rgb(image: np.ndarray) -> np.ndarray:
+    return image[..., :3] if image.shape[-1] >= 3 else image[..., [0, 0, 0]]
+
+
+def _thumbnail(pixels: np.ndarray) -> str:
+    image, file = Image.fromarray(rgb(pixels)), io.BytesIO()
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    image.save(file, "JPEG", quality=90)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
