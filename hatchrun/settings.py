@@ -1,6 +1,7 @@
 """Every setting, with its type, range and default. `docs/settings.md` says what each means."""
 
 import os
+import re
 from collections.abc import Iterator
 from importlib import resources
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -16,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from hatchrun.utils.errors import HatchrunError, suggest
+from hatchrun.utils.errors import HatchrunError, setting, suggest
 
 MAX_MEMBERS = 100
 MAX_WIDTH = 65_536
@@ -40,6 +41,8 @@ BatchSize = Annotated[Whole, Field(ge=2, le=65_536)]
 Rate = Annotated[Number, Field(gt=0, le=1e30)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 OpenShare = Annotated[Number, Field(gt=0, lt=1)]
+Optimizer = Literal["sgd", "muon", "adamw"]
+Warmup = Annotated[Number, Field(ge=0, lt=1)]
 Noise = Annotated[Number, Field(ge=0, le=100)]
 
 
@@ -53,20 +56,32 @@ class Group(BaseModel):
     )
 
 
+class Columns(Group):
+    file: Name | None = None
+    label: Name | None = None
+    group: Name | None = None
+    split: Name | None = None
+
+
 class TaskSettings(Group):
     name: Name = "custom"
     dataset: Literal["digits", "mnist", "fashion", "cifar10", "tiny_imagenet"] | None = None
     path: Location | None = None
+    labels: Location | None = None
+    columns: Columns = Columns()
+    group_pattern: Name | None = None
+    near_duplicates: bool = True
     subset: Annotated[Whole, Field(ge=2)] | None = None
     split_seed: Seed = 0
     model: Name = "convnet"
     pretrained: bool | None = None
     checkpoint: Location | None = None
     image_size: Annotated[Whole, Field(ge=4, le=1024)] | None = None
+    resize: Literal["squash", "crop"] | None = None
     mean: list[Number] | None = None
     std: list[Annotated[Number, Field(gt=0)]] | None = None
     flip: bool = False
-    crop: Annotated[Number, Field(ge=0, le=0.5)] = 0.0
+    crop: Annotated[Number, Field(ge=0, le=0.5)] | Literal["auto"] = 0.0
     layers: Annotated[list[Name], Field(min_length=1)] | None = None
     epochs: Epochs | None = None
     batch_size: BatchSize | None = None
@@ -82,6 +97,7 @@ class MethodSettings(Group):
     keep: Share | None = None
     stop: Literal["budget", "match"] = "budget"
     seednet: Literal["new", "paper"] = "new"
+    share: Name = "auto"
 
 
 class Widening(Group):
@@ -101,16 +117,22 @@ class StartSettings(Group):
     noise: Noise = 1.0
     keep: Share = 1.0
     seednet_share: OpenShare | None = None
+    share: bool = False  # whether `method.share=auto` shares a trunk
+    # Each of these replaces the recipe's own.
+    optimizer: Optimizer | None = None
+    batch_size: BatchSize | None = None
+    warmup: Warmup | None = None
+    clip: Rate | None = None
 
 
 class Recipe(Group):
     name: Name = "custom"
-    optimizer: Literal["sgd", "muon"] = "sgd"
+    optimizer: Optimizer = "sgd"
     schedule: Literal["steps", "linear", "cosine"] = "steps"
     batch_size: BatchSize | None = None
     momentum: Annotated[Number, Field(gt=0, lt=1)] = 0.9
     weight_decay: Share = 5e-4
-    warmup: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    warmup: Warmup = 0.0
     clip: Rate | None = None
     hatch_lr: Annotated[Number, Field(gt=0, le=10)] = 0.5
     hatch_epochs: Annotated[Number, Field(gt=0, le=10)] = 0.6
@@ -156,8 +178,11 @@ class Settings(Group):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        if self.task.path and self.task.dataset:
-            raise ValueError(f"task={self.task.name} does not read task.path. Use task=folder.")
+        for key in ("path", "labels", "group_pattern", "resize"):
+            if self.task.dataset and getattr(self.task, key):
+                raise ValueError(
+                    f"task={self.task.name} does not read task.{key}. Use task=folder."
+                )
         if self.task.image_size and self.task.dataset:
             raise ValueError("task.image_size is for task=folder; a data set keeps its own size.")
         return self
@@ -175,10 +200,12 @@ def validate(kind: type[G], values: dict[str, Any]) -> G:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
         raise unknown_key(key)
+    key = re.sub(r"\.[\w-]+\[.*", "", key)  # a setting with several types adds a type's name
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if fault["type"] == "model_type":
         reason = "it is a group of settings"
-    raise HatchrunError(f"{key}={fault['input']} is not allowed: {reason}." if key else reason)
+    named = f"{setting(key)}={fault['input']} is not allowed: {reason}."
+    raise HatchrunError(named if key else reason)
 
 
 def unknown_key(key: str) -> HatchrunError:

@@ -17,7 +17,11 @@ scratch:
   seednet_share: 0.125
 # Weights that were trained elsewhere know things that these images cannot teach again.
 trained:
-  lr: 0.01
+  optimizer: adamw  # at a rate that follows the number of weights and of images
+  batch_size: 32
+  warmup: 0.1
+  clip: 1.0
   noise: 0.5
   keep: 1.0
-  seednet_share: 0.3
+  share: true
+  seednet_share: 0.3  # only if the model does not end in a Linear layer, and so has no probe

@@ -3,6 +3,6 @@ defaults:
   - override /recipe@_global_.recipe: fast
 
 name: folder
-model: convnet
+model: auto
 # No flips unless asked for: they would spoil text, digits and anything with a left and a right.
-crop: 0.0625
+crop: auto

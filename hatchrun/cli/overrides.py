@@ -9,10 +9,24 @@ from hydra.errors import HydraException
 
 from hatchrun.cli import COMMANDS
 from hatchrun.cli.configs import GROUPS
+from hatchrun.settings import Columns
 from hatchrun.utils.errors import HatchrunError, suggest
 
 FOLDERS = ("data_dir", "store_dir", "output_dir")
-AS_TYPED = (*GROUPS, *FOLDERS, "task.name", "task.path", "task.checkpoint", "task.model", "ood")
+AS_TYPED: tuple[str, ...] = (
+    *GROUPS,
+    *FOLDERS,
+    "task.name",
+    "task.path",
+    "task.checkpoint",
+    "task.model",
+    "ood",
+)
+AS_TYPED += (
+    "task.labels",
+    "task.group_pattern",
+    *(f"task.columns.{x}" for x in Columns.model_fields),
+)
 MAX_RUNS = 10_000
 
 
@@ -25,7 +39,11 @@ def parse(argument: str, sweeping: bool) -> tuple[str, list[Any]]:
         raise HatchrunError(f"Expected KEY=VALUE, not {argument}. {hint}")
     key = key.lstrip("+")
     if key in AS_TYPED and not text.startswith(("'", '"')):
-        whole = not sweeping or key in FOLDERS or Path(text).expanduser().exists()
+        whole = (
+            not sweeping
+            or key in (*FOLDERS, "task.group_pattern")
+            or Path(text).expanduser().exists()
+        )
         if key in GROUPS and "," in text and not Path(text).exists():
             whole = False
         values = [None if x == "null" else x for x in ([text] if whole else text.split(","))]

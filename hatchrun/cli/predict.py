@@ -9,7 +9,8 @@ from hatchrun.cli.saved import open_ensemble, parser_for
 def main(arguments: Sequence[str]) -> int:
     parser = parser_for(
         "predict",
-        "Write a CSV row for each image: path, label, confidence, entropy, mutual_information. "
+        "Write a CSV row for each image: path, label, confidence, entropy, mutual_information, "
+        "unfamiliar. "
         "An unreadable image is reported, the rest are scored, and the exit status is 1.",
     )
     parser.add_argument("images", metavar="IMAGES", type=Path, nargs="+", help="files or folders")
@@ -28,7 +29,10 @@ def main(arguments: Sequence[str]) -> int:
     from hatchrun.utils import machine
 
     machine.keep_freed_memory()
-    columns = Columns(options.probs, options.coverage, options.score, options.raw)
+    machine.limit_threads()
+    columns = Columns(
+        options.probs, options.coverage, options.score, options.raw, options.max_error
+    )
     return int(
         not write_predictions(open_ensemble(options, options.device), options.images, columns)
     )

@@ -12,6 +12,13 @@ def parser_for(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"hatchrun {command}", description=description)
     parser.add_argument("ensemble", metavar="ENSEMBLE_DIR", type=Path)
     parser.add_argument("--model", metavar="module:function", help="builds a custom class")
+    parser.add_argument(
+        "--max-error",
+        type=float,
+        metavar="RATE",
+        help="add a decision, accept, review or unfamiliar, with at most this share of the "
+        "accepted images wrong, such as 0.05",
+    )
     return parser
 
 

@@ -44,7 +44,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.action == "remove":
         removed = [entry for entry in chosen if store.remove(entry.key)]
         if busy := len(chosen) - len(removed):
-            print(f"Left {busy} that another command is training.")
+            print(f"Left {busy} that a running command needs.")
         chosen = removed
     for entry in chosen:
         used = time.strftime("%Y-%m-%d", time.localtime(entry.used))

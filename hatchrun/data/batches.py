@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -153,7 +153,20 @@ def seed_process(seed: int) -> None:
     np.random.seed(divmod(seed, 2**32))
 
 
-BatchSource = ArraySource | DatasetSource
+class BatchSource(Protocol):
+    """Samples that can be read in any order."""
+
+    @property
+    def targets(self) -> Tensor: ...
+
+    @property
+    def digest(self) -> str: ...
+
+    def __len__(self) -> int: ...
+
+    def to(self, device: torch.device) -> "BatchSource": ...
+
+    def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]: ...
 
 
 def in_order(source: BatchSource, size: int) -> Iterator[Batch]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from hatchrun.data import scan, sheet
@@ -13,6 +14,8 @@ from hatchrun.data.decode import FORMATS
 from hatchrun.data.notes import Notes, abbreviate
 from hatchrun.data.parts import PART_NAMES, part_folders
 from hatchrun.utils.errors import HatchrunError
+
+SMALL_SIDE = 32  # only images up to this size are decoded to look for colour
 
 Columns = Mapping[str, str | None]
 Found = dict[str, dict[str, list[str]]]  # the files of each class, in each part
@@ -34,6 +37,7 @@ class FolderInfo:
     classes: int
     shorter_side: int | None  # medians in pixels; None if no image can be read
     longer_side: int | None
+    small_and_grey: bool  # no sampled image has colour, or is larger than SMALL_SIDE
 
 
 def describe_folder(
@@ -41,13 +45,19 @@ def describe_folder(
 ) -> FolderInfo:
     """How many training images there are and how large, from a sample of their headers."""
     listing = list_images(path, labels, columns)
-    files, sizes = listing.files["train"], []
+    files, sizes, small_and_grey = listing.files["train"], [], True
     for file, _ in files[:: max(1, len(files) // 500)]:
         # Loading the folder reports any file that cannot be read.
         with suppress(Exception), Image.open(file, formats=FORMATS) as image:
             sizes.append(image.size)
+            small_and_grey = small_and_grey and max(image.size) <= SMALL_SIDE and _is_grey(image)
     shorter, longer = (statistics.median_low(map(f, sizes)) if sizes else None for f in (min, max))
-    return FolderInfo(len(files), len(listing.classes), shorter, longer)
+    return FolderInfo(len(files), len(listing.classes), shorter, longer, small_and_grey)
+
+
+def _is_grey(image: Image.Image) -> bool:
+    """Also if it was saved as RGB, with a JPEG's slight noise in its colours."""
+    return bool(np.ptp(np.asarray(image.convert("RGB")), axis=2).mean() < 2)
 
 
 def list_images(path: Path, labels: Path | None = None, columns: Columns | None = None) -> Listing:

@@ -1,11 +1,7 @@
 """How a user's folder is laid out: which of its folders are splits, and which are classes."""
 
 import re
-import statistics
-from contextlib import suppress
 from pathlib import Path
-
-from PIL import Image
 
 from hatchrun.data import scan
 from hatchrun.utils.errors import HatchrunError
@@ -69,13 +65,3 @@ def _named_like_splits(folders: list[Path]) -> str:
     word = rf"(?<![a-z])({'|'.join(PART_NAMES)})(?:set|data|images)?(?![a-z])"
     found = {PART_NAMES[m[1]]: f.name for f in folders if (m := re.search(word, f.name.lower()))}
     return " and ".join(found.values()) if "train" in found and len(found) > 1 else ""
-
-
-def usual_side(path: Path) -> int | None:
-    """The median shorter side of a sample of the training images. Only headers are read."""
-    files, sides = list(scan.walk(part_folders(path)["train"])), []
-    for file in files[:: max(1, len(files) // 500)]:
-        # Loading the folder reports any file that cannot be read.
-        with suppress(Exception), Image.open(file) as image:
-            sides.append(min(image.size))
-    return statistics.median_low(sides) if sides else None

@@ -1,35 +1,33 @@
-"""Ensembles' outputs and scores, from their networks' outputs, which are computed once and kept."""
+"""Ensembles' outputs, from their networks' outputs, which are computed once and stored."""
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
-from hatchrun import metrics
-from hatchrun.data import Images, Shift
+from hatchrun.data import Images
+from hatchrun.data.activations import TrunkSource
 from hatchrun.data.batches import ArraySource, BatchSource
 from hatchrun.experiment.runs import Run
 from hatchrun.experiment.task import Task
 from hatchrun.inference import pooling
-from hatchrun.inference.calibration import Calibration, HeldOut
-from hatchrun.inference.saving import Manifest
+from hatchrun.inference.distance import MAX_REFERENCES, FeatureDistance, feature_layers, tapped
 from hatchrun.methods import NetworkSpec
-from hatchrun.metrics import METRICS
-from hatchrun.models.inspection import evaluating, fastest_memory_format, without_head
-from hatchrun.runfolder.result import NetworkSummary, Outputs, Result
+from hatchrun.models.inspection import fastest_memory_format, without_head
+from hatchrun.runfolder.result import Outputs
 from hatchrun.train.initial import load_network
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.utils.checksummed import Tensors, detached
-from hatchrun.utils.errors import HatchrunError
-from hatchrun.utils.files import digest
+from hatchrun.utils.errors import HatchrunError, is_out_of_memory, setting
 
-Row = dict[str, object]
+Step = Callable[[Tensor], Tensor]
 
 TSNE_IMAGES = 2000
+POOLED_AT_ONCE = 2**21  # of the members' outputs
 
 
 class Evaluator:
@@ -37,182 +35,110 @@ class Evaluator:
 
     def __init__(self, task: Task, store: MemoryStore, device: torch.device) -> None:
         self.task, self.store, self.device = task, store, device
-        self.problem, self.head = task.problem, task.problem.model_info.head
-        self.models: dict[str, tuple[nn.Module, torch.memory_format]] = {}
+        self.problem = task.problem
+        self._models: dict[str, tuple[nn.Module, torch.memory_format]] = {}
 
-    def manifest(self, run: Run) -> Manifest:
-        """The description of a run's ensemble, with its calibration."""
-        calibration = None
-        if self.problem.classifies:
-            parts = (self._held_out(run, x) for x in (self.task.tuning, self.task.conformal))
-            calibration = Calibration.fit(*parts).to_json()
-        manifest = self.task.manifest | {
-            "method": run.settings.method.name,
-            "input_shape": self.problem.example.shape[1:],
-            "input_dtype": str(self.problem.example.dtype).removeprefix("torch."),
-            "output_shape": self.problem.model_info.output_shape,
-            "widths": [member.widths for member in run.plan.members],
-            "calibration": calibration,
-            "sampled_head": self.head if run.plan.samples else None,
-        }
-        return Manifest.model_validate(manifest).with_mark(lambda: self.model(run.plan.members[0]))
+    def outputs(self, run: Run, source: BatchSource, store: MemoryStore | None = None) -> Outputs:
+        """A classifier's predictions. With a `store` of their own, they have no distances."""
+        members, method = run.plan.members, run.plan.method
+        distances = None if store else self.distances(run, source)
+        stored, head, draws = self._stored(members, source, store), self.head(run), self.draws(run)
+        count, classes = len(source), len(self.task.classes)
+        pooled, disagreement = torch.empty(count, classes).double(), torch.empty(count).double()
+        sampled = torch.empty(run.size if run.plan.samples else 0, count, classes)
+        width = max(classes, stored[0].shape[1]) * (run.plan.samples or len(members))
+        for rows in torch.arange(count).split(max(1, POOLED_AT_ONCE // width)):
+            logits = method.member_outputs(torch.stack([x[rows] for x in stored]), head, draws)
+            pooled[rows], disagreement[rows] = pooling.pool(logits.double())
+            sampled[:, rows] = logits[: len(sampled)].float()
+        each = _LogProbs(list(sampled) or stored)
+        return Outputs(pooled.numpy(), each, disagreement.numpy(), distances)
 
-    def result(self, run: Run, shift: list[Row]) -> Result:
-        settings, plan, task = run.settings, run.plan, self.task
-        networks = [self._summary(run, name, spec) for name, spec in plan.networks.items()]
-        multiply_adds = sum(network.multiply_adds for network in networks if network.is_member)
-        test = self._outputs(run, self._stored(plan.members, task.test))
-        first = next(iter(plan.networks.values()))
-        single = first.method.member_outputs(self._stored([first], task.test), self._head(run), {})
-        show_images = settings.report.images
-        if show_images is None:  # the report gets sent around, and a folder's images are private
-            show_images = not settings.task.path
-        ood = None
-        if run.ood is not None:
-            outputs = self._stored(plan.members, self._source(run.ood))
-            ood = str(settings.ood), self._outputs(run, outputs)
-        return Result(
-            task=settings.task.name,
-            method=settings.method.name,
-            recipe=settings.recipe.name,
-            ensemble_size=run.size,
-            seed=settings.seed,
-            settings=run.identity,
-            changed=list(run.changed),
-            shortened=run.shortened,
-            classes=task.classes,
-            labels=task.test.targets.numpy(),
-            test=test,
-            single_log_probs=single[0].double().log_softmax(1).numpy(),
-            networks=networks,
-            unit_epochs=run.planner.unit,
-            unit_multiply_adds=self.problem.model_info.multiply_adds,
-            train_images=task.info.train_size,
-            prediction_multiply_adds=multiply_adds
-            + plan.method.sampling_cost(plan.samples, self._head(run)),
-            ece_bins=settings.report.ece_bins,
-            coverage=settings.report.coverage,
-            tuning=self._held_out(run, task.tuning),
-            conformal=self._held_out(run, task.conformal),
-            test_images=task.splits.test if show_images and task.splits else None,
-            shift=shift,
-            ood=ood,
-            features=self._features(run) if settings.report.tsne else None,
-        )
+    def estimates(self, run: Run, source: BatchSource) -> tuple[np.ndarray, np.ndarray]:
+        """A regression's mean, and the variance between its members."""
+        stored = torch.stack(self._stored(run.plan.members, source))
+        values = run.plan.method.member_outputs(stored, self.head(run), self.draws(run))
+        values = values.reshape(-1, len(source), *self.problem.model_info.output_shape)
+        return values.mean(0).numpy(), values.var(0, correction=0).numpy()
 
-    def regression_scores(self, run: Run) -> dict[str, float]:
-        outputs, targets = self._stored(run.plan.members, self.task.test), self.task.test.targets
-        mean = run.plan.method.member_outputs(outputs, self._head(run), self.draws(run)).mean(0)
-        if mean.numel() != targets.numel():  # only the user's own loss can compare these
-            return {}
-        errors = mean.flatten() - targets.flatten()
-        return {"rmse": errors.square().mean().sqrt().item(), "mae": errors.abs().mean().item()}
+    def single(self, run: Run, source: BatchSource) -> np.ndarray:
+        """The log-probabilities of the SeedNet, or without one of the first network."""
+        first = next(iter(run.plan.networks.values()))
+        (stored,) = self._stored([first], source)
+        logits = first.method.member_outputs(stored[None], self.head(run), {})[0]
+        return logits.double().log_softmax(1).numpy()
 
-    def draws(self, run: Run) -> Tensors:
-        return run.plan.method.draw(run.plan.members[0], run.plan.samples, self._head(run))
-
-    def shift_rows(self, runs: list[Run]) -> tuple[dict[Run, list[Row]], dict[str, str]]:
-        """Each corrupted set is loaded once for all runs, and each network sees it once.
-
-        Also returns why any run failed, by name.
-        """
-        rows: dict[Run, list[Row]] = {run: [] for run in runs}
-        failures: dict[str, str] = {}
-        shifts = {shift.digest: shift for run in runs for shift in run.shifts}
-        for shift in tqdm(shifts.values(), "Shift", leave=False, disable=None if shifts else True):
-            load, outputs = cache(shift.load), MemoryStore()
-            for run in runs:
-                if run.name not in failures and any(x.digest == shift.digest for x in run.shifts):
-                    try:
-                        rows[run].append(self._shift_row(run, shift, load, outputs))
-                    except HatchrunError as error:
-                        failures[run.name] = str(error)
-        return rows, failures
-
-    def _shift_row(
-        self, run: Run, shift: Shift, load: Callable[[], Images], outputs: MemoryStore
-    ) -> Row:
-        # Only the scores are stored: the logits on 95 sets would outweigh the networks. A network
-        # that was trained anew has the same key, but not the same seconds.
-        members, bins = run.plan.members, run.settings.report.ece_bins
-        trained = [(member.key, self._record(member).seconds) for member in members]
-        name = digest([trained, run.plan.samples, bins, shift.digest])
-        kept = self.store.cached(members[-1], name)
-        if kept is None:
-            found = self._outputs(run, self._stored(members, self._source(load()), outputs))
-            scores = metrics.summary(found.log_probs, load().labels, bins)
-            tensors = {key: torch.tensor(scores[key], dtype=torch.float64) for key in METRICS}
-            kept = self.store.cache(members[-1], name, tensors)
-        row = {"corruption": shift.corruption, "severity": shift.severity, "source": shift.source}
-        return row | {key: kept[key].item() for key in METRICS}
-
-    def _outputs(self, run: Run, outputs: Tensor) -> Outputs:
-        """The ensemble's predictions, from its networks' outputs."""
-        head, draws, parts = self._head(run), self.draws(run), []
-        for batch in outputs.split(32 if run.plan.samples else 4096, dim=1):
-            logits = run.plan.method.member_outputs(batch, head, draws)
-            each = logits[: run.size].log_softmax(-1).transpose(0, 1)
-            parts.append((*pooling.pool(logits.double()), each))
-        pooled, disagreement, each = (torch.cat(part) for part in zip(*parts, strict=True))
-        return Outputs(pooled.numpy(), each.transpose(0, 1).numpy(), disagreement.numpy())
-
-    def _held_out(self, run: Run, source: BatchSource) -> HeldOut | None:
-        if not source:
+    def distance(self, run: Run) -> FeatureDistance | None:
+        """To the training set, in the first member's features. It needs held-out data."""
+        spec, layers = run.plan.members[0], self.feature_layers
+        if not (self.task.tuning or self.task.conformal) or not layers:
             return None
-        outputs = self._outputs(run, self._stored(run.plan.members, source))
-        return outputs.log_probs, source.targets.numpy()
+        if (kept := self.store.cached(spec, "references")) is None:
+            source = self.task.train
+            rows = torch.randperm(len(source), generator=torch.Generator().manual_seed(0))
+            body, widths = self._body(spec), list[int]()
 
-    def _features(self, run: Run) -> list[np.ndarray]:
+            def step(x: Tensor) -> Tensor:
+                with tapped(body, layers) as found:
+                    self._step(spec, body)(x)
+                widths[:] = [each.shape[1] for each in found]
+                return torch.cat(found, 1)
+
+            (features,) = self._forward([step], source, rows[:MAX_REFERENCES].sort().values)
+            fitted = FeatureDistance.fit(features.split(widths, 1))
+            kept = self.store.cache(spec, "references", detached(fitted.state_dict()))
+        return FeatureDistance(kept)
+
+    def distances(self, run: Run, source: BatchSource) -> np.ndarray | None:
+        spec, name = run.plan.members[0], f"distances-{source.digest}"
+        if (kept := self.store.cached(spec, name)) is None:
+            if (distance := self.distance(run)) is None:
+                return None
+            body, distance = self._body(spec), distance.to(self.device)
+
+            def step(x: Tensor) -> Tensor:
+                with tapped(body, self.feature_layers) as found:
+                    outputs = self._step(spec, body)(x)
+                return torch.cat([outputs, distance(found)[:, None].to(outputs)], 1)
+
+            # The member's outputs come from the same pass.
+            (both,) = self._forward([step], source)
+            self.store.cache(spec, source.digest, {"outputs": both[:, :-1].contiguous()})
+            kept = self.store.cache(spec, name, {"distances": both[:, -1].float().contiguous()})
+        return kept["distances"].numpy()
+
+    @property
+    def feature_layers(self) -> list[str]:
+        return feature_layers(self.problem.model_info, self.problem.example)
+
+    def features(self, run: Run) -> list[np.ndarray]:
         """What each member's last layer reads, on the first test images."""
-        features = self._forward(run.plan.members, self.task.test, TSNE_IMAGES, features=True)
+        name, test = self.problem.model_info.head, self.task.test
+        steps = [self._step(x, without_head(self.model(x), name)) for x in run.plan.members]
+        features = self._forward(steps, test, torch.arange(len(test))[:TSNE_IMAGES])
         draws = {name: rows[: run.size] for name, rows in self.draws(run).items()}
         each = [run.plan.method.member_outputs(x[None], nn.Identity(), draws) for x in features]
         return [member.numpy() for members in each for member in members]
 
-    def _stored(
-        self, specs: Sequence[NetworkSpec], source: BatchSource, store: MemoryStore | None = None
-    ) -> Tensor:
-        """[networks, N, values]: the outputs of the networks' bodies, computed if need be."""
-        store = store or self.store
-        found = {spec.key: store.cached(spec, source.digest) or {} for spec in specs}
-        if missing := [spec for spec in specs if not found[spec.key]]:
-            for spec, outputs in zip(missing, self._forward(missing, source), strict=True):
-                found[spec.key] = store.cache(spec, source.digest, {"outputs": outputs})
-        return torch.stack([each["outputs"] for each in found.values()])
+    def draws(self, run: Run) -> Tensors:
+        return run.plan.method.draw(run.plan.members[0], run.plan.samples, self.head(run))
 
-    def _forward(
-        self,
-        specs: Sequence[NetworkSpec],
-        source: BatchSource,
-        most: int | None = None,
-        features: bool = False,
-    ) -> list[Tensor]:
-        """Reads the data once for all the networks."""
-        bodies = nn.ModuleList(
-            (without_head if features else spec.method.body)(self.model(spec), self.head)
-            for spec in specs
-        )
-        formats = [self.models[spec.key][1] for spec in specs]
-        size = pooling.batch_size(self.problem.model_info, self.device)
-        parts: list[list[Tensor]] = [[] for _ in specs]
-        with evaluating(bodies):
-            for x, _ in source.to(self.device).batches(torch.arange(len(source))[:most], size):
-                for part, body, memory_format in zip(parts, bodies, formats, strict=True):
-                    part.append(body(x.contiguous(memory_format=memory_format)).reshape(len(x), -1))
-        outputs = [torch.cat(part).cpu().contiguous() for part in parts]
-        if not all(each.isfinite().all() for each in outputs):
-            raise HatchrunError("A network's outputs are NaN or infinite. Lower train.lr.")
-        return outputs
+    def head(self, run: Run) -> Any:
+        """The first member's last layer on the CPU. Only a method that samples needs it."""
+        if not run.plan.samples or (name := self.problem.model_info.head) is None:
+            return None
+        head = self.model(run.plan.members[0]).get_submodule(name)
+        return copy.deepcopy(head).cpu().requires_grad_(False)
 
     def model(self, spec: NetworkSpec) -> nn.Module:
         """A trained network, on the device and in the user's own units."""
-        if spec.key not in self.models:
+        if spec.key not in self._models:
             model = load_network(self.problem, spec, self.store.weights(spec))
             if self.task.restore_units:
                 self.task.restore_units(model)
             memory_format = fastest_memory_format(model, self.problem.example)
-            self.models[spec.key] = model.to(self.device), memory_format
-        return self.models[spec.key][0]
+            self._models[spec.key] = model.to(self.device), memory_format
+        return self._models[spec.key][0]
 
     def weights(self, spec: NetworkSpec) -> Tensors:
         """`model`'s, without building it where that can be avoided."""
@@ -220,23 +146,78 @@ class Evaluator:
             return detached(self.model(spec).state_dict())
         return self.store.weights(spec)
 
-    def _head(self, run: Run) -> nn.Module | None:
-        """The first member's last layer on the CPU. Only a method that samples needs it."""
-        if not run.plan.samples or self.head is None:
-            return None
-        head = self.model(run.plan.members[0]).get_submodule(self.head)
-        return copy.deepcopy(head).cpu().requires_grad_(False)
+    def forget_models(self) -> None:
+        """A long sweep would pile them up."""
+        self._models.clear()
 
-    def _source(self, images: Images) -> ArraySource:
-        return ArraySource.of(images, self.task.manifest["scaling"])
+    def source(self, images: Images) -> BatchSource:
+        """Other images than the task's own, as the networks take them."""
+        source = ArraySource.of(images, self.task.manifest["scaling"])
+        return TrunkSource(source, self.task.trunk.run) if self.task.trunk else source
 
-    def _record(self, spec: NetworkSpec) -> Record:
+    def record(self, spec: NetworkSpec) -> Record:
         record = self.store.record(spec)
         assert record
         return record
 
-    def _summary(self, run: Run, name: str, spec: NetworkSpec) -> NetworkSummary:
-        is_member = spec in run.plan.members
-        existed = spec.training is None or (run.plan.existed and not is_member)
-        measured = {k: x for k, x in vars(self._record(spec)).items() if k != "execution"}
-        return NetworkSummary(name, spec.key, is_member, existed, spec.widths, **measured)
+    def _stored(
+        self, specs: Sequence[NetworkSpec], source: BatchSource, store: MemoryStore | None = None
+    ) -> list[Tensor]:
+        """Each network's body's outputs, [N, values], computed if need be."""
+        store = store or self.store
+        found = {spec.key: store.cached(spec, source.digest) or {} for spec in specs}
+        if missing := [spec for spec in specs if not found[spec.key]]:
+            steps = [self._step(spec, self._body(spec)) for spec in missing]
+            for spec, outputs in zip(missing, self._forward(steps, source), strict=True):
+                found[spec.key] = store.cache(spec, source.digest, {"outputs": outputs})
+        return [each["outputs"] for each in found.values()]
+
+    def _body(self, spec: NetworkSpec) -> nn.Module:
+        return spec.method.body(self.model(spec), self.problem.model_info.head)
+
+    def _step(self, spec: NetworkSpec, module: nn.Module) -> Step:
+        memory_format = self._models[spec.key][1]
+        module.eval()
+        return lambda x: module(x.contiguous(memory_format=memory_format)).reshape(len(x), -1)
+
+    @torch.no_grad()
+    def _forward(
+        self,
+        steps: list[Step],
+        source: BatchSource,
+        rows: Tensor | None = None,
+    ) -> list[Tensor]:
+        """Each step's results. The data is read once, in smaller batches if memory runs out."""
+        rows = torch.arange(len(source)) if rows is None else rows
+        size, done = pooling.batch_size(self.problem.model_info, self.device), 0
+        results: list[Tensor] = []
+        while done < len(rows):
+            try:
+                for x, _ in source.to(self.device).batches(rows[done:], size):
+                    outputs = [step(x).cpu() for step in steps]
+                    results = results or [y.new_empty(len(rows), y.shape[1]) for y in outputs]
+                    for result, y in zip(results, outputs, strict=True):
+                        result[done : done + len(x)] = y
+                    done += len(x)
+            except (MemoryError, RuntimeError) as error:
+                if size == 1 or not is_out_of_memory(error):
+                    raise
+                size //= 2
+        if not all(torch.stack(result.aminmax()).isfinite().all() for result in results):
+            raise HatchrunError(
+                f"A network's outputs are NaN or infinite. Lower {setting('train.lr')}."
+            )
+        return results
+
+
+@dataclass(frozen=True)
+class _LogProbs(Sequence[np.ndarray]):
+    """Each member's log-probabilities, computed only when they are read, to save memory."""
+
+    logits: list[Tensor]
+
+    def __len__(self) -> int:
+        return len(self.logits)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.logits[index].log_softmax(-1).numpy()

@@ -29,6 +29,9 @@ def overview(runs: Sequence[Run], store: MemoryStore) -> str:
             + (" (shortened)" if run.shortened else "")
             + (f"; shares {shared} above" if shared else "")
         )
+        if run.sharing:
+            how = "for each batch" if run.planner.info.per_batch else "once for each input"
+            lines.append(f"    {'trunk':<11}up to {run.sharing.cut.name}, shared and run {how}")
         lines += [_network(name, network, store) for name, network in new.items()]
         seen |= {network.key: network for network in new.values()}
     missing = sum(bool(net.training) and store.record(net) is None for net in seen.values())
@@ -41,10 +44,11 @@ def _task(run: Run) -> list[str]:
     for name, values in vars(task.manifest["scaling"]).items() if task.splits else []:
         line += f", {name} {' '.join(f'{x:.3f}' for x in values)}"
     return [
-        f"{chosen.name}: {chosen.model}, {ORIGINS[task.info.weights]}; "
+        f"{chosen.name}: {task.model_name or chosen.model}, {ORIGINS[task.info.weights]}; "
         f"{len(task.classes)} classes; {task.info.train_size:,} training, "
         f"{len(task.tuning) + len(task.conformal):,} held-out, {len(task.test):,} test images",
         *([f"  classes {abbreviate(task.classes, 6)}"] if chosen.path else []),
+        *(f"  {note}" for note in (task.splits.notes if task.splits else ())),
         line,
     ]
 
@@ -58,5 +62,7 @@ def _network(name: str, network: NetworkSpec, store: MemoryStore) -> str:
     elif (checkpoint := store.checkpoint(network)) and checkpoint.exists():
         state = "to resume"
     epochs = f"{'up to ' if network.match else ''}{network.training.epochs:.4g} epochs"
+    if network.role == "probe":
+        epochs = "linear probe"
     widths = ", ".join(f"{layer}={width}" for layer, width in network.widths.items())
     return f"    {name:<11}{state:<11}{epochs:<18}{widths}".rstrip()

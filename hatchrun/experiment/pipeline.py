@@ -1,24 +1,31 @@
 """From planned runs to ensembles: train what is missing, calibrate, evaluate and write."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import torch
 
 from hatchrun import runfolder
 from hatchrun.experiment import output_dir
-from hatchrun.experiment.evaluate import Evaluator, Row
+from hatchrun.experiment.evaluate import Evaluator
+from hatchrun.experiment.finish import finish_run
 from hatchrun.experiment.run_log import logging_to
 from hatchrun.experiment.runs import Run
-from hatchrun.inference import saving
+from hatchrun.experiment.sharing import with_filled_cache
+from hatchrun.experiment.shift_scores import shift_rows
+from hatchrun.experiment.task import Task
 from hatchrun.inference.ensembles import Ensemble
-from hatchrun.runfolder import scores
+from hatchrun.train.initial import load_network
 from hatchrun.train.job import Job
+from hatchrun.train.parallel.device_worker import restoring_process_state
 from hatchrun.train.parallel.scheduler import train
 from hatchrun.train.plan_jobs import jobs_of
 from hatchrun.train.store import MemoryStore
 from hatchrun.utils import machine
-from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +34,8 @@ log = logging.getLogger(__name__)
 class Outcome:
     failures: dict[str, str]  # why each failed run did, by name
     ensembles: list[Ensemble] = field(default_factory=list)  # only if they were asked for
+    # Of a run that failed, if they were asked for: the members that did finish.
+    partial: Ensemble | None = None
     summary: str = ""  # the report's main tables, as text
 
 
@@ -46,34 +55,20 @@ def execute(
         optional: Runs whose networks train while other processes hold the locks on those of `runs`.
         keep: Return the ensembles too.
     """
-    settings = runs[0].settings
-    devices = machine.devices(settings.device)
-    with logging_to(folder, runs, store, devices):
-        failed = train(
-            _jobs(runs, store),
-            store,
-            devices,
-            optional=_jobs(optional, store),
-            workers=settings.workers,
-            compiled=settings.train.compile,
-            quiet=quiet,
-        )
-        needed = ((run, x.key) for run in runs for x in reversed(run.plan.networks.values()))
-        outcome = Outcome({run.name: failed[key] for run, key in needed if key in failed})
-        for task in dict.fromkeys(run.task for run in runs):
-            group = [run for run in runs if run.task is task and run.name not in outcome.failures]
-            evaluator = Evaluator(task, store, devices[0])
-            shift, failures = evaluator.shift_rows(group)
-            for run in [run for run in group if run.name not in failures]:
-                try:
-                    outcome.ensembles += _finish(run, evaluator, shift[run], folder, keep)
-                except HatchrunError as error:
-                    failures[run.name] = str(error)
-                evaluator.models.clear()  # a long sweep would pile them up
-            outcome.failures |= failures
+    devices = machine.devices(runs[0].settings.device)
+    machine.limit_threads()
+    keys = [network.key for run in runs for network in run.plan.networks.values()]
+    execution = _Execution(list(runs), store, folder, devices, keep, quiet)
+    with store.using(keys), logging_to(folder, runs, store, devices):
+        execution.train({run: run.task for run in runs}, optional)
+        # The SeedNets that trunks come from now exist.
+        for top, group in execution.top_tasks():
+            execution.train(dict.fromkeys(group, top))
         for run in runs:
-            log.debug(outcome.failures.get(run.name, "Finished."), extra={"run": run.name})
-    return outcome
+            log.debug(
+                execution.outcome.failures.get(run.name, "Finished."), extra={"run": run.name}
+            )
+    return execution.outcome
 
 
 def run_all(
@@ -95,28 +90,101 @@ def run_all(
     return outcome
 
 
-def _jobs(runs: Sequence[Run], store: MemoryStore) -> list[Job]:
-    names = {run: f"{run.settings.task.name} {run.settings.method.name} " for run in runs}
-    return [job for run in runs for job in jobs_of(run.plan, run.task.problem, store, names[run])]
+@dataclass
+class _Execution:
+    unfinished: list[Run]
+    store: MemoryStore
+    folder: Path | None
+    devices: list[torch.device]
+    keep: bool
+    quiet: bool
+    outcome: Outcome = field(default_factory=lambda: Outcome({}))
+    threads: int = field(default_factory=torch.get_num_threads)
 
+    def train(self, tasks: dict[Run, Task], optional: Sequence[Run] = ()) -> None:
+        """Train the runs' networks on these tasks, and write each run once it has them all."""
 
-def _finish(
-    run: Run, evaluator: Evaluator, shift: list[Row], folder: Path | None, keep: bool
-) -> list[Ensemble]:
-    """Calibrate, score and write one run. Returns its ensemble if that is to be kept."""
-    members, test = run.plan.members, run.task.test
-    manifest, draws = evaluator.manifest(run), evaluator.draws(run)
-    result = evaluator.result(run, shift) if test and run.task.problem.classifies else None
-    if folder:
-        weights = map(evaluator.weights, members)
-        saving.write_ensemble(folder / run.name / "ensemble", manifest, weights, draws)
-        if result:
-            runfolder.write_run(folder / run.name, result)
-    if not keep:
-        return []
-    ensemble = Ensemble(map(evaluator.model, members), manifest, draws).to(evaluator.device)
-    if test:
-        ensemble.scores = (
-            scores.evaluate(result)["scores"] if result else evaluator.regression_scores(run)
+        def jobs(tasks: dict[Run, Task]) -> Iterator[Job]:
+            for run, task in tasks.items():
+                prefix = f"{run.settings.task.name} {run.settings.method.name} "
+                yield from jobs_of(run.plan, task.problem, self.store, prefix)
+
+        def finish_ready(pending: set[str], failed: dict[str, str]) -> None:
+            for task in dict.fromkeys(tasks.values()):
+                runs = [run for run in self.unfinished if tasks.get(run) is task]
+                waiting = {r for r in runs if pending & {x.key for x in r.plan.networks.values()}}
+                if any(run.shifts for run in waiting):  # they share each corrupted set
+                    waiting.update(run for run in runs if run.shifts)
+                with restoring_process_state():  # a trainer may have changed the threads
+                    torch.set_num_threads(self.threads)
+                    self._finish([run for run in runs if run not in waiting], task, failed)
+
+        settings = next(iter(tasks)).settings
+        failed = train(
+            list(jobs(tasks)),
+            self.store,
+            self.devices,
+            optional=list(jobs({run: run.task for run in optional if not run.planner.origin})),
+            workers=settings.workers,
+            compiled=settings.train.compile,
+            quiet=self.quiet,
+            on_change=finish_ready,
         )
-    return [ensemble]
+        finish_ready(set(), failed)
+
+    def top_tasks(self) -> Iterator[tuple[Task, list[Run]]]:
+        """For each shared trunk, the task of the tops above it and their runs."""
+        groups = defaultdict(list)
+        for run in self.unfinished:
+            root = run.plan.members[0].lineage[0]
+            groups[run.sharing, None if root.share else root.key].append(run)
+        for runs in groups.values():
+            try:
+                yield self._top_task(runs), runs
+            except HatchrunError as error:
+                self.outcome.failures |= {run.name: str(error) for run in runs}
+
+    def _top_task(self, runs: list[Run]) -> Task:
+        sharing, root = runs[0].sharing, runs[0].plan.members[0].lineage[0]
+        assert sharing
+        model = sharing.task.problem.template
+        if not root.share:
+            model = load_network(sharing.task.problem, root, self.store.weights(root))
+        top = sharing.top_task(model, self.devices[0])
+        specs = [spec for run in runs for spec in run.plan.networks.values() if spec.share]
+        for spec in specs:
+            # A SeedNet that was trained again on another machine has other weights.
+            record = self.store.record(spec)
+            if record and record.trunk and record.trunk["digest"] != top.problem.trunk:
+                self.store.forget(spec)
+        if all(map(self.store.record, specs)):
+            return top
+        # The cache is filled here, once and on all cores, and the workers only read it.
+        return replace(top, problem=with_filled_cache(top.problem, self.devices[0]))
+
+    def _finish(self, runs: list[Run], task: Task, failed: dict[str, str]) -> None:
+        evaluator, trained = Evaluator(task, self.store, self.devices[0]), []
+        for run in runs:
+            faults = [failed[x.key] for x in run.plan.networks.values() if x.key in failed]
+            if faults:
+                self.outcome.failures[run.name] = faults[0]
+                members = list(filter(self.store.record, run.plan.members))
+                if self.keep and members:
+                    rest = replace(run, plan=replace(run.plan, members=members))
+                    self.outcome.partial = finish_run(rest, evaluator, [], None, True)
+            elif run.sharing and not task.trunk:  # its tops are still to come
+                continue
+            else:
+                trained.append(run)
+            self.unfinished.remove(run)
+        shift, failures = shift_rows(evaluator, trained)
+        for run in [run for run in trained if run.name not in failures]:
+            try:
+                ensemble = finish_run(run, evaluator, shift[run], self.folder, self.keep)
+                self.outcome.ensembles += [ensemble] if ensemble else []
+            except (HatchrunError, MemoryError, RuntimeError) as error:
+                if not (isinstance(error, HatchrunError) or is_out_of_memory(error)):
+                    raise
+                failures[run.name] = f"Scoring it failed: {error}"
+            evaluator.forget_models()
+        self.outcome.failures |= failures

@@ -10,13 +10,14 @@ from typing import Any
 from hatchrun import methods
 from hatchrun.data import Images, Shift, load_ood, shifted
 from hatchrun.experiment.image_task import image_task
+from hatchrun.experiment.sharing import Sharing, sharing_of
 from hatchrun.experiment.task import Task
 from hatchrun.methods.planner import Planner
 from hatchrun.models import catalog
 from hatchrun.models.inspection import head_of
 from hatchrun.settings import Settings, flatten, preset, presets, validate
 from hatchrun.train.plan_jobs import check_plan
-from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError, setting
 from hatchrun.utils.files import digest
 
 
@@ -28,6 +29,7 @@ class Run:
     plan: methods.Plan
     shifts: list[Shift]
     ood: Images | None
+    sharing: Sharing | None = None
 
     @property
     def size(self) -> int:
@@ -42,7 +44,7 @@ class Run:
     @cached_property
     def changed(self) -> dict[str, Any]:
         """The settings that matter to this run and are not the built-in ones."""
-        defaults = _effective(self._defaults, Planner(self._defaults, self.task.info))
+        defaults = _effective(self._defaults, Planner(self._defaults, self.planner.info))
         return {
             key: value
             for key, value in _effective(self.settings, self.planner).items()
@@ -59,6 +61,10 @@ class Run:
         identity = {key: values[key] for key in always if self._matters(key)} | self.changed
         parts = (task.problem.train, task.tuning, task.conformal, task.test)
         identity["data"] = digest([part.digest for part in parts])
+        if chosen.model == "auto":
+            identity["model"] = task.model_name
+        if self.sharing:
+            identity["share"] = self.sharing.cut.name
         # These can change while their names stay the same.
         if chosen.checkpoint or catalog.is_custom(chosen.model) or not task.splits:
             identity["model_digest"] = self.task.problem.key
@@ -110,6 +116,11 @@ def plan_runs(
         geometry = task.manifest["geometry"]
         return shifts, load_ood(ood, geometry, data_dir, chosen.subset) if ood else None
 
+    @cache
+    def share(key: str, cut_key: str) -> Sharing | None:
+        task = prepare(key)
+        return sharing_of(task, first[cut_key]) if isinstance(task, Task) else None
+
     runs: dict[str, Run] = {}
     failures: list[str] = []
     for settings in sweep:
@@ -117,23 +128,49 @@ def plan_runs(
         try:
             if isinstance(task := prepare(key), HatchrunError):
                 raise task
-            planner = Planner(settings, task.info)
-            plan = methods.plan(planner)
-            check_plan(plan, task.problem)
+            first.setdefault(cut_key := sharing_key(settings), settings)
+            planner, plan, sharing = plan_networks(settings, task, share(key, cut_key))
+            check_plan(plan, sharing.top if sharing else task.problem)
             if settings.report.tsne:
                 head_of(task.problem.template, task.problem.model_info.head)
             source = settings.shift_source if settings.shift else None
-            run = Run(settings, task, planner, plan, *extras(key, source, settings.ood))
+            run = Run(settings, task, planner, plan, *extras(key, source, settings.ood), sharing)
             runs.setdefault(run.name, run)
         except HatchrunError as error:
             named = settings.task.layers and "can be widened" in str(error)
-            hint = " Name others in task.layers, or leave it unset (null)." if named else ""
-            failures.append(f"{error}{hint}")
+            hint = f" Name others in {setting('task.layers')}, or leave it unset (null)."
+            failures.append(f"{error}{hint if named else ''}")
     return list(runs.values()), list(dict.fromkeys(failures))
 
 
+def plan_networks(
+    settings: Settings, task: Task, sharing: Sharing | None
+) -> tuple[Planner, methods.Plan, Sharing | None]:
+    """A method shares no trunk if its members do not start from one network."""
+    planner = Planner(settings, sharing.info if sharing else task.info)
+    plan = methods.plan(planner)
+    if task.info.weights != "scratch" or sharing:
+        planner.use("method.share")
+    if sharing and not all(member.share for member in plan.members):
+        if settings.method.share != "auto" and task.info.weights == "scratch":
+            raise HatchrunError(
+                f"The members of {settings.method.name} start from scratch, so they have no trunk "
+                f"to share. Use hatch_b, or {setting('method.share')}=none."
+            )
+        return plan_networks(settings, task, None)
+    return planner, plan, sharing
+
+
 def task_key(settings: Settings) -> str:
-    return settings.model_dump_json(include={"task", "validation"})
+    """Equal for settings that give the same task. The recipe can decide `task.model=auto`."""
+    key = settings.model_dump_json(include={"task", "validation"})
+    return f"{key} {settings.recipe.trained.optimizer}" if settings.task.model == "auto" else key
+
+
+def sharing_key(settings: Settings) -> str:
+    shares = settings.method.share, settings.recipe.scratch.share, settings.recipe.trained.share
+    others = settings.widening.widths, settings.train.precision, settings.method.stop
+    return repr([task_key(settings), shares, others])
 
 
 def _effective(settings: Settings, planner: Planner) -> dict[str, Any]:

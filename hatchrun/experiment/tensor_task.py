@@ -19,12 +19,12 @@ from hatchrun.models.custom import source_digest
 from hatchrun.models.describe import describe
 from hatchrun.models.inspection import head_of, inspect_model
 from hatchrun.models.reinit import clone, reinitialise
+from hatchrun.models.trace import trace_digest
 from hatchrun.settings import Settings
 from hatchrun.train.problem import Problem
 from hatchrun.utils.checksummed import tensors_digest
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
-from hatchrun.widening.trace import trace_digest
 
 
 def tensor_task(
@@ -87,7 +87,9 @@ def tensor_task(
     weights, reshapes = "checkpoint" if trained else "scratch", bool(settings.task.layers)
     info = TaskInfo(key, len(train), tuning.digest if tuning else None, weights, layers, reshapes)
     test = sources.get("test_data", empty)
-    return Task(problem, info, tuning, conformal, test, manifest, restore_units=restore_units)
+    return Task(
+        problem, info, train, tuning, conformal, test, manifest, restore_units=restore_units
+    )
 
 
 def _example(source: BatchSource) -> Tensor:

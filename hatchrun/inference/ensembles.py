@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,12 @@ from torch import Tensor, nn
 
 from hatchrun.data.tensors import in_columns
 from hatchrun.inference import inputs, pooling, saving
-from hatchrun.inference.calibration import Calibration
+from hatchrun.inference.calibration import Calibration, RegressionCalibration
+from hatchrun.inference.distance import FeatureDistance, tapped
+from hatchrun.inference.prediction import Estimate, Prediction
 from hatchrun.inference.saving import Manifest
 from hatchrun.models.checkpoint import load_exactly
+from hatchrun.models.cut import Cut, find_cuts
 from hatchrun.models.describe import rebuild
 from hatchrun.models.inspection import (
     evaluating,
@@ -28,32 +30,6 @@ from hatchrun.utils.errors import HatchrunError
 from hatchrun.widening import Channels
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """Of a classifier, on the CPU. Entropy and mutual information are in nats."""
-
-    probs: Tensor  # [N, K]
-    entropy: Tensor  # [N]: all of the uncertainty
-    mutual_information: Tensor  # [N]: the part of it that is the members' disagreement
-    sets: Tensor | None = None  # [N, K] of bool, if a coverage was asked for
-
-    @property
-    def label(self) -> Tensor:
-        return self.probs.argmax(-1)
-
-    @property
-    def confidence(self) -> Tensor:
-        return self.probs.amax(-1)
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """Of a regression, on the CPU, each shaped like the model's output."""
-
-    mean: Tensor
-    variance: Tensor  # between members; the data's own noise is not in it
-
-
 class Ensemble(nn.Module):
     """Trained members and their calibration, as `fit`, `hatch` and `load` return them.
 
@@ -63,20 +39,28 @@ class Ensemble(nn.Module):
     """
 
     def __init__(
-        self, members: Iterable[nn.Module], manifest: Manifest, draws: Tensors | None = None
+        self,
+        networks: Iterable[nn.Module],
+        manifest: Manifest,
+        draws: Tensors | None = None,
+        trunk: tuple[Cut, nn.Module] | None = None,
+        distance: FeatureDistance | None = None,
     ) -> None:
+        """With a `trunk`, which is a cut and a model that has its weights, `networks` are tops."""
         super().__init__()
-        self.members, self.manifest = nn.ModuleList(members), manifest
+        networks = list(networks)
+        self.members = nn.ModuleList(trunk[0].join(trunk[1], x) if trunk else x for x in networks)
+        self.manifest, self.distance = manifest, distance
         self.method, self.scores = manifest.new_method(), dict[str, float]()
         self._draws = list(draws or {})
         for name, values in (draws or {}).items():
             self.register_buffer(name, values)
         example = self._here(manifest.example())
         self._memory_format = [fastest_memory_format(x, example) for x in self.members][-1]
-        # Views that share the members' weights, or the members themselves.
-        self._bodies = nn.ModuleList(
-            self.method.body(x, manifest.sampled_head) for x in self.members
-        )
+        # These are views that share the members' weights, or the members themselves.
+        self._cut = trunk and trunk[0]
+        self._trunk = self._cut and self._cut.trunk(self.members[0])
+        self._bodies = nn.ModuleList(self.method.body(x, manifest.sampled_head) for x in networks)
         self.eval()
 
     @property
@@ -90,10 +74,17 @@ class Ensemble(nn.Module):
     def classes(self) -> list[str] | None:
         return self.manifest.classes
 
-    @property
+    @cached_property
     def calibration(self) -> Calibration | None:
+        """None for a regression."""
         stored = self.manifest.calibration
         return None if stored is None else Calibration.from_json(stored)
+
+    @cached_property
+    def regression(self) -> RegressionCalibration:
+        if stored := self.manifest.regression:
+            return RegressionCalibration.from_json(stored)
+        return RegressionCalibration.fit(None, None)
 
     @cached_property
     def batch_size(self) -> int:
@@ -102,23 +93,47 @@ class Ensemble(nn.Module):
 
     def member_outputs(self, x: Tensor) -> Tensor:
         """[members, N, ...] of logits or values. A sample counts as a member."""
+        return self._run(x, [])[0]
+
+    def forward(self, x: Tensor, temperature: float = 1.0) -> tuple[Tensor, ...]:
+        """Probabilities, entropy and mutual information; or the members' mean and variance."""
+        return self._pool(self.member_outputs(x), temperature)
+
+    def outputs(self, x: Tensor, calibrated: bool = True) -> dict[str, Tensor]:
+        """What `predict` computes on the device, by name. The ONNX file is made of this."""
+        members, features = self._run(x, self.manifest.feature_layers)
+        if self.calibration:
+            pooled = self._pool(members, self.calibration.temperature if calibrated else 1.0)
+            found = dict(zip(("probs", "entropy", "mutual_information"), pooled, strict=True))
+        else:
+            mean, disagreement = self._pool(members, 1.0)
+            noise = mean.new_tensor((self.regression.noise * calibrated).tolist())
+            found = {"mean": mean, "variance": disagreement + noise, "disagreement": disagreement}
+        return found | ({"distance": self.distance(features)} if self.distance else {})
+
+    def _run(self, x: Tensor, layers: list[str]) -> tuple[Tensor, list[Tensor]]:
+        """The members' outputs, and the inputs of these layers of the first member."""
+        count, name, bodies = x.shape[0], self.manifest.sampled_head, list(self._bodies)
         if self.manifest.scaling:
             x = self.manifest.scaling(x)
         if not torch.compiler.is_exporting():
             x = x.contiguous(memory_format=self._memory_format)
-        name = self.manifest.sampled_head
+        if self._trunk and list(x.shape[1:]) == self.manifest.input_shape:
+            x = self._trunk(x)
+        elif self._trunk:  # the tops were made for one input size
+            bodies = [self.method.body(member, name) for member in self.members]
+        with tapped(bodies[0], layers) as features:
+            first = bodies[0](x)
+        outputs = torch.stack([first, *(body(x) for body in bodies[1:])])
         head = None if name is None else self.members[0].get_submodule(name)
-        outputs = torch.stack([body(x) for body in self._bodies])
         outputs = self.method.member_outputs(outputs, head, self.draws)
         # A model that ends in `squeeze()` drops the batch axis of a lone input.
-        return outputs.reshape(outputs.shape[0], x.shape[0], *self.manifest.output_shape)
+        return outputs.reshape(outputs.shape[0], count, *self.manifest.output_shape), features
 
-    def forward(self, x: Tensor, temperature: float = 1.0) -> tuple[Tensor, ...]:
-        """Probabilities, entropy and mutual information; or a regression's mean and variance."""
-        outputs = self.member_outputs(x)
-        if self.manifest.calibration is None:
-            return outputs.mean(0), outputs.var(0, correction=0)
-        pooled, disagreement = pooling.pool(outputs)
+    def _pool(self, members: Tensor, temperature: float) -> tuple[Tensor, ...]:
+        if self.calibration is None:
+            return members.mean(0), members.var(0, correction=0)
+        pooled, disagreement = pooling.pool(members)
         log_probs = (pooled / temperature).log_softmax(-1)
         entropy = pooling.entropy(log_probs)
         return log_probs.exp(), entropy, torch.minimum(disagreement, entropy)
@@ -128,6 +143,7 @@ class Ensemble(nn.Module):
         x: Any,
         *,
         coverage: float | None = None,
+        max_error: float | None = None,
         calibrated: bool = True,
         batch_size: int | None = None,
     ) -> Prediction | Estimate:
@@ -138,7 +154,10 @@ class Ensemble(nn.Module):
 
         Args:
             x: The inputs. A DataLoader works too.
-            coverage: Also give sets of classes that hold the true one this often.
+            coverage: Also give sets of classes, or a regression's intervals, that hold the truth
+                this often.
+            max_error: Also decide on each input. With 90 % confidence, at most this share of those
+                that are accepted is wrong.
             calibrated: False gives the plain mean of the members' probabilities.
             batch_size: By default it follows the model's size.
 
@@ -146,32 +165,53 @@ class Ensemble(nn.Module):
             >>> p = ensemble.predict(x, coverage=0.9)  # doctest: +SKIP
             >>> p.label, p.confidence, p.sets  # doctest: +SKIP
         """
-        calibration = self.calibration
-        if coverage is not None:
-            if calibration is None or not calibrated:
-                raise HatchrunError("Prediction sets need a classifier's calibrated probabilities.")
-            calibration.check(coverage)
-        temperature = calibration.temperature if calibration and calibrated else 1.0
+        self.check(coverage, max_error, calibrated)
         x = in_columns(x, self.manifest.columns, "x")
         with evaluating(self):
             batches = inputs.batches(x, batch_size or self.batch_size, self.manifest.geometry)
-            parts = [self._predict_batch(batch, temperature) for batch in batches]
+            parts = [self._predict_batch(batch, calibrated) for batch in batches]
         if not parts:
             raise HatchrunError("There is nothing to predict on.")
-        outputs = [torch.cat(column) for column in zip(*parts, strict=True)]
-        if calibration is None:
-            return Estimate(*outputs)
+        found: dict[str, Any] = {name: torch.cat([x[name] for x in parts]) for name in parts[0]}
+        distance = found["distance"].numpy() if self.distance else None
+        if (unfamiliar := (self.calibration or self.regression).unfamiliar(distance)) is not None:
+            found["unfamiliar"] = torch.from_numpy(unfamiliar)
+        if self.calibration is None:
+            if coverage is not None:
+                factor = torch.as_tensor(self.regression.half_width(coverage)).to(found["mean"])
+                half = factor * found["variance"].sqrt()
+                found |= {"lower": found["mean"] - half, "upper": found["mean"] + half}
+            return Estimate(**found)
+        probs = found["probs"].numpy()
         if coverage is not None:
-            outputs.append(torch.from_numpy(calibration.sets(outputs[0].numpy(), coverage)))
-        return Prediction(*outputs)
+            found["sets"] = torch.from_numpy(self.calibration.sets(probs, coverage))
+        if max_error is not None:
+            found["decision"] = self.calibration.decide(probs.max(1), distance, max_error)
+        return Prediction(**found)
+
+    def check(
+        self, coverage: float | None, max_error: float | None, calibrated: bool = True
+    ) -> None:
+        """Raise unless `predict` can promise these."""
+        if not calibrated and (coverage, max_error) != (None, None):
+            raise HatchrunError("coverage and max_error need the calibrated predictions.")
+        if coverage is not None:
+            (self.calibration.check if self.calibration else self.regression.half_width)(coverage)
+        if max_error is not None:
+            if self.calibration is None:
+                raise HatchrunError("max_error is for classifiers. A regression takes a coverage.")
+            self.calibration.accept_from(max_error)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the folder `path`, which `hatchrun.load` opens. Only an ensemble is replaced."""
-        members = (checksummed.detached(member.state_dict()) for member in self.members)
+        split = self._cut.split if self._cut else lambda weights: ({}, weights)
+        members = (checksummed.detached(split(x.state_dict())[1]) for x in self.members)
+        parts = {"draws": self.draws, "trunk": split(self.members[0].state_dict())[0]}
+        parts["distance"] = self.distance.state_dict() if self.distance else {}
         manifest = self.manifest.with_mark(lambda: self.members[0])
-        saving.write_ensemble(Path(path).expanduser(), manifest, members, self.draws)
+        saving.write_ensemble(Path(path).expanduser(), manifest, members, parts)
 
-    def _predict_batch(self, batch: Tensor, temperature: float) -> list[Tensor]:
+    def _predict_batch(self, batch: Tensor, calibrated: bool) -> dict[str, Tensor]:
         manifest, shape = self.manifest, self.manifest.input_shape
         batch = self._here(batch)
         if batch.dtype == torch.uint8 and manifest.input_dtype.startswith("float"):
@@ -184,12 +224,12 @@ class Ensemble(nn.Module):
         if batch.ndim != len(shape) + 1:
             raise HatchrunError(expected)
         try:
-            outputs = self(batch.to(getattr(torch, manifest.input_dtype)), temperature)
+            outputs = self.outputs(batch.to(getattr(torch, manifest.input_dtype)), calibrated)
         except RuntimeError as error:
             if list(batch.shape[1:]) == shape:
                 raise
             raise HatchrunError(f"{expected} {error}") from error
-        return [output.cpu() for output in outputs]
+        return {name: values.cpu() for name, values in outputs.items()}
 
     def _here(self, tensor: Tensor) -> Tensor:
         return tensor.to(next(self.parameters()).device)
@@ -219,13 +259,26 @@ def load(
     if manifest.input_dtype == "float64":
         template.double()
     head = inspect_model(template, manifest.example()).head  # this also shapes lazy layers
-    channels = Channels(template, manifest.example()[:1]) if any(manifest.widths) else None
-    members = []
+    example, trunk = manifest.example()[:1], None
+    complaint = f"{folder} does not fit the model"
+    if manifest.share:
+        if (cut := find_cuts(template, example).get(manifest.share)) is None:
+            raise HatchrunError(f"{complaint}: that cannot be cut at {manifest.share}.")
+        top_weights = cut.split(template.state_dict())[1]
+        load_exactly(template, saving.read_part(folder, "trunk") | top_weights, complaint)
+        with evaluating(lower := cut.trunk(template)):
+            trunk, example, template = (cut, template), lower(example), cut.top(template)
+    channels = Channels(template, example) if any(manifest.widths) else None
+    networks = []
     for index, widths in enumerate(manifest.widths):
-        member = channels.widen(template, widths) if channels else clone(template)
-        member = manifest.new_method().build(member, head)
-        load_exactly(member, saving.read_member(folder, index), f"{folder} does not fit the model")
-        members.append(member)
-    manifest.check_mark(members[0])
-    draws = {} if manifest.sampled_head is None else saving.read_draws(folder)
-    return Ensemble(members, manifest, draws).to(machine.devices(str(device))[0])
+        network = channels.widen(template, widths) if channels else clone(template)
+        network = manifest.new_method().build(network, head)
+        load_exactly(network, saving.read_member(folder, index), complaint)
+        networks.append(network)
+    draws = {} if manifest.sampled_head is None else saving.read_part(folder, "draws")
+    distance = (
+        FeatureDistance(saving.read_part(folder, "distance")) if manifest.feature_layers else None
+    )
+    ensemble = Ensemble(networks, manifest, draws, trunk, distance)
+    manifest.check_mark(ensemble.members[0])
+    return ensemble.to(machine.devices(str(device))[0])

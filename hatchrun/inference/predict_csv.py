@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator
@@ -15,8 +14,10 @@ import torch
 from hatchrun import metrics
 from hatchrun.data import Geometry, find_images, labelled_images, read_images
 from hatchrun.data.scan import ErrorHandler
-from hatchrun.inference.ensembles import Ensemble, Prediction
+from hatchrun.inference.columns import prediction_columns
+from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.inputs import stacked
+from hatchrun.inference.prediction import Prediction
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import escape_formula
 
@@ -29,6 +30,7 @@ class Columns:
     coverage: float | None
     truth: bool  # from class folders, on which the ensemble is then scored
     raw: bool
+    max_error: float | None
 
 
 def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -> bool:
@@ -39,6 +41,7 @@ def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -
             "This ensemble was trained on tensors, so how to turn an image into one is unknown. "
             "Use hatchrun.load(path).predict(x) in Python."
         )
+    ensemble.check(columns.coverage, columns.max_error, not columns.raw)
     truth: dict[Path, int] = {}
     if columns.truth:
         truth = dict(pair for path in paths for pair in labelled_images(path, classes))
@@ -53,10 +56,20 @@ def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -
     while batch := list(itertools.islice(images, ensemble.batch_size)):
         files, pixels = zip(*batch, strict=True)
         found = ensemble.predict(
-            stacked(pixels), coverage=columns.coverage, calibrated=not columns.raw
+            stacked(pixels),
+            coverage=columns.coverage,
+            max_error=columns.max_error,
+            calibrated=not columns.raw,
         )
         assert isinstance(found, Prediction)
-        table = _table(files, found, classes, columns)
+        sets, unfamiliar = (x if x is None else x.numpy() for x in (found.sets, found.unfamiliar))
+        table = prediction_columns(
+            *(files, classes, found.probs.numpy(), found.mutual_information.numpy()),
+            sets=sets,
+            unfamiliar=unfamiliar,
+            decision=found.decision,
+            with_probs=columns.probs,
+        )
         if columns.truth:
             table["true_label"] = [escape_formula(classes[truth[file]]) for file in files]
             scored.append((found.probs, torch.tensor([truth[file] for file in files])))
@@ -84,25 +97,3 @@ def _readable(
             on_error(pixels)
         else:
             yield file, pixels
-
-
-def _table(
-    files: tuple[Path, ...], found: Prediction, classes: list[str], columns: Columns
-) -> dict[str, list[str]]:
-    table = {
-        "path": [escape_formula(str(file)) for file in files],
-        "label": [escape_formula(classes[k]) for k in found.label],
-    }
-    for name in ("confidence", "entropy", "mutual_information"):
-        table[name] = _numbers(getattr(found, name))
-    if found.sets is not None:
-        ranked = found.probs.argsort(descending=True)
-        sets = (order[chosen[order]] for order, chosen in zip(ranked, found.sets, strict=True))
-        table["set"] = [json.dumps([classes[k] for k in s], ensure_ascii=False) for s in sets]
-    if columns.probs:
-        table |= {f"p_{name}": _numbers(p) for name, p in zip(classes, found.probs.T, strict=True)}
-    return table
-
-
-def _numbers(values: torch.Tensor) -> list[str]:
-    return [f"{value:.6g}" for value in values.tolist()]

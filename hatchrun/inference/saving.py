@@ -19,11 +19,16 @@ from hatchrun.settings import MAX_MEMBERS, Width
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
-from hatchrun.utils.files import atomic, write_json
+from hatchrun.utils.files import atomic, digest, write_json
 
 MANIFEST_FILE = "manifest.json"
-DRAWS_FILE = "dropout-masks.safetensors"
-FORMAT_VERSION = 1
+# What an ensemble may have beside its members.
+PART_FILES = {
+    "draws": "dropout-masks.safetensors",
+    "trunk": "trunk.safetensors",
+    "distance": "features.safetensors",
+}
+FORMAT_VERSION = 2
 
 
 class Manifest(BaseModel):
@@ -44,10 +49,15 @@ class Manifest(BaseModel):
     scaling: Scaling | None = None
     sampled_head: str | None = None  # the last layer, if the method samples its members
     mark: list[float] | None = None  # the first member's outputs on `example`
+    # Since format 2:
+    method_options: dict[str, Any] = {}
+    share: str | None = None  # the trunk's last module; the members' files then hold only tops
+    feature_layers: list[str] = []  # whose inputs give the distance to the training set
+    regression: dict[str, Any] | None = None  # a regression's calibration
 
     def new_method(self) -> Method:
         """What turns the saved networks into members."""
-        return METHODS.get(self.method, Method)()
+        return METHODS.get(self.method, Method)(self.method_options)
 
     def example(self) -> Tensor:
         """Two made-up inputs: a real one would give the training data away."""
@@ -78,11 +88,15 @@ class Manifest(BaseModel):
 
 
 def write_ensemble(
-    folder: Path, manifest: Manifest, members: Iterable[Tensors], draws: Tensors
+    folder: Path, manifest: Manifest, members: Iterable[Tensors], parts: dict[str, Tensors]
 ) -> None:
     """Replaces an ensemble that is already there, and nothing else."""
     folder = folder.resolve()
-    ours = {MANIFEST_FILE, DRAWS_FILE, *(_member_file(index) for index in range(MAX_MEMBERS))}
+    ours = {
+        MANIFEST_FILE,
+        *PART_FILES.values(),
+        *(_member_file(index) for index in range(MAX_MEMBERS)),
+    }
     present = {file.name for file in folder.glob("*")} - {".DS_Store", "Thumbs.db"}
     replaceable = not present or (_member_file(0) in present and present <= ours)
     if folder.is_file() or folder == Path.cwd() or not replaceable:
@@ -90,9 +104,11 @@ def write_ensemble(
     with atomic(folder) as draft:
         for index, weights in enumerate(members):
             checksummed.write(draft / _member_file(index), weights, {})
-        if draws:
-            checksummed.write(draft / DRAWS_FILE, checksummed.detached(draws), {})
-        write_json(draft / MANIFEST_FILE, manifest.model_dump())
+        for name, tensors in parts.items():
+            if tensors:
+                checksummed.write(draft / PART_FILES[name], checksummed.detached(tensors), {})
+        values = json.loads(json.dumps(manifest.model_dump() | {"format_version": FORMAT_VERSION}))
+        write_json(draft / MANIFEST_FILE, values | {"checksum": digest(values)})
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -105,12 +121,15 @@ def read_manifest(folder: Path) -> Manifest:
         values = json.loads(path.read_bytes())
         later = values["format_version"] > FORMAT_VERSION
         if not later:
+            checksum = values.pop("checksum", None)
+            if (checksum or values["format_version"] > 1) and checksum != digest(values):
+                raise ValueError("its checksum is wrong")
             return Manifest.model_validate(values)
     except ValidationError as error:
         fault = error.errors()[0]
         raise HatchrunError(f"{path} is damaged: {fault['loc'][0]}: {fault['msg']}.") from error
     except (ValueError, KeyError, TypeError) as error:
-        raise HatchrunError(f"{path} is damaged: {error!r}.") from error
+        raise HatchrunError(f"{path} is damaged: {error}.") from error
     raise HatchrunError(f"{path} has format {values['format_version']}, from a later hatchrun.")
 
 
@@ -118,8 +137,8 @@ def read_member(folder: Path, index: int) -> Tensors:
     return _read(folder / _member_file(index))
 
 
-def read_draws(folder: Path) -> Tensors:
-    return _read(folder / DRAWS_FILE)
+def read_part(folder: Path, name: str) -> Tensors:
+    return _read(folder / PART_FILES[name])
 
 
 def _read(path: Path) -> Tensors:

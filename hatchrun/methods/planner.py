@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
-from hatchrun.methods.spec import NetworkSpec, Plan, Training
+from hatchrun.methods.spec import PROBE, NetworkSpec, Plan, Training
 from hatchrun.methods.widths import Layer, member_widths, shared_widths
 from hatchrun.settings import Recipe, Settings, StartSettings, preset, validate
 from hatchrun.utils.errors import HatchrunError
 
 BUDGET_MEMBERS = 5  # `budget` is the cost of this many members; other sizes keep their epochs
 USUAL_BATCH = 128
+# AdamW's rates for a million trained weights: of a whole network, and of a top above a trunk.
+WHOLE_RATE, TOP_RATE, MAX_ADAMW_RATE = 2e-4, 5e-4, 1e-3
+TOP_STEP = 12  # the most units that a top's layers gain from one member to the next
 EPOCH_STEPS, MEMBER_STEPS = 32, 1500  # a batch size should leave at least this many
 
 
@@ -26,6 +29,10 @@ class TaskInfo:
     weights: str  # where the first weights come from: "scratch", "pretrained" or "checkpoint"
     layers: Callable[[], dict[str, Layer]]  # traces the model, so it is called only when needed
     reshapes: bool = True  # whether a network that is not hatched may get the members' widths too
+    has_head: bool = False  # whether it is a classifier that ends in a Linear layer
+    share: str | None = None  # as in `NetworkSpec`, for the networks that have a parent
+    per_batch: bool = False
+    parameters: int = 10**6  # that are trained
 
 
 @dataclass
@@ -49,6 +56,9 @@ class Planner:
         """`train.epochs`. Without a task's own figure, a small data set is given more passes."""
         if epochs := self.settings.train.epochs or self.settings.task.epochs:
             return epochs
+        if self._start.optimizer == "adamw" and self.info.weights != "scratch":
+            each = min(10, max(2, 4 * (1000 / self.info.train_size) ** 0.4))
+            return float(round(BUDGET_MEMBERS * each))
         few, many = (40, 80) if self.info.weights == "scratch" else (10, 40)
         return float(max(few, min(many, round(many * math.sqrt(1000 / self.info.train_size)))))
 
@@ -68,6 +78,14 @@ class Planner:
         if self.info.weights != "checkpoint":
             return None
         return NetworkSpec(self.info.problem, "given", 0, 0, None)
+
+    @property
+    def origin(self) -> NetworkSpec | None:
+        """What every network starts from: the user's own, or a pretrained one's linear probe."""
+        if self.info.weights != "pretrained" or not self.info.has_head:
+            return self.given
+        training = replace(PROBE, precision=self.settings.train.precision)
+        return NetworkSpec(self.info.problem, "probe", 0, 0, training, share=self.info.share)
 
     def widths(self, index: int | None) -> dict[str, int]:
         """The widths of member `index` of an ensemble B, or with None those of an ensemble A."""
@@ -95,8 +113,8 @@ class Planner:
 
     def seednet(self) -> tuple[NetworkSpec, bool]:
         """The SeedNet, and whether it is taken to exist already."""
-        if self.given:
-            return self.given, True
+        if self.origin:
+            return self.origin, bool(self.given)
         if self.use("method.seednet") == "paper":
             train = self.settings.train.model_copy(update={"lr": None, "batch_size": None})
             recipe = validate(Recipe, preset("recipe", "paper")[0])
@@ -108,7 +126,7 @@ class Planner:
     def hatchnet(self, seednet: NetworkSpec, index: int, widths: dict[str, int]) -> NetworkSpec:
         recipe, match = self.settings.recipe, self._match()
         if share := self._start.seednet_share:
-            exists = self.given or self.settings.method.seednet == "paper"
+            exists = self.origin or self.settings.method.seednet == "paper"
             epochs = self._total * (1 if exists else 1 - share) / BUDGET_MEMBERS
         else:
             epochs = self.unit * (1 if match else recipe.hatch_epochs)
@@ -120,13 +138,15 @@ class Planner:
             index,
             self.settings.seed,
             replace(
-                training, lr=training.lr * recipe.hatch_lr, clip=recipe.hatch_clip or recipe.clip
+                training, lr=training.lr * recipe.hatch_lr, clip=recipe.hatch_clip or training.clip
             ),
             seednet,
             widths,
             noise=self._noise_at(widths),
             keep=self.keep,
             match=match,
+            share=self.info.share,
+            per_batch=self.info.per_batch,
         )
 
     def _noise_at(self, widths: dict[str, int]) -> float:
@@ -145,7 +165,10 @@ class Planner:
     def _layers(self) -> dict[str, Layer]:
         # Doubling every MLP block of a large pretrained network would cost more than it gives.
         linear = self.settings.widening.linear > 1 and self.info.weights == "scratch"
-        return {name: x for name, x in self.info.layers().items() if x.chosen or linear}
+        layers = {name: x for name, x in self.info.layers().items() if x.chosen or linear}
+        if self.info.share and self.info.weights != "scratch":  # so that the ensemble stays small
+            return {name: replace(x, max_step=TOP_STEP) for name, x in layers.items()}
+        return layers
 
     @property
     def _budgeted(self) -> bool:
@@ -165,10 +188,11 @@ class Planner:
         return self.info.tuning
 
     def _fresh(self, index: int, epochs: float) -> NetworkSpec:
-        training = self._training(epochs)
-        return NetworkSpec(
-            self.info.problem, "independent", index, self.settings.seed, training, self.given
-        )
+        info, training = self.info, self._training(epochs)
+        spec = NetworkSpec(info.problem, "independent", index, self.settings.seed, training)
+        if origin := self.origin:
+            return replace(spec, parent=origin, share=info.share, per_batch=info.per_batch)
+        return spec
 
     def _widened(self, network: NetworkSpec, index: int | None) -> NetworkSpec:
         free = self.info.reshapes and self.info.weights == "scratch"
@@ -176,8 +200,19 @@ class Planner:
             return network
         return replace(network, widths=self.widths(index), keep=0.0)
 
+    def _adamw_rate(self) -> float:
+        """Lower for more weights, which each add to a step's effect, and for few images."""
+        if self.info.weights == "scratch":
+            return MAX_ADAMW_RATE
+        rate = (TOP_RATE if self.info.share else WHOLE_RATE) * math.sqrt(1e6 / self.info.parameters)
+        rate *= min(1, max(1 / 3, self.info.train_size / 1000))
+        return float(f"{min(rate, MAX_ADAMW_RATE):.1e}")
+
     def _batch_size(self) -> int:
-        images, most = self.info.train_size, self.settings.recipe.batch_size
+        images, most = (
+            self.info.train_size,
+            self._start.batch_size or self.settings.recipe.batch_size,
+        )
         fitting = max(16, _power_of_two(images / EPOCH_STEPS))
         if most is None:
             return self.settings.task.batch_size or min(USUAL_BATCH, fitting)
@@ -187,17 +222,20 @@ class Planner:
 
     def _training(self, epochs: float) -> Training:
         task, recipe, train = self.settings.task, self.settings.recipe, self.settings.train
+        start = self._start
+        optimizer = start.optimizer or recipe.optimizer
         return Training(
             epochs=round(epochs, 9),
             batch_size=train.batch_size or self._batch_size(),
-            optimizer=recipe.optimizer,
+            optimizer=optimizer,
             schedule=recipe.schedule,
-            lr=train.lr or self._start.lr or task.lr,
+            lr=train.lr or start.lr or (self._adamw_rate() if optimizer == "adamw" else task.lr),
             momentum=recipe.momentum,
             weight_decay=recipe.weight_decay,
-            warmup=recipe.warmup,
-            clip=recipe.clip,
+            warmup=recipe.warmup if start.warmup is None else start.warmup,
+            clip=start.clip or recipe.clip,
             precision=train.precision,
+            frozen_statistics=optimizer == "adamw" and self.info.weights != "scratch",
         )
 
 

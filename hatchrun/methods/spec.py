@@ -23,6 +23,12 @@ class Training:
     warmup: float  # the share of the steps over which the rate rises from zero
     clip: float | None  # the largest norm of SGD's gradient
     precision: str
+    _: KW_ONLY
+    frozen_statistics: bool = False  # BatchNorm keeps the statistics that it was trained with
+
+
+# A linear probe: only the last layer is fitted, to convergence, after one forward pass.
+PROBE = Training(1 / 3, 32, "probe", "", 0, 0, 0, 0, None, "auto")
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class NetworkSpec:
     match: str | None = None  # the digest of the held-out images that stop it, under stop=match
     _: KW_ONLY  # new fields go below, here and in Training: see `_key_fields`
     method: Method = field(default=Method())
+    share: str | None = None  # the last module of its frozen trunk; only the rest is stored
+    per_batch: bool = False  # the trunk runs on each batch, and all members get the same batches
 
     @cached_property
     def description(self) -> dict[str, object]:

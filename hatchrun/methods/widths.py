@@ -13,6 +13,7 @@ class Layer:
     width: int
     unit: int = 1  # a grouped convolution grows only in multiples of this
     chosen: bool = True  # false for a hidden linear layer, which only `widening.linear` widens
+    max_step: int = MAX_WIDTH
 
 
 def member_widths(widening: Widening, layers: dict[str, Layer], index: int) -> dict[str, int]:
@@ -40,7 +41,8 @@ def _paper_step(layers: dict[str, Layer]) -> int:
     """The paper adds 1 channel a member to LeNet's 6, and 2 to VGG's and ResNet's 64."""
     if not layers:
         raise HatchrunError("No layer of this model can be widened. Use method deep_ens instead.")
-    return max(1, next(iter(layers.values())).width // 32)
+    first = next(iter(layers.values()))
+    return max(1, min(first.width // 32, first.max_step))
 
 
 def _grown(widening: Widening, layers: dict[str, Layer], extra: int) -> dict[str, int]:

@@ -1,16 +1,19 @@
 """Architectures by name: built-in, torchvision's, timm's, and users' `module:function`."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
+from hatchrun.models import dinov2
 from hatchrun.models.builtin import BUILTIN
 from hatchrun.models.custom import call_builder
 from hatchrun.utils.errors import HatchrunError, suggest
 
 TIMM = "timm/"
+DINOV2 = "dinov2"
 # These have side heads for training, and their weights expect inputs between -1 and 1.
 INCEPTIONS = ("googlenet", "inception_v3")
 
@@ -25,6 +28,7 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     squash: bool = False
+    patch: int = 1  # a vision transformer ignores what is left over from whole patches
 
 
 def is_custom(name: str) -> bool:
@@ -37,43 +41,72 @@ def is_published(name: str) -> bool:
 
 def names_weights(name: str) -> bool:
     """Whether a name has a weights tag, as `resnet18.DEFAULT` and `timm/resnet18.a1_in1k` do."""
-    return is_published(name) and "." in name
+    return name == DINOV2 or (is_published(name) and "." in name)
 
 
 def build(name: str, classes: int, channels: int, size: int) -> nn.Module:
-    """A network with random weights, drawn from the global generator."""
+    """A network with random weights, drawn from the global generator. A size of 0 is its own."""
     if name in BUILTIN:
         return BUILTIN[name](classes, channels, size)
     if is_custom(name):
         return call_builder(name, classes)
-    if name.startswith(TIMM):
-        return _timm(name).create_model(name.removeprefix(TIMM), num_classes=classes)
+    if name == DINOV2 or name.startswith(TIMM):
+        return _from_timm(name, classes, size, pretrained=False)
     architecture = name.partition(".")[0]
-    options = {"aux_logits": False, "init_weights": False} if architecture in INCEPTIONS else {}
-    return _torchvision(name).get_model(architecture, num_classes=classes, **options)
+    options: dict[str, Any] = {"num_classes": classes}
+    if architecture in INCEPTIONS:
+        options |= {"aux_logits": False, "init_weights": False}
+    if architecture.startswith("vit_") and size:
+        options["image_size"] = size
+    return _torchvision(name).get_model(architecture, **options)
 
 
-def pretrained(name: str, classes: int) -> nn.Module:
+def pretrained(name: str, classes: int, size: int = 0) -> nn.Module:
     """A network with its published weights, downloaded on first use, and a new last layer."""
     try:
-        if name.startswith(TIMM):
-            tag = name.removeprefix(TIMM)
-            return _timm(name).create_model(tag, pretrained=True, num_classes=classes)
+        if name == DINOV2 or name.startswith(TIMM):
+            return _from_timm(name, classes, size, pretrained=True)
+        # Through the model, since its builder renames the keys of some older weights.
         source = _torchvision(name).get_model(name.partition(".")[0], weights=_weights(name))
-    except (OSError, RuntimeError) as error:
+    except HatchrunError:
+        raise
+    except Exception as error:  # the HTTP libraries have many kinds
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0][:200]
         raise HatchrunError(
-            f"Could not get the weights of task.model={name}: {error}. "
-            "Check the network, or train from scratch with task.pretrained=false."
+            f"Could not download the pretrained weights of {name} ({cause}). Check the network, or "
+            "train from scratch with task.model=convnet."
         ) from error
-    model = build(name, classes, 3, 0)
+    model, weights = build(name, classes, 3, size), source.state_dict()
+    if name.startswith("vit_"):
+        from torchvision.models.vision_transformer import interpolate_embeddings
+
+        weights = interpolate_embeddings(model.image_size, model.patch_size, weights)
     own = model.state_dict()
-    fitting = {k: v for k, v in source.state_dict().items() if k in own and v.shape == own[k].shape}
+    fitting = {k: v for k, v in weights.items() if k in own and v.shape == own[k].shape}
     model.load_state_dict(fitting, strict=False)
     return model
 
 
+def _from_timm(name: str, classes: int, size: int, pretrained: bool) -> nn.Module:
+    if name == DINOV2:
+        vit = _from_timm(TIMM + dinov2.WEIGHTS, 0, size or dinov2.SIZE, pretrained)
+        return dinov2.DinoV2(vit, classes)
+    timm, tag = _timm(name), name.removeprefix(TIMM)
+    config, options = timm.models.get_pretrained_cfg(tag), {}
+    if config and config.fixed_input_size and size not in (0, config.input_size[-1]):
+        options["img_size"] = size  # timm resamples the position embeddings
+    return timm.create_model(tag, pretrained=pretrained, num_classes=classes, **options)
+
+
 def preprocessing(name: str) -> Preprocessing:
     """Of a published architecture's weights. Nothing is downloaded."""
+    if name == DINOV2:
+        return replace(preprocessing(TIMM + dinov2.WEIGHTS), size=dinov2.SIZE)
+    patch = re.search(r"(?:patch|^vit_[blh]_)(\d+)", name)
+    return replace(_published_preprocessing(name), patch=int(patch[1]) if patch else 1)
+
+
+def _published_preprocessing(name: str) -> Preprocessing:
     if name.startswith(TIMM):
         try:
             config = _timm(name).models.get_pretrained_cfg(name.removeprefix(TIMM))
@@ -108,16 +141,14 @@ def _torchvision(name: str) -> ModuleType:
     if name.partition(".")[0] not in known:
         raise HatchrunError(
             f"task.model={name} is not a built-in or torchvision network, timm/NAME or "
-            f"module:function. {suggest(name, [*BUILTIN, *known])}"
+            f"module:function. {suggest(name, [*BUILTIN, DINOV2, *known])}"
         )
     return models
 
 
 def _timm(name: str) -> ModuleType:
-    try:
-        import timm
-    except ImportError as error:
-        raise HatchrunError(f"task.model={name} needs timm: pip install timm") from error
+    import timm
+
     # Registered names only. timm would fetch and follow anything else, such as `hf-hub:...`.
     architecture = name.removeprefix(TIMM).partition(".")[0]
     if architecture not in timm.list_models() or ":" in name:

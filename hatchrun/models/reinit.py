@@ -30,6 +30,11 @@ def clone(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, memo)
 
 
+def copy_of(model: nn.Module, seed: int) -> nn.Module:
+    """In place of a function that builds a model from a seed, where the weights are given."""
+    return clone(model)
+
+
 def with_module(model: nn.Module, name: str, module: nn.Module) -> nn.Module:
     """A view of `model` with one submodule replaced. The two share all their other weights."""
     if not name:

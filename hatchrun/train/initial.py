@@ -16,7 +16,8 @@ def load_network(problem: Problem, spec: NetworkSpec, weights: dict[str, Tensor]
     model = problem.template
     model = problem.channels.widen(model, spec.widths) if spec.widths else clone(model)
     model = spec.method.build(model, problem.model_info.head)
-    model.load_state_dict(weights)
+    # A SeedNet that was trained whole also has the weights of a shared trunk.
+    model.load_state_dict({key: weights[key] for key in model.state_dict()})
     return model
 
 

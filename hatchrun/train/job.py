@@ -1,13 +1,14 @@
 """A network to train, and how to run it. That depends only on the network and the machine."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from hatchrun.methods.spec import NetworkSpec, Training
 from hatchrun.train.problem import Problem
+from hatchrun.utils.errors import ARGUMENTS
 from hatchrun.utils.machine import cores, has_amx, has_bf16
 
 # Each of these pays off from this many multiply-adds in a forward pass on one batch.
@@ -69,20 +70,21 @@ class Job:
         probe = self.problem.model_info
         return 6 * probe.activations * self.batch_size + 24 * probe.parameters + 2**28
 
+    def shares_batches(self, other: "Job") -> bool:
+        """Whether the two get the same batches from a trunk that runs on each."""
+        same = self.problem.key == other.problem.key and self.network.seed == other.network.seed
+        return same and self.network.per_batch and other.network.per_batch
+
     def execution(self, device: torch.device, compiled: bool | None) -> Execution:
         gpu = device.type == "cuda"
-        bf16 = self.training.precision == "bf16"
-        if self.training.precision == "auto":
-            # A regression's outputs need more than bfloat16's three digits.
-            helps = self.step_work >= BF16_FROM[device.type] and self.problem.classifies
-            bf16 = helps and has_bf16(device) and self.problem.example.dtype != torch.float64
+        bf16 = uses_bf16(self.training.precision, self.problem, self.step_work, device)
         threads = 1
         if not gpu and self.step_work >= THREADS_FROM:
             # The number of threads changes rounding, so it cannot depend on what else is waiting.
             # A first network or a snapshot gets all cores. Members usually train five at once.
             network = self.network
             first = network.index == 0 and network.role != "hatchnet"
-            alone = first or network.role == "snapshot"
+            alone = (first and not network.share) or network.role == "snapshot" or network.per_batch
             threads = min(MAX_THREADS, cores() if alone else max(1, cores() // 5))
         if compiled is None:
             compiled = gpu and self.step_work * self.steps >= COMPILE_FROM
@@ -99,3 +101,13 @@ class JobRequest:
     execution: Execution
     parent_weights: bytes | None  # in the safetensors format
     checkpoint: Path | None
+    arguments: tuple[str, ...] = field(default_factory=ARGUMENTS.get)  # for its messages
+
+
+def uses_bf16(precision: str, problem: Problem, work: int, device: torch.device) -> bool:
+    """`work` is the multiply-adds of a forward pass on one batch."""
+    if precision != "auto":
+        return precision == "bf16"
+    # A regression's outputs need more than bfloat16's three digits.
+    helps = work >= BF16_FROM[device.type] and problem.classifies
+    return helps and has_bf16(device) and problem.example.dtype != torch.float64

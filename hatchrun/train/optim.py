@@ -6,9 +6,11 @@ captured in a CUDA graph and a checkpoint is a flat list.
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from hatchrun.methods.spec import Training
@@ -47,7 +49,7 @@ def muon_factor(weight: Tensor) -> float:
 
 
 class Optimiser:
-    """SGD with momentum; or Muon for the hidden weights, with SGD for the rest.
+    """SGD with momentum; AdamW; or Muon for the hidden weights, with SGD for the rest.
 
     `hidden` gives the `muon_factor` of each hidden layer, by name.
 
@@ -65,10 +67,13 @@ class Optimiser:
         self.hidden = {p: factors[p] for p in self.parameters if self.muon and p in factors}
         self.momenta = {p: torch.zeros_like(p) for p in self.parameters}
         self.rate = torch.zeros((), device=self.parameters[0].device)
+        adam = self.parameters if training.optimizer == "adamw" else []
+        self.squares = {p: torch.zeros_like(p) for p in adam}
+        self.counts = {p: torch.zeros_like(self.rate) for p in adam}
 
     @property
     def state(self) -> list[Tensor]:
-        return list(self.momenta.values())
+        return [*self.momenta.values(), *self.squares.values(), *self.counts.values()]
 
     @torch.no_grad()
     def step(self) -> None:
@@ -77,6 +82,10 @@ class Optimiser:
         rest = [p for p in grads if p not in self.hidden]
         if training.clip:  # Muon's steps have a fixed size already
             nn.utils.clip_grad_norm_(rest, training.clip, foreach=True)
+        if self.squares:
+            self._adamw([p for p in rest if p.ndim > 1], training.weight_decay)
+            self._adamw([p for p in rest if p.ndim <= 1], 0.0)  # biases and norms do not decay
+            return
         sgd(
             list[Tensor](rest),
             [grads[p] for p in rest],
@@ -92,6 +101,22 @@ class Optimiser:
         for parameter, grad in grads.items():
             if parameter in self.hidden:
                 self._muon(parameter, grad)
+
+    def _adamw(self, parameters: list[Any], decay: float) -> None:
+        momenta, squares, counts = (
+            [state[p] for p in parameters] for state in (self.momenta, self.squares, self.counts)
+        )
+        adamw(
+            *(parameters, [p.grad for p in parameters], momenta, squares, [], counts),
+            fused=True,
+            amsgrad=False,
+            beta1=self.training.momentum,
+            beta2=0.999,
+            lr=self.rate,
+            weight_decay=decay,
+            eps=1e-8,
+            maximize=False,
+        )
 
     def _muon(self, weight: nn.Parameter, grad: Tensor) -> None:
         momentum = self.momenta[weight].lerp_(grad, 1 - self.training.momentum)

@@ -1,9 +1,18 @@
 """From a method's plan to the jobs that train it."""
 
+import time
+
+import torch
+from tqdm import tqdm
+
+from hatchrun.data.batches import in_order
 from hatchrun.methods import Plan
+from hatchrun.models.inspection import fastest_memory_format, head_of, outputs_on, without_head
 from hatchrun.models.reinit import clone
 from hatchrun.train.job import Job
-from hatchrun.train.problem import Problem
+from hatchrun.train.linear_probe import fit_probe
+from hatchrun.train.margins import MARGINS, margins
+from hatchrun.train.problem import Problem, trunk_record
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.utils import checksummed
 from hatchrun.utils.errors import HatchrunError
@@ -21,9 +30,14 @@ def check_plan(plan: Plan, problem: Problem) -> None:
 
 
 def jobs_of(plan: Plan, problem: Problem, store: MemoryStore, prefix: str = "") -> list[Job]:
-    """The user's own network needs no training, and goes into the store as it is."""
+    """For the plan's tops if `problem` has a shared trunk, and otherwise for its whole networks.
+
+    The user's own network needs no training, and goes into the store as it is.
+    """
     jobs = []
     for name, network in plan.networks.items():
+        if bool(network.share) != bool(problem.trunk):
+            continue
         if network.training:
             jobs.append(Job(network, problem, prefix + name))
         elif store.record(network) is None:
@@ -33,3 +47,32 @@ def jobs_of(plan: Plan, problem: Problem, store: MemoryStore, prefix: str = "") 
             weights = checksummed.detached(problem.template.state_dict())
             store.put(network, weights, record, prefix + name)
     return jobs
+
+
+def train_probe(job: Job, store: MemoryStore, device: torch.device) -> None:
+    """Fit the model's last layer, in this process and on all cores."""
+    problem, info, start = job.problem, job.problem.model_info, time.perf_counter()
+    model = clone(problem.template)
+    head, memory_format = head_of(model, info.head), fastest_memory_format(model, problem.example)
+    batches = in_order(problem.train.to(device), job.batch_size)
+    shown = tqdm(batches, "Probe", job.epoch_steps, leave=False, disable=None)
+    with torch.autocast(device.type, torch.bfloat16, job.execution(device, False).bf16):
+        features, labels = outputs_on(
+            without_head(model.to(device), info.head), memory_format, shown
+        )
+    if not features.isfinite().all():
+        raise HatchrunError("The pretrained model's features are NaN or infinite.")
+    groups = problem.groups
+    with torch.no_grad():
+        probe = fit_probe(
+            features.float().cpu(), labels.cpu(), head.out_features, groups, head.bias is not None
+        )
+        head.weight.copy_(probe.weight)
+        if head.bias is not None:
+            head.bias.copy_(probe.bias)
+    seconds, epochs = time.perf_counter() - start, job.training.epochs
+    record = Record(
+        epochs, seconds, info.parameters, info.multiply_adds, [], {}, trunk_record(problem)
+    )
+    store.put(job.network, checksummed.detached(model.state_dict()), record, job.label)
+    store.cache(job.network, MARGINS, margins(probe.cross_validated.softmax(1), labels.cpu()))

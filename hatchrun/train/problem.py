@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from hatchrun.data.batches import ArraySource, BatchSource
 from hatchrun.methods.base import Loss
 from hatchrun.methods.widths import Layer
 from hatchrun.models.inspection import ModelInfo, inspect_model
+from hatchrun.utils.machine import shared_memory
 from hatchrun.widening import Channels
 
 AUTOMATIC_LAYERS = 3  # how many layers are widened when nobody says which
@@ -28,6 +30,9 @@ class Problem:
     tuning: BatchSource | None  # held out
     loss: Loss = nn.functional.cross_entropy
     classifies: bool = True
+    trunk: str | None = None  # the digest of the shared trunk, if `template` is only a top
+    groups: np.ndarray | None = None  # of the training samples, for cross-validation
+    tracks_margins: bool = False  # so that wrong labels can be found
     _placed: dict[torch.device, tuple[BatchSource, BatchSource | None]] = field(
         default_factory=dict, init=False
     )
@@ -36,6 +41,15 @@ class Problem:
     @cached_property
     def model_info(self) -> ModelInfo:
         return inspect_model(self.template, self.example)
+
+    @property
+    def trained_parameters(self) -> int:
+        return sum(x.numel() for x in self.template.parameters() if x.requires_grad)
+
+    @property
+    def has_head(self) -> bool:
+        """Whether a linear probe can be fitted: its logits come straight from a Linear layer."""
+        return self.classifies and self.model_info.head is not None
 
     @cached_property
     def channels(self) -> Channels:
@@ -87,8 +101,16 @@ class Problem:
         # cloudpickle, which can carry a class or function that a notebook defined.
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
         arrays = {name: value for name, value in values.items() if isinstance(value, ArraySource)}
+        size = sum(getattr(source.inputs, "nbytes", 0) for source in arrays.values())
+        arrays = arrays if size < shared_memory() / 2 else {}
         rest = {name: value for name, value in values.items() if name not in arrays}
         return _unpack, (cloudpickle.dumps(rest), arrays)
+
+
+def trunk_record(problem: Problem) -> dict[str, Any] | None:
+    """A trunk that runs on each batch has its time counted in the members' own."""
+    seconds = getattr(problem.train, "seconds", 0.0)
+    return {"digest": problem.trunk, "seconds": seconds} if problem.trunk else None
 
 
 def _unpack(rest: bytes, arrays: dict[str, Any]) -> Problem:

@@ -7,11 +7,13 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from hatchrun.data.batches import Batch
 from hatchrun.methods.base import Loss, Method
 from hatchrun.models.inspection import fastest_memory_format
 from hatchrun.models.reinit import clone, is_frozen
 from hatchrun.train.job import Execution, Job
 from hatchrun.train.kernels.optimise import optimised
+from hatchrun.train.margins import TrainingMargins
 from hatchrun.train.optim import Optimiser, muon_factor
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
@@ -25,8 +27,9 @@ class TrainStep:
     ) -> None:
         problem, self.device, self.bf16 = job.problem, device, execution.bf16
         self.model = optimised(model, problem.example, execution).to(device).train()
-        for module in filter(is_frozen, self.model.modules()):
-            if getattr(module, "track_running_stats", False):  # it keeps its statistics too
+        for module in self.model.modules():
+            keeps_statistics = job.training.frozen_statistics or is_frozen(module)
+            if keeps_statistics and getattr(module, "track_running_stats", False):
                 module.eval()
         loss = problem.loss
         self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
@@ -37,6 +40,10 @@ class TrainStep:
         hidden = {name: muon_factor(cast(Tensor, x.weight)) for name, x in layers.items()}
         dtype = torch.bfloat16 if low else torch.float32
         self.optimiser = Optimiser(self.model, job.training, hidden, dtype)
+        self.margins = None
+        if problem.tracks_margins and type(job.network.method).loss is Method.loss:
+            self.margins = TrainingMargins(len(problem.train), device)
+        self.outputs = torch.empty(0)  # of the last step; a CUDA graph writes to the same tensor
         self.total_loss = torch.zeros((), device=device)
         self.method = job.network.method
         self.forward = _compiled_forward() if execution.compiled else _forward
@@ -46,7 +53,7 @@ class TrainStep:
             parameter.grad = None
         x = x.contiguous(memory_format=self.memory_format)
         with self.autocast():
-            loss = self.forward(self.method, self.model, self.loss, x, y)
+            loss, self.outputs = self.forward(self.method, self.model, self.loss, x, y)
         loss.backward()
         self.optimiser.step()
         self.total_loss += loss.detach()
@@ -57,6 +64,7 @@ class TrainStep:
     def state(self) -> Tensors:
         """The model's tensors and the optimiser's."""
         weights = {f"model.{key}": value for key, value in self.model.state_dict().items()}
+        weights |= self.margins.state if self.margins else {}
         return weights | {f"optimiser.{i}": x for i, x in enumerate(self.optimiser.state)}
 
     @torch.no_grad()
@@ -68,20 +76,24 @@ class TrainStep:
         unpad(self.model, model)
 
 
-def _forward(method: Method, model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
+def _forward(method: Method, model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Batch:
+    """The loss, and the outputs that it was computed from."""
+    seen = []
+
     def checked_loss(outputs: Tensor, targets: Tensor) -> Tensor:
         if not isinstance(outputs, Tensor):
             raise HatchrunError(
                 f"In training the model returns a {type(outputs).__name__}, not a tensor. "
                 "Build it without auxiliary outputs."
             )
+        seen.append(outputs.detach())
         return loss(outputs, targets)
 
-    return method.loss(model, checked_loss, x, y)
+    return method.loss(model, checked_loss, x, y), seen[0]
 
 
 @cache
-def _compiled_forward() -> Callable[..., Tensor]:
+def _compiled_forward() -> Callable[..., Batch]:
     """One compiled function for the process, so that members of one shape share its code."""
     import torch._dynamo
 

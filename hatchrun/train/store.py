@@ -1,8 +1,9 @@
 """Trained networks, keyed by what determines them, in a folder that commands can share."""
 
-import logging
 import os
-from contextlib import suppress
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from hatchrun.methods.spec import NetworkSpec
 from hatchrun.utils import checksummed
-from hatchrun.utils.checksummed import Tensors
+from hatchrun.utils.checksummed import Tensors, read_or_discard
 from hatchrun.utils.files import DRAFT_SUFFIX, remove
-
-log = logging.getLogger(__name__)
 
 NETWORK_FILE = "network.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -30,6 +29,7 @@ class Record:
     multiply_adds: int
     history: list[dict[str, float]]
     execution: dict[str, Any]
+    trunk: dict[str, Any] | None = None  # the `digest` and the `seconds` of its shared trunk
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,15 @@ class MemoryStore:
 
     def release(self, key: str) -> None:
         """Give up a claim."""
+
+    def forget(self, network: NetworkSpec) -> None:
+        """Have it trained again."""
+        self._records.pop(network.key, None)
+
+    @contextmanager
+    def using(self, keys: Iterable[str]) -> Iterator[None]:
+        """Keep `hatchrun store remove` from deleting these networks meanwhile."""
+        yield
 
     def checkpoint(self, network: NetworkSpec) -> Path | None:
         return None
@@ -121,6 +130,25 @@ class Store(MemoryStore):
     def release(self, key: str) -> None:
         self._locks.pop(key).release()
 
+    def forget(self, network: NetworkSpec) -> None:
+        super().forget(network)
+        remove(self.root / network.key)
+
+    @contextmanager
+    def using(self, keys: Iterable[str]) -> Iterator[None]:
+        name = f"using-{uuid.uuid4().hex}"
+        listing = self.root / "locks" / f"{name}.keys"
+        self.claim(name)
+        try:
+            with self._removal_lock():
+                listing.write_text(" ".join(keys))
+            self._records.clear()  # some may have been removed since they were looked up
+            yield
+        finally:
+            remove(listing)
+            self.release(name)
+            remove(listing.with_suffix(""))
+
     def checkpoint(self, network: NetworkSpec) -> Path:
         return self.root / network.key / CHECKPOINT_FILE
 
@@ -138,11 +166,27 @@ class Store(MemoryStore):
         return sorted(map(_entry, folders), key=lambda entry: entry.used)
 
     def remove(self, key: str) -> bool:
-        """Delete a network, unless it is being trained."""
-        if claimed := self.claim(key):
+        """Delete a network, unless a running command is training it or needs it."""
+        with self._removal_lock():
+            if key in self._in_use() or not self.claim(key):
+                return False
             remove(self.root / key)
             self.release(key)
-        return claimed
+            return True
+
+    def _removal_lock(self) -> BaseFileLock:
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.root / "locks" / "removal")
+
+    def _in_use(self) -> set[str]:
+        keys: set[str] = set()
+        for listing in (self.root / "locks").glob("using-*.keys"):
+            if self.claim(listing.stem):  # its command was killed
+                remove(listing)
+                self.release(listing.stem)
+            with suppress(FileNotFoundError):
+                keys.update(listing.read_text().split())
+        return keys
 
     def _outputs(self, network: NetworkSpec, name: str) -> Path:
         return self.root / network.key / f"outputs-{name}.safetensors"
@@ -161,14 +205,3 @@ def _entry(folder: Path) -> Entry:
         about = "damaged"
     used = max((file.st_mtime for file in files), default=folder.stat().st_mtime)
     return Entry(folder.name, about, finished, sum(file.st_size for file in files), used)
-
-
-def read_or_discard(path: Path) -> tuple[Tensors, dict[str, Any]] | None:
-    try:
-        return checksummed.read(path)
-    except FileNotFoundError:
-        return None
-    except checksummed.DamagedFile as error:
-        log.warning(f"{error} It will be made again.")
-        remove(path)
-        return None

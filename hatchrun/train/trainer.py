@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,12 @@ from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import JobRequest
 from hatchrun.train.kernels.cuda_graph import runner_for
 from hatchrun.train.optim import DROPS, rate_at
+from hatchrun.train.problem import trunk_record
 from hatchrun.train.step import TrainStep
-from hatchrun.train.store import Record, read_or_discard
+from hatchrun.train.store import Record
 from hatchrun.utils import checksummed
-from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.checksummed import read_or_discard
+from hatchrun.utils.errors import HatchrunError, setting
 
 SAVE_EVERY = 4.0  # seconds of training that may go unsaved, where epochs are shorter than that
 COLLAPSE_MIN_STEPS = (
@@ -71,8 +73,13 @@ class Trainer:
             if self._batches is None:
                 self._batches = self._begin_epoch()
             rate, self._batch = next(self._batches)
+            if self.job.network.per_batch:  # other members draw in this process between its steps
+                self.runner.seed(self.job.network.stream("step", self.step))
             self.train_step.optimiser.rate.copy_(rate)
             self.runner.run(self.train_step, *self._batch)
+            if margins := self.train_step.margins:
+                rows = self._rows[self.step % self.job.epoch_steps]
+                margins.add(rows, self.train_step.outputs, self._batch[1])
             self.step += 1
             if self.step % self.job.epoch_steps == 0 or self.step == self.job.steps:
                 self._end_epoch()
@@ -102,6 +109,7 @@ class Trainer:
             measured.multiply_adds,
             self.history,
             asdict(self.execution),
+            trunk_record(self.job.problem),
         )
 
     def _begin_epoch(self) -> Iterator[tuple[Tensor, Batch]]:
@@ -109,11 +117,14 @@ class Trainer:
         # Every draw follows from the network and the epoch, so a checkpoint needs no random state.
         network, epoch = self.job.network, self.step // self.job.epoch_steps
         self.runner.seed(network.stream("layers", epoch))
+        if network.per_batch:
+            network = replace(network, index=0)
         order = np.random.default_rng(network.stream("order", epoch)).permutation(
             len(self.train_source)
         )
         size = self.job.batch_size
         order = np.resize(order, size * self.job.epoch_steps)  # the last batch is topped up
+        self._rows = torch.tensor(order, device=self.train_step.device).view(-1, size)
         self.train_step.total_loss.zero_()
         steps = range(self.step, self.step + self.job.epoch_steps)
         rates = [rate_at(self.job.training, step, self.job.steps) for step in steps]
@@ -174,15 +185,22 @@ class Trainer:
 
     def _diverged(self, symptom: str | None = None) -> HatchrunError:
         network, lr = self.job.network, self.job.training.lr
-        noise = f", or method.noise (now {network.noise:g})" if network.noise else ""
+        noise = ""
+        if network.noise:
+            noise = f", or {setting('method.noise')} (now {network.noise:g})"
         epoch = math.ceil(self.step / self.job.epoch_steps)
         if self.checkpoint:
             self._saving.result()
             self.checkpoint.unlink(missing_ok=True)
         symptom = symptom or f"The loss became NaN or infinite in epoch {epoch}"
         return HatchrunError(
-            f"{symptom}. The learning rate ({lr:g}) is probably too high: lower train.lr{noise}."
-            + ("" if getattr(self.train_source, "scaling", None) else " Or standardise the inputs.")
+            f"{symptom}. The learning rate ({lr:g}) is probably too high: lower "
+            f"{setting('train.lr')}{noise}."
+            + (
+                ""
+                if network.share or getattr(self.train_source, "scaling", None)
+                else " Or standardise the inputs."
+            )
         )
 
     def _save(self) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 from torch import Tensor
 
 from hatchrun.utils.errors import HatchrunError
-from hatchrun.utils.files import atomic
+from hatchrun.utils.files import atomic, remove
+
+log = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
 
@@ -77,3 +80,20 @@ def _checksum(tensors: Tensors, text: str) -> str:
 
 def tensors_digest(tensors: Tensors) -> str:
     return _checksum({name: value.detach().cpu() for name, value in tensors.items()}, "")[:20]
+
+
+def read_or_discard(path: Path) -> tuple[Tensors, dict[str, Any]] | None:
+    try:
+        return read(path)
+    except FileNotFoundError:
+        return None
+    except DamagedFile as error:
+        log.warning(f"{error} It will be made again.")
+        remove(path)
+        return None
+
+
+def data_offset(path: Path) -> int:
+    """Where the first tensor's bytes start: after the header, which follows its own length."""
+    with path.open("rb") as file:
+        return 8 + int.from_bytes(file.read(8), "little")

@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
+from contextvars import ContextVar
+
+# The settings that the present caller gives as Python arguments.
+ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("ARGUMENTS", default=())
 
 
 class HatchrunError(ValueError):
@@ -19,3 +23,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     """PyTorch's CPU allocator has no exception class of its own, only these words."""
     words = ("can't allocate memory", "out of memory", "not enough memory", "bad_alloc")
     return isinstance(error, MemoryError) or any(word in str(error) for word in words)
+
+
+def setting(key: str) -> str:
+    """What a message calls a setting: `train.lr` on the command line, and `lr` in the library."""
+    return key.rpartition(".")[2] if key in ARGUMENTS.get() else key

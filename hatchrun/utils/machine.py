@@ -1,28 +1,46 @@
 """What this machine offers: cores, memory, GPUs."""
 
 import ctypes
-import os
+import math
 import platform
 import re
+import shutil
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
+import joblib
 import psutil
 import torch
 
 from hatchrun import __version__
 from hatchrun.utils.errors import HatchrunError
 
+CGROUP = Path("/sys/fs/cgroup")
+
 
 def cores() -> int:
-    """The cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """The cores that this process may use, within any container's limit."""
+    return joblib.cpu_count()
 
 
 def free_memory() -> int:
-    return psutil.virtual_memory().available
+    """In bytes, within any container's limit."""
+    free = psutil.virtual_memory().available
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, and v1
+        with suppress(OSError, ValueError):  # "max" means that there is none
+            free = min(free, int((CGROUP / limit).read_text()) - psutil.Process().memory_info().rss)
+    return free
+
+
+def shared_memory() -> float:
+    """The bytes that processes can share. Docker's default is only 64 MB."""
+    return shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else math.inf
+
+
+def limit_threads() -> None:
+    """PyTorch counts the host's cores, also in a container that may use only a few."""
+    torch.set_num_threads(min(torch.get_num_threads(), cores()))
 
 
 def devices(name: str) -> list[torch.device]:

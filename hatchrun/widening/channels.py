@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hatchrun.models.reinit import check_shaped, clone
+from hatchrun.models.trace import Trace, describe, record, state
 from hatchrun.utils.errors import HatchrunError, suggest
 from hatchrun.widening.check import structure_mismatch, value_mismatch
 from hatchrun.widening.coupling import Coupling, Segment
 from hatchrun.widening.resize import Growth, generator
 from hatchrun.widening.rules import Flow
-from hatchrun.widening.trace import Trace, describe, record, state
 
 # Of a tensor's largest value. Float32 rounding is usually far below the first; what exceeds it is
 # judged again in float64, where neither depth, TF32 nor half precision matters.

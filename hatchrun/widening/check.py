@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, fx
 
+from hatchrun.models.trace import LAYERS, Trace, describe, is_unused
 from hatchrun.widening.coupling import ChannelAxis
 from hatchrun.widening.resize import Growth
 from hatchrun.widening.rules import EXPANDS, RESHAPES, shape
-from hatchrun.widening.trace import LAYERS, Trace, describe, is_unused
 
 
 def structure_mismatch(

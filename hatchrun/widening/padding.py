@@ -13,11 +13,11 @@ import torch
 from torch import fx, nn
 
 from hatchrun.models.reinit import clone
+from hatchrun.models.trace import LAYERS, names, state
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.widening import rules
 from hatchrun.widening.channels import Channels
 from hatchrun.widening.resize import Growth
-from hatchrun.widening.trace import LAYERS, names, state
 
 _POSITIONS = "_unpadded_positions"  # a plain attribute: it survives copying, outside the state dict
 # These only move, select or average values within a channel.

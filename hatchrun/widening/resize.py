@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hatchrun.models.trace import state
 from hatchrun.widening.coupling import Coupling, Segments, Slot
-from hatchrun.widening.trace import state
 
 
 class Map(NamedTuple):

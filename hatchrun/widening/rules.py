@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import fx
 
+from hatchrun.models.trace import LAYERS, VALUE_READS, describe, is_unused, names
 from hatchrun.widening.coupling import ChannelAxis, Coupling, Segment, Segments, Slot
-from hatchrun.widening.trace import LAYERS, VALUE_READS, describe, is_unused, names
 
 POINTWISE = names("""
     relu relu6 leaky_relu elu selu celu gelu silu mish hardswish hardsigmoid hardtanh sigmoid tanh

@@ -15,7 +15,7 @@ from hatchrun.train.job import JobRequest
 from hatchrun.train.problem import Problem
 from hatchrun.train.store import Record
 from hatchrun.train.trainer import Trainer
-from hatchrun.utils.errors import HatchrunError, is_out_of_memory
+from hatchrun.utils.errors import ARGUMENTS, HatchrunError, is_out_of_memory, setting
 
 TIME_SLICE = 0.25  # seconds
 
@@ -28,6 +28,7 @@ class JobStatus:
     step: int = 0
     seconds: float = 0.0
     result: tuple[bytes, Record] | None = None  # its weights are in the safetensors format
+    margins: bytes | None = None  # likewise
     error: str | None = None
     out_of_memory: bool = False  # the error may pass if fewer networks train at once
 
@@ -66,6 +67,7 @@ class DeviceWorker:
         return ended + [JobStatus(key, x.step, x.seconds) for key, x in self.trainers.items()]
 
     def _start(self, request: JobRequest) -> None:
+        ARGUMENTS.set(request.arguments)  # a spawned process does not inherit them
         problem = self.problems.setdefault(request.job.problem.key, request.job.problem)
         request = replace(request, job=replace(request.job, problem=problem))
         self.trainers[request.job.network.key] = Trainer(request, self.device)
@@ -74,7 +76,9 @@ class DeviceWorker:
         trainer = self.trainers.pop(key)
         weights, record = trainer.result()
         result = safetensors.torch.save(weights), record
-        return JobStatus(key, trainer.step, record.seconds, result)
+        margins = trainer.train_step.margins
+        saved = safetensors.torch.save(margins.result()) if margins else None
+        return JobStatus(key, trainer.step, record.seconds, result, saved)
 
     def _drop_unused_data(self) -> None:
         for key in self.problems.keys() - {x.job.problem.key for x in self.trainers.values()}:
@@ -89,7 +93,9 @@ class DeviceWorker:
             self.trainers.pop(key, None)
             message = str(error)
             if out_of_memory := is_out_of_memory(error):
-                message = "It ran out of memory. Lower train.batch_size or task.image_size."
+                message = (
+                    f"It ran out of memory. Lower {setting('train.batch_size')}, or the input size."
+                )
             elif isinstance(error, OSError):
                 message += ". Fix that and repeat the command: it will carry on."
             elif not isinstance(error, HatchrunError):

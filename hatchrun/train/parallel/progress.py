@@ -29,6 +29,7 @@ class PendingJob:
     running: bool = False
     done: bool = False
     announced: bool = False
+    retried: bool = False
     failed_alone: bool = False
     _first_report: tuple[int, float] | None = None
 

@@ -3,19 +3,23 @@
 import logging
 import multiprocessing
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
 import safetensors.torch
 import torch
 
+from hatchrun.methods.spec import PROBE
 from hatchrun.train.job import Execution, Job, JobRequest
+from hatchrun.train.margins import MARGINS
 from hatchrun.train.parallel.device_worker import JobStatus, restoring_process_state
 from hatchrun.train.parallel.progress import PendingJob, Progress
 from hatchrun.train.parallel.workers import ProcessWorker, Worker
-from hatchrun.train.store import MemoryStore, read_or_discard
+from hatchrun.train.plan_jobs import train_probe
+from hatchrun.train.store import MemoryStore
 from hatchrun.utils import machine
+from hatchrun.utils.checksummed import read_or_discard
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +47,21 @@ def train(
     workers: int | None = None,
     compiled: bool | None = None,
     quiet: bool = False,
+    on_change: Callable[[set[str], dict[str, str]], None] = lambda unfinished, failures: None,
 ) -> dict[str, str]:
     """Train the jobs that `store` lacks. Return why each one that failed did, by key.
 
     While other commands hold the locks on all of `jobs`, `optional` ones train in the meantime.
+    Whenever a job ends, `on_change` gets the keys of those still to come, and the failures so far.
     """
+    for job in jobs:
+        if job.training.optimizer == PROBE.optimizer and store.record(job.network) is None:
+            train_probe(job, store, devices[0])
     queue = {
         job.network.key: PendingJob(job, job.execution(devices[0], compiled), required)
         for required, group in ((False, optional), (True, jobs))
         for job in group
-        if store.record(job.network) is None
+        if store.record(job.network) is None and job.training.optimizer != PROBE.optimizer
     }
     if not any(pending.required for pending in queue.values()):
         return {}
@@ -60,8 +69,12 @@ def train(
     progress = Progress(list(queue.values()), scheduler.capacity, quiet)
     with restoring_process_state(), progress:
         try:
+            unfinished = set(queue)
             while scheduler.advance():
                 progress.show()
+                if ended := {key for key in unfinished if queue[key].done}:
+                    unfinished -= ended
+                    on_change(unfinished, scheduler.failures)
         finally:
             scheduler.close()
     return scheduler.failures
@@ -89,6 +102,7 @@ class Scheduler:
         if not self.gpu:
             self.limit = 1 if self.inline else self.limit
             self.capacity = min(self.capacity, self.limit)
+        self.usual_limit = self.limit
         self.memory = float("inf") if self.gpu else 0.8 * machine.free_memory()
         for pending in queue.values():
             for ancestor in pending.job.network.lineage[:-1]:
@@ -150,7 +164,7 @@ class Scheduler:
         running = self._running()
         if not pending.required:
             return not running and any(each.required for each in self.waiting.values())
-        if not running:
+        if not running or self._companions(pending):
             return True
         needed = sum(each.job.memory for each in [*running, pending])
         if len(running) >= self.limit or needed > self.memory:
@@ -174,7 +188,16 @@ class Scheduler:
         slot.requests.append(JobRequest(pending.job, pending.execution, parent, checkpoint))
         _log_job(pending, "resumes" if saved else "starts", logging.DEBUG)
 
+    def _companions(self, pending: PendingJob) -> list[WorkerSlot]:
+        """The worker, if any, that runs this job's trunk on the same batches for other members."""
+        if pending.retried:  # for lack of memory
+            return []
+        shares = pending.job.shares_batches
+        return [slot for slot in self.slots if any(shares(x.job) for x in slot.jobs.values())]
+
     def _free_slot(self, pending: PendingJob) -> WorkerSlot:
+        if companions := self._companions(pending):
+            return companions[0]
         unused = [d for d in self.devices if all(slot.worker.device != d for slot in self.slots)]
         if self.gpu and (self.slots if self.inline else not unused):
             return min(self.slots, key=lambda slot: len(slot.jobs))
@@ -211,6 +234,10 @@ class Scheduler:
                 weights, record = status.result
                 tensors = safetensors.torch.load(weights)
                 self.store.put(pending.job.network, tensors, record, pending.job.label)
+                if status.margins:
+                    self.store.cache(
+                        pending.job.network, MARGINS, safetensors.torch.load(status.margins)
+                    )
                 _log_job(pending, f"trained in {record.seconds:.1f} s", logging.DEBUG)
             if status.result or status.error:
                 del slot.jobs[status.key]
@@ -222,12 +249,14 @@ class Scheduler:
 
     def _end(self, pending: PendingJob, status: JobStatus, concurrent: int) -> None:
         pending.running = False
-        if status.out_of_memory and not pending.failed_alone:
-            pending.failed_alone = self.limit == 1
+        alone = self.limit == concurrent == 1
+        if status.out_of_memory and not (alone and pending.failed_alone):
+            pending.retried, pending.failed_alone = True, pending.failed_alone or alone
             self.limit = max(1, min(self.limit, concurrent - 1))
             self.waiting[pending.key] = pending
             _log_job(pending, f"will be tried again, {self.limit} at a time. {status.error}")
         else:
+            self.limit = min(self.limit + 1, self.usual_limit)  # the memory may be back
             self._close_job(pending, status.error and f"{pending.job.label}: {status.error}")
 
     def _close_job(self, pending: PendingJob, error: str | None = None) -> None:

@@ -35,6 +35,17 @@ VALUE_READS = names(
 _CASTS = names("to type type_as float double half bfloat16 contiguous cpu cuda")
 
 
+@dataclass(frozen=True)
+class Call:
+    """One call of a submodule."""
+
+    name: str
+    start: int  # the number of nodes in the graph before it, and after it
+    end: int
+    output: fx.Node | None  # if it returned one tensor
+    shapes: Any  # its result, with each tensor on the meta device
+
+
 @dataclass
 class Trace:
     """One run. Each node's `meta` has its `op`, `shape`, `module` and whether it `varies`."""
@@ -42,6 +53,7 @@ class Trace:
     graph: fx.Graph = field(default_factory=fx.Graph)
     # What each Conv and Linear read, and what the model returned, if asked for.
     values: list[tuple[fx.Node, Tensor]] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)  # in the order in which they returned
     constants: list[Tensor] = field(default_factory=list)  # tensors that are not in the state
     error: Exception | None = None
 
@@ -170,11 +182,19 @@ class _Recorder(TorchFunctionMode):
     def following_modules(self) -> Iterator[None]:
         """Keep track of the module that is running, so that a refusal can name it."""
 
+        nodes, starts = self.trace.graph.nodes, []
+
         def enter(name: str, *_: Any) -> None:
             self._path.append(name)
+            starts.append(len(nodes))
 
-        def leave(*_: Any) -> None:
-            self._path.pop()
+        def leave(_: nn.Module, __: Any, result: Any) -> None:
+            output = self._nodes.get(result) if isinstance(result, Tensor) else None
+            with torch._C.DisableTorchFunction():  # this is not the model's doing
+                shapes = tree_map_only(Tensor, lambda x: x.to("meta"), result)
+            self.trace.calls.append(
+                Call(self._path.pop(), starts.pop(), len(nodes), output, shapes)
+            )
 
         with ExitStack() as hooks:
             for name, module in self._model.named_modules():

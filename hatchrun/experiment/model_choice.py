@@ -1,0 +1,76 @@
+"""The model and input size for a folder, from its images alone, so that all machines agree."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from hatchrun.data import FolderInfo, Geometry
+from hatchrun.models import catalog
+from hatchrun.models.reinit import seeded
+from hatchrun.settings import Settings, TaskSettings
+from hatchrun.utils.errors import HatchrunError
+
+BUILTIN_SIZE, OTHER_SIZE = 64, 224  # a folder's images are not made larger than these by default
+PUBLISHED_MIN_SIZE = 32  # such networks halve an image five times
+MIN_PRETRAINED_SIDE = 24  # smaller images have too little detail for a pretrained network
+
+
+def model_name(settings: Settings, folder: FolderInfo | None) -> str:
+    """What `task.model` stands for. `folder` is None for a built-in data set."""
+    task = settings.task
+    if task.model != "auto":
+        return task.model
+    if task.pretrained:
+        return catalog.DINOV2
+    if folder is None or task.checkpoint or task.pretrained is False:
+        return "convnet"
+    # Small grey images, such as digits, are so unlike photos that a convnet learns them better.
+    is_small = folder.small_and_grey or (folder.longer_side or 0) < MIN_PRETRAINED_SIDE
+    # The paper's recipe would harm pretrained weights.
+    harms = settings.recipe.trained.optimizer != "adamw"
+    return "convnet" if harms or is_small else catalog.DINOV2
+
+
+def weights_origin(task: TaskSettings) -> str:
+    """Where the first weights come from: scratch, pretrained or checkpoint."""
+    if task.pretrained and task.checkpoint:
+        raise HatchrunError("Give task.checkpoint or task.pretrained=true, not both.")
+    if task.checkpoint:
+        return "checkpoint"
+    if task.pretrained is None:
+        return "pretrained" if catalog.names_weights(task.model) else "scratch"
+    if task.pretrained and not (catalog.is_published(task.model) or catalog.is_custom(task.model)):
+        raise HatchrunError(f"task.model={task.model} has no pretrained weights.")
+    return "pretrained" if task.pretrained else "scratch"
+
+
+def geometry(task: TaskSettings, folder: FolderInfo, weights: str) -> Geometry:
+    """The whole picture, unless a checkpoint is likely to have been trained on its centre."""
+    native = catalog.preprocessing(task.model) if catalog.is_published(task.model) else None
+    crops = task.resize == "crop" or (task.resize is None and weights == "checkpoint")
+    if native and weights != "scratch":
+        size = task.image_size or native.size
+        found = Geometry(size, 3, native.crop, native.interpolation, native.squash)
+    else:
+        most = (
+            native.size if native else OTHER_SIZE if catalog.is_custom(task.model) else BUILTIN_SIZE
+        )
+        side = (folder.shorter_side if crops else folder.longer_side) or BUILTIN_SIZE
+        least = PUBLISHED_MIN_SIZE if native else 4
+        found = Geometry(task.image_size or max(least, min(most, side)), _channels(task.model))
+    if crops:
+        return found
+    size = found.size + -found.size % (native.patch if native else 1)
+    return replace(found, size=size, crop=1.0, squash=True)
+
+
+def _channels(model: str) -> int:
+    """Grey only for the user's own model, if its first convolution is."""
+    if not catalog.is_custom(model):
+        return 3
+    with seeded(0):
+        layers = catalog.build(model, 2, 0, 0).modules()
+    channels = next((m.in_channels for m in layers if isinstance(m, nn.Conv2d)), 3) or 3
+    if channels not in (1, 3):
+        raise HatchrunError(f"{model} reads {channels} channels; images have 1 or 3.")
+    return channels

@@ -1,0 +1,68 @@
+"""The images whose labels are likely wrong."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from hatchrun.data import Images, Splits
+from hatchrun.experiment.runs import Run
+from hatchrun.inference.calibration import Calibration
+from hatchrun.runfolder.result import Result, Suspect
+from hatchrun.train.margins import MARGINS, margins
+from hatchrun.train.store import MemoryStore
+from hatchrun.utils.checksummed import Tensors
+
+
+@dataclass(frozen=True)
+class _Pictures:
+    places: list[tuple[Images, int]]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        images, row = self.places[index]
+        return images[row]
+
+
+def find_suspects(
+    run: Run, store: MemoryStore, splits: Splits, result: Result
+) -> tuple[list[Suspect], Any]:
+    """Those on which another class leads the label, the likeliest first, and their pictures.
+
+    Held-out and test images are judged by the ensemble. It has learnt the training images' labels,
+    so those are judged by the cross-validated probe, or by their margins during training.
+    """
+    calibration = Calibration.fit(result.tuning, result.conformal)
+    judged: list[tuple[Images, Tensors]] = []
+    for images, outputs in [
+        (splits.tuning, result.tuning),
+        (splits.conformal, result.conformal),
+        (splits.test, result.test),
+    ]:
+        if outputs is not None:
+            probs = torch.from_numpy(calibration.apply(outputs.log_probs)).exp_()
+            judged.append((images, margins(probs, torch.tensor(images.labels))))
+    if found := _training_margins(run, store):
+        judged.append((splits.train, found))
+    ranked = [
+        (Suspect(images.paths[row], int(images.labels[row]), other, (1 - margin) / 2), images, row)
+        for images, found in judged
+        for row, (margin, other) in enumerate(
+            zip(found["margin"].tolist(), found["other"].tolist(), strict=True)
+        )
+        if margin < 0 and images.paths
+    ]
+    ranked.sort(key=lambda each: (-each[0].score, each[0].path))
+    return [each[0] for each in ranked], _Pictures([each[1:] for each in ranked])
+
+
+def _training_margins(run: Run, store: MemoryStore) -> Tensors | None:
+    """The mean over the networks that have any: the probe, or else all that were trained."""
+    found = [x for spec in run.plan.networks.values() if (x := store.cached(spec, MARGINS))]
+    if not found:
+        return None
+    margin, other = (torch.stack([each[key] for each in found]) for key in ("margin", "other"))
+    return {"margin": margin.nanmean(0), "other": other.mode(0).values}

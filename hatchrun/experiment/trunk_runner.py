@@ -1,0 +1,33 @@
+"""Running a frozen trunk."""
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.models.inspection import fastest_memory_format
+from hatchrun.models.reinit import clone
+from hatchrun.utils.errors import HatchrunError
+
+
+class TrunkRunner:
+    """Runs a trunk without gradients, on whichever device its input is."""
+
+    def __init__(self, trunk: nn.Module, example: Tensor, bf16: bool) -> None:
+        self.trunk, self.example, self.bf16 = trunk, example, bf16
+        self._ready: tuple[nn.Module, torch.memory_format] | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        trunk, memory_format = self._ready = self._ready or self._prepared(x.device)
+        with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, self.bf16):
+            outputs = trunk(x.contiguous(memory_format=memory_format))
+        if not outputs.isfinite().all():
+            raise HatchrunError("The trunk's outputs are NaN or infinite.")
+        return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+
+    def _prepared(self, device: torch.device) -> tuple[nn.Module, torch.memory_format]:
+        trunk = clone(self.trunk).eval()
+        memory_format = fastest_memory_format(trunk, self.example)
+        for module in trunk.modules() if self.bf16 else ():  # once, and not for each batch
+            if not getattr(module, "track_running_stats", False):
+                for parameter in module.parameters(recurse=False):
+                    parameter.data = parameter.data.bfloat16()
+        return trunk.to(device), memory_format

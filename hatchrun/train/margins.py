@@ -1,0 +1,40 @@
+"""How far each sample's label leads the best other class. A wrong label tends to trail it."""
+
+import torch
+from torch import Tensor
+
+from hatchrun.utils.checksummed import Tensors
+
+MARGINS = "margins"  # their name in the store
+
+
+def margins(probs: Tensor, labels: Tensor) -> Tensors:
+    """`margin` runs from -1 to 1, and `other` is the most probable class but the label."""
+    best, other = probs.scatter(1, labels[:, None], -1.0).max(1)
+    return {"margin": probs.gather(1, labels[:, None])[:, 0] - best, "other": other}
+
+
+class TrainingMargins:
+    """Each sample's mean margin over training (after Pleiss et al. 2020).
+
+    A network learns a wrong label late, so the mean tells it apart even if the end result does not.
+    """
+
+    def __init__(self, samples: int, device: torch.device) -> None:
+        self.state = {
+            "margins.total": torch.zeros(samples, device=device),
+            "margins.count": torch.zeros(samples, device=device),
+            "margins.other": torch.zeros(samples, dtype=torch.int64, device=device),
+        }
+
+    def add(self, rows: Tensor, logits: Tensor, labels: Tensor) -> None:
+        total, count, other = self.state.values()
+        found = margins(logits.float().softmax(1), labels)
+        total[rows] += found["margin"]
+        count[rows] += 1
+        other[rows] = found["other"]
+
+    def result(self) -> Tensors:
+        """A sample that training never reached has the margin NaN."""
+        total, count, other = (values.cpu() for values in self.state.values())
+        return {"margin": total / count, "other": other}
