@@ -16,6 +16,8 @@ COMMANDS = ("predict", "export", "report", "store")
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _interrupt)
+    # Threads that spin while they wait stall each other whenever something else takes a core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # As in UTF-8 mode: class names and paths print the same in any locale.
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

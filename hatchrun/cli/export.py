@@ -9,9 +9,18 @@ from hatchrun.cli.saved import open_ensemble, parser_for
 def main(arguments: Sequence[str]) -> int:
     parser = parser_for("export", "Write an ensemble as one ONNX file with a free batch size.")
     parser.add_argument("file", metavar="FILE.onnx", type=Path)
+    parser.add_argument("--int8", action="store_true", help="a smaller and faster file")
+    parser.add_argument(
+        "--check",
+        metavar="IMAGES",
+        type=Path,
+        nargs="+",
+        help="compare it with the ensemble on these",
+    )
     options = parser.parse_args(arguments)
 
     from hatchrun.inference.onnx_export import export
 
-    print(export(open_ensemble(options, "cpu"), options.file))
+    ensemble = open_ensemble(options, "cpu")
+    print(export(ensemble, options.file, options.max_error, options.int8, options.check))
     return 0

@@ -1,11 +1,14 @@
 """The arguments with which `predict` and `export` name a saved ensemble."""
 
 import argparse
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from hatchrun.inference.ensembles import Ensemble
+
+log = logging.getLogger(__name__)
 
 
 def parser_for(command: str, description: str) -> argparse.ArgumentParser:
@@ -35,4 +38,12 @@ def open_ensemble(options: argparse.Namespace, device: str) -> "Ensemble":
             manifest.input_shape[0],
             manifest.input_shape[-1],
         )
-    return load(options.ensemble, model, device)
+    ensemble = load(options.ensemble, model, device)
+    ensemble.check(None, options.max_error)
+    calibration = ensemble.calibration
+    if calibration and options.max_error and calibration.accept_from(options.max_error) > 1:
+        log.warning(
+            f"Nothing will be accepted: the held-out images had too many mistakes to promise an "
+            f"error rate of {options.max_error:g}. The report shows which rates can be promised."
+        )
+    return ensemble

@@ -20,6 +20,7 @@ from hatchrun.methods import NetworkSpec
 from hatchrun.models.inspection import fastest_memory_format, without_head
 from hatchrun.runfolder.result import Outputs
 from hatchrun.train.initial import load_network
+from hatchrun.train.kernels.transformer import transformer_kernels
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.utils.checksummed import Tensors, detached
 from hatchrun.utils.errors import HatchrunError, is_out_of_memory, setting
@@ -79,7 +80,7 @@ class Evaluator:
             body, widths = self._body(spec), list[int]()
 
             def step(x: Tensor) -> Tensor:
-                with tapped(body, layers) as found:
+                with tapped(body, layers, len(x)) as found:
                     self._step(spec, body)(x)
                 widths[:] = [each.shape[1] for each in found]
                 return torch.cat(found, 1)
@@ -97,7 +98,7 @@ class Evaluator:
             body, distance = self._body(spec), distance.to(self.device)
 
             def step(x: Tensor) -> Tensor:
-                with tapped(body, self.feature_layers) as found:
+                with tapped(body, self.feature_layers, len(x)) as found:
                     outputs = self._step(spec, body)(x)
                 return torch.cat([outputs, distance(found)[:, None].to(outputs)], 1)
 
@@ -194,7 +195,8 @@ class Evaluator:
         while done < len(rows):
             try:
                 for x, _ in source.to(self.device).batches(rows[done:], size):
-                    outputs = [step(x).cpu() for step in steps]
+                    with transformer_kernels(self.problem.model_info.multiply_adds, self.device):
+                        outputs = [step(x).cpu() for step in steps]
                     results = results or [y.new_empty(len(rows), y.shape[1]) for y in outputs]
                     for result, y in zip(results, outputs, strict=True):
                         result[done : done + len(x)] = y

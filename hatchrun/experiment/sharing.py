@@ -79,7 +79,7 @@ class Sharing:
 
         def outputs(source: BatchSource, trunk: nn.Module, half: bool = False) -> BatchSource:
             """Of `trunk` on `source`, in float32 unless they are only trained on."""
-            run = TrunkRunner(trunk, whole.example, half and bf16)
+            run = TrunkRunner(trunk, whole, half and bf16)
             if not self._cache_fits:
                 return TrunkSource(source, run)
             stored = example.bfloat16() if half else example
@@ -89,7 +89,7 @@ class Sharing:
         trunk = self.cut.trunk(model)
         train = outputs(self._train, trunk, half)
         if self._is_augmented:
-            train = TrunkSource(self._train, TrunkRunner(trunk, whole.example, bf16))
+            train = TrunkSource(self._train, TrunkRunner(trunk, whole, bf16))
         # Without a cache, each member would run the trunk on these again after every epoch.
         watched = self._cache_fits or self.settings.method.stop == "match"
         tuning = outputs(whole.tuning, trunk) if whole.tuning and watched else None
@@ -104,7 +104,7 @@ class Sharing:
         scored["train"] = (
             outputs(self.task.train, trunk, half) if self.task.restore_units else train
         )
-        shared = Trunk(self.cut, model, self.task, TrunkRunner(trunk, whole.example, False))
+        shared = Trunk(self.cut, model, self.task, TrunkRunner(trunk, whole, False))
         return replace(self.task, problem=problem, trunk=shared, **scored)
 
     @property

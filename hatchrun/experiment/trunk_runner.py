@@ -5,21 +5,25 @@ from torch import Tensor, nn
 
 from hatchrun.models.inspection import fastest_memory_format
 from hatchrun.models.reinit import clone
+from hatchrun.train.kernels.transformer import transformer_kernels
+from hatchrun.train.problem import Problem
 from hatchrun.utils.errors import HatchrunError
 
 
 class TrunkRunner:
     """Runs a trunk without gradients, on whichever device its input is."""
 
-    def __init__(self, trunk: nn.Module, example: Tensor, bf16: bool) -> None:
-        self.trunk, self.example, self.bf16 = trunk, example, bf16
+    def __init__(self, trunk: nn.Module, whole: Problem, bf16: bool) -> None:
+        self.trunk, self.example, self.bf16 = trunk, whole.example, bf16
+        self.multiply_adds = whole.model_info.multiply_adds
         self._ready: tuple[nn.Module, torch.memory_format] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         trunk, memory_format = self._ready = self._ready or self._prepared(x.device)
-        with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, self.bf16):
+        kernels = transformer_kernels(self.multiply_adds, x.device)
+        with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, self.bf16), kernels:
             outputs = trunk(x.contiguous(memory_format=memory_format))
-        if not outputs.isfinite().all():
+        if not torch.stack(outputs.aminmax()).isfinite().all():
             raise HatchrunError("The trunk's outputs are NaN or infinite.")
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 

@@ -10,33 +10,31 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.models.inspection import ModelInfo
+from hatchrun.models.reinit import seeded
 from hatchrun.utils.checksummed import Tensors
 
-MAX_REFERENCES = 4096
+MAX_REFERENCES = 4096  # training samples whose features are kept
+LAYERS = 3
+MAX_FEATURES = 2048  # of one layer; more are averaged down to this
+_FAR = 1e9
+COMPONENTS = 64  # principal components that are kept of each layer's features
 
 
 def feature_layers(model: ModelInfo, example: Tensor) -> list[str]:
-    """The layers whose inputs are the features."""
-    return model.layers[-1:]
+    """The layers whose inputs are the features: the last few, and for a table the first."""
+    # A saturating activation would hide how far out of range a table's row is.
+    first = model.layers[:1] if example.ndim == 2 and example.is_floating_point() else []
+    return list(dict.fromkeys(first + model.layers[-LAYERS:]))
 
 
 @contextmanager
-def tapped(network: nn.Module, layers: list[str]) -> Iterator[list[Tensor]]:
-    """Yields a list that a forward pass fills with each layer's input, as [N, features]."""
+def tapped(network: nn.Module, layers: list[str], count: int) -> Iterator[list[Tensor]]:
+    """Yields a list that a forward pass fills with each layer's input, as [count, features]."""
     found, thread = [torch.empty(0)] * len(layers), threading.get_ident()
 
     def keep(index: int, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if threading.get_ident() == thread:  # another may be predicting with the same network
-            x = inputs[0].float()
-            channels_first = isinstance(layer, nn.modules.conv._ConvNd)
-            x = (
-                x
-                if x.ndim == 2
-                else x.flatten(2).mean(2)
-                if channels_first
-                else x.flatten(1, -2).mean(1)
-            )
-            found[index] = x
+            found[index] = _pooled(inputs[0].float(), layer, count)
 
     with ExitStack() as hooks:
         for index, name in enumerate(layers):
@@ -45,7 +43,22 @@ def tapped(network: nn.Module, layers: list[str]) -> Iterator[list[Tensor]]:
         yield found
 
 
+def _pooled(x: Tensor, layer: nn.Module, count: int) -> Tensor:
+    """The mean over positions."""
+    if isinstance(layer, nn.modules.conv._ConvNd):
+        x = x.flatten(2).mT
+    x = x.reshape(count, -1, x.shape[-1]).mean(1)
+    group = -(-x.shape[1] // MAX_FEATURES)
+    return x if group == 1 else nn.functional.avg_pool1d(x[:, None], group)[:, 0]
+
+
 class FeatureDistance(nn.Module):
+    """The distance to the nearest training sample (Sun et al. 2022), in standard deviations.
+
+    It is the mean, over the layers, of the Euclidean and the cosine distance, each standardised by
+    how far the training samples lie from one another.
+    """
+
     def __init__(self, state: Tensors) -> None:
         super().__init__()
         for name, values in state.items():
@@ -53,9 +66,37 @@ class FeatureDistance(nn.Module):
 
     @classmethod
     def fit(cls, features: Sequence[Tensor]) -> Self:
-        return cls({"references": nn.functional.normalize(features[-1]).half()})
+        """From each layer's features on some training samples."""
+        state = {}
+        for index, x in enumerate(features):
+            scale = x.square().mean().sqrt().clamp(min=1e-12)
+            x = x / scale
+            with seeded(0):
+                axes = torch.svd_lowrank(x, min(COMPONENTS, *x.shape))[2]
+            layer = {"scale": scale, "axes": axes.half(), "norms": x.norm(dim=1)}
+            layer["references"] = (x @ layer["axes"].float()).half()
+            state |= {f"{name}_{index}": values for name, values in layer.items()}
+        others = torch.eye(len(features[0])).mul_(_FAR)  # a sample is not its own neighbour
+        std, mean = torch.std_mean(cls(state)._nearest(features, others), 0)
+        return cls(state | {"mean": mean, "std": std.maximum(0.05 * mean).clamp(min=1e-3)})
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
-        return 1 - (
-            nn.functional.normalize(features[-1]) @ self.get_buffer("references").float().T
-        ).amax(1)
+        mean, std = self.get_buffer("mean"), self.get_buffer("std")
+        return ((self._nearest(features) - mean) / std).mean(1).nan_to_num(_FAR, _FAR)
+
+    def _nearest(self, features: Sequence[Tensor], penalty: Tensor | None = None) -> Tensor:
+        """[N, 2 × layers]."""
+        distances = []
+        for index, x in enumerate(features):
+            names = ("scale", "axes", "references", "norms")
+            scale, axes, references, norms = (
+                self.get_buffer(f"{k}_{index}").float() for k in names
+            )
+            x = x / scale
+            products, own = (x @ axes) @ references.T, x.square().sum(1, keepdim=True)
+            squared = own + norms.square() - 2 * products
+            cosine = 1 - products / (own.sqrt() * norms).clamp(min=1e-12)
+            for each in (squared / x.shape[1], cosine):
+                each = each if penalty is None else each + penalty
+                distances.append(each.amin(1).clamp(min=1e-4).sqrt())
+        return torch.stack(distances, 1)

@@ -19,11 +19,13 @@ from hatchrun.models.checkpoint import load_exactly
 from hatchrun.models.cut import Cut, find_cuts
 from hatchrun.models.describe import rebuild
 from hatchrun.models.inspection import (
+    ModelInfo,
     evaluating,
     fastest_memory_format,
     inspect_model,
 )
 from hatchrun.models.reinit import clone
+from hatchrun.train.kernels.transformer import transformer_kernels
 from hatchrun.utils import checksummed, machine
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
@@ -86,10 +88,13 @@ class Ensemble(nn.Module):
             return RegressionCalibration.from_json(stored)
         return RegressionCalibration.fit(None, None)
 
-    @cached_property
+    @property
     def batch_size(self) -> int:
-        example = self._here(self.manifest.example())
-        return pooling.batch_size(inspect_model(self.members[0], example), example.device)
+        return pooling.batch_size(self._model_info, self._here(torch.empty(0)).device)
+
+    @cached_property
+    def _model_info(self) -> ModelInfo:
+        return inspect_model(self.members[0], self._here(self.manifest.example()))
 
     def member_outputs(self, x: Tensor) -> Tensor:
         """[members, N, ...] of logits or values. A sample counts as a member."""
@@ -122,7 +127,7 @@ class Ensemble(nn.Module):
             x = self._trunk(x)
         elif self._trunk:  # the tops were made for one input size
             bodies = [self.method.body(member, name) for member in self.members]
-        with tapped(bodies[0], layers) as features:
+        with tapped(bodies[0], layers, count) as features:
             first = bodies[0](x)
         outputs = torch.stack([first, *(body(x) for body in bodies[1:])])
         head = None if name is None else self.members[0].get_submodule(name)
@@ -224,7 +229,8 @@ class Ensemble(nn.Module):
         if batch.ndim != len(shape) + 1:
             raise HatchrunError(expected)
         try:
-            outputs = self.outputs(batch.to(getattr(torch, manifest.input_dtype)), calibrated)
+            with transformer_kernels(self._model_info.multiply_adds, batch.device):
+                outputs = self.outputs(batch.to(getattr(torch, manifest.input_dtype)), calibrated)
         except RuntimeError as error:
             if list(batch.shape[1:]) == shape:
                 raise

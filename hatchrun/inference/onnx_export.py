@@ -1,13 +1,17 @@
-"""An ensemble as one ONNX file: scaling, members, pooling and temperature."""
+"""An ensemble as one ONNX file: scaling, members, pooling, temperature and decisions."""
 
 import importlib.util
+import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hatchrun.inference import onnx_check
+from hatchrun.inference.calibration import DECISIONS
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.models.inspection import to_memory_format
 from hatchrun.utils.errors import HatchrunError
@@ -16,39 +20,87 @@ from hatchrun.utils.files import atomic
 MAX_BYTES = 2**31 - 2**24  # a protobuf holds under 2 GB, graph included
 
 
-class _Calibrated(nn.Module):
-    def __init__(self, ensemble: Ensemble) -> None:
+class _Exported(nn.Module):
+    def __init__(self, ensemble: Ensemble, max_error: float | None) -> None:
         super().__init__()
-        self.ensemble = ensemble
-        self.temperature = ensemble.calibration.temperature if ensemble.calibration else 1.0
+        self.ensemble, calibration = ensemble, ensemble.calibration
+        self.names = (
+            ["probs", "entropy", "mutual_information"] if calibration else ["mean", "variance"]
+        )
+        if calibration and max_error is not None:
+            self.accept_from = min(calibration.accept_from(max_error), 2.0)  # it may be infinite
+            self.unfamiliar_above = calibration.unfamiliar_above
+            self.names += ["decision"]
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        return self.ensemble(x, self.temperature)
+        found = self.ensemble.outputs(x)
+        if "decision" in self.names:  # an index into DECISIONS
+            found["decision"] = (found["probs"].amax(1) < self.accept_from).long()
+            if self.unfamiliar_above is not None:
+                unfamiliar = found["distance"] > self.unfamiliar_above
+                found["decision"] = found["decision"].masked_fill(unfamiliar, 2)
+        return tuple(found[name] for name in self.names)
 
 
-def export(ensemble: Ensemble, path: Path) -> str:
-    """Write the file once onnxruntime has been seen to agree, and say what it takes and gives."""
+def export(
+    ensemble: Ensemble,
+    path: Path,
+    max_error: float | None = None,
+    int8: bool = False,
+    check: list[Path] | None = None,
+) -> str:
+    """Write the file once onnxruntime has been seen to agree, and say what it takes and gives.
+
+    Args:
+        check: Image files and folders on which to compare the file with the ensemble.
+    """
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise HatchrunError("Exporting needs ONNX: pip install onnx onnxscript onnxruntime")
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise HatchrunError(f"{path} is not the name of an .onnx file.")
     if sum(parameter.nbytes for parameter in ensemble.parameters()) > MAX_BYTES:
         raise HatchrunError("One ONNX file holds at most 2 GB of weights. Use fewer members.")
-    import onnxruntime
+    ensemble.check(None, max_error)
+    images = onnx_check.images_in(check, ensemble) if check else []
+    manifest, model = ensemble.manifest, _Exported(ensemble, max_error).eval()
+    graph = _graph(model)
+    onnx_check.check_on_random_inputs(graph.SerializeToString(), ensemble)
+    if int8:
+        from hatchrun.inference.quantise import quantised
 
-    manifest, model = ensemble.manifest, _Calibrated(ensemble).eval()
+        graph = quantised(graph, ensemble, images)
+    metadata = {"hatchrun": manifest.model_dump_json()}
+    if max_error is not None:
+        metadata |= {"decisions": json.dumps(DECISIONS), "max_error": str(max_error)}
+    for key, value in metadata.items():
+        graph.metadata_props.add(key=key, value=value)
+    content = graph.SerializeToString()
+    scale = ", values from 0 to 1" if manifest.scaling else ""
+    lines = [
+        f"Wrote {path} ({len(content) / 1e6:.1f} MB): "
+        f"input {['batch', *manifest.input_shape]}{scale}; gives {', '.join(model.names)}"
+    ]
+    if max_error is not None:
+        lines.append("decision: " + ", ".join(f"{i} {name}" for i, name in enumerate(DECISIONS)))
+    if images:
+        lines.append(onnx_check.agreement(content, ensemble, images, max_error))
+    elif int8:
+        lines.append("Rounding to int8 changes some predictions. --check IMAGES measures how many.")
+    with atomic(path) as draft:
+        draft.write_bytes(content)
+    return "\n".join(lines)
+
+
+def _graph(model: _Exported) -> Any:
     to_memory_format(model, torch.contiguous_format)
-    names = (
-        ["probs", "entropy", "mutual_information"] if ensemble.calibration else ["mean", "variance"]
-    )
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 model,
-                (manifest.example(),),
+                (model.ensemble.manifest.example(),),
                 input_names=["input"],
-                output_names=names,
+                output_names=model.names,
                 dynamic_shapes=({0: "batch"},),
                 verbose=False,
             )
@@ -58,23 +110,4 @@ def export(ensemble: Ensemble, path: Path) -> str:
     assert program
     for node in program.model.graph.all_nodes():  # stack traces, with this machine's paths
         node.metadata_props.clear()
-    program.model.metadata_props["hatchrun"] = manifest.model_dump_json()
-    content = program.model_proto.SerializeToString()
-
-    x = torch.rand(3, *manifest.input_shape, generator=torch.Generator().manual_seed(0))
-    x = x.to(manifest.example().dtype)
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    with torch.no_grad():
-        expected = model(x)[0]
-    if not torch.allclose(
-        torch.tensor(session.run(None, {"input": x.numpy()})[0]), expected, 1e-3, 1e-3
-    ):
-        raise HatchrunError(
-            "The exported graph gives other outputs than the ensemble. Not written."
-        )
-    with atomic(path) as draft:
-        draft.write_bytes(content)
-    scale = ", values from 0 to 1" if manifest.scaling else ""
-    return (
-        f"Wrote {path}: input {['batch', *manifest.input_shape]}{scale}; gives {', '.join(names)}"
-    )
+    return program.model_proto

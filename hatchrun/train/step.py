@@ -1,6 +1,7 @@
 """One optimiser step, on a copy of the network that is optimised for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import cast
 
@@ -13,6 +14,7 @@ from hatchrun.models.inspection import fastest_memory_format
 from hatchrun.models.reinit import clone, is_frozen
 from hatchrun.train.job import Execution, Job
 from hatchrun.train.kernels.optimise import optimised
+from hatchrun.train.kernels.transformer import transformer_kernels
 from hatchrun.train.margins import TrainingMargins
 from hatchrun.train.optim import Optimiser, muon_factor
 from hatchrun.utils.checksummed import Tensors
@@ -40,6 +42,7 @@ class TrainStep:
         hidden = {name: muon_factor(cast(Tensor, x.weight)) for name, x in layers.items()}
         dtype = torch.bfloat16 if low else torch.float32
         self.optimiser = Optimiser(self.model, job.training, hidden, dtype)
+        self._kernel_work = problem.model_info.multiply_adds if execution.products else 0
         self.margins = None
         if problem.tracks_margins and type(job.network.method).loss is Method.loss:
             self.margins = TrainingMargins(len(problem.train), device)
@@ -58,8 +61,11 @@ class TrainStep:
         self.optimiser.step()
         self.total_loss += loss.detach()
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        lower = torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
+        with lower, transformer_kernels(self._kernel_work, self.device):
+            yield
 
     def state(self) -> Tensors:
         """The model's tensors and the optimiser's."""
