@@ -1,26 +1,50 @@
 """Reading the weights that a user has trained, without running anything in the file."""
 
+import logging
 import re
-from collections.abc import Mapping
+import zipfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from hatchrun.models.unpickle import Placeholder, load_without_code
 from hatchrun.utils.errors import HatchrunError
 
-WRAPPERS = ("state_dict", "model_state_dict", "model")  # keys that training scripts save under
-PREFIX = re.compile(r"(^|(?<=\.))_orig_mod\.")  # torch.compile adds it wherever it was applied
+log = logging.getLogger(__name__)
+
+WRAPPERS = ("state_dict", "model_state_dict", "model")  # preferred, of several that hold the model
+COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")  # torch.compile adds it wherever it was applied
+# Tensors that training leaves among a model's own: class weights, metrics and profilers' counts.
+COMPANION = re.compile(
+    r"[^.]*(loss|criterion|metric|(?<![a-z])acc(uracy)?(?![a-z])|epoch|class_weight)"
+    r"|(global_)?step$|(.*\.)?total_(ops|params)$"
+)
 
 
 def load_checkpoint(model: nn.Module, path: Path) -> None:
-    weights = {PREFIX.sub("", key): value for key, value in _read(path).items()}
-    # DataParallel and Lightning put the network inside another module.
-    while weights.keys() != model.state_dict().keys() and (
-        outer := next((p for p in ("module.", "model.") if _all_start(weights, p)), None)
-    ):
-        weights = {key.removeprefix(outer): value for key, value in weights.items()}
+    """Load the model from wherever it is in the file: under any keys, and any prefix."""
+    found = {COMPILED.sub("", key): value for key, value in _tensors(_read(path))}
+    if not found:
+        raise HatchrunError(f"task.checkpoint={path} holds no state dict.")
+    own = model.state_dict()
+    matches: Counter[str] = Counter()  # by prefix: 1 for each of the model's keys, 2 if it fits
+    for key, value in found.items():
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
+            if key[start:] in own:
+                matches[key[:start]] += 1 + (own[key[start:]].shape == value.shape)
+    best = [prefix for prefix, count in matches.items() if count == max(matches.values())]
+    prefix = min(best or [""], key=lambda x: (x.partition(".")[0] not in WRAPPERS, x.count(".")))
+    if len(best) > 1:
+        log.info(f"{path} holds the model {len(best)} times. Using the one under {prefix!r}.")
+    # DataParallel may also wrap only a part of the model, as in `features.module.0.weight`.
+    weights = {key[len(prefix) :]: x for key, x in found.items() if key.startswith(prefix)}
+    weights = {k if k in own else k.replace(".module.", "."): x for k, x in weights.items()}
+    weights = {key: x for key, x in weights.items() if key in own or not COMPANION.match(key)}
     load_exactly(model, weights, f"task.checkpoint={path} does not fit task.model")
 
 
@@ -46,28 +70,34 @@ def load_exactly(model: nn.Module, weights: dict[str, Tensor], complaint: str) -
     model.load_state_dict(weights, strict=False)
 
 
-def _all_start(weights: dict[str, Tensor], prefix: str) -> bool:
-    return all(key.startswith(prefix) for key in weights)
-
-
-def _read(path: Path) -> Mapping[str, Tensor]:
+def _read(path: Path) -> Any:
     if not path.is_file():
         raise HatchrunError(f"task.checkpoint={path} is not a file.")
     try:
         if path.suffix.lower() == ".safetensors":
-            content = safetensors.torch.load_file(path)
-        else:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            return safetensors.torch.load_file(path)
+        if zipfile.is_zipfile(path):
+            return load_without_code(path)
+        return torch.load(path, map_location="cpu", weights_only=True)  # from before PyTorch 1.6
     except Exception as error:  # each format has its own ways to fail
         raise HatchrunError(
-            f"task.checkpoint={path} is damaged, or holds Python objects, which are never loaded "
+            f"task.checkpoint={path} is damaged, or cannot be read without running code "
             f"({type(error).__name__}). Save it with torch.save(model.state_dict(), FILE)."
         ) from error
-    if isinstance(content, Mapping):
-        for weights in (*(content.get(key) for key in WRAPPERS), content):
-            values = weights.values() if isinstance(weights, Mapping) else []
-            if isinstance(weights, Mapping) and {isinstance(x, Tensor) for x in values} == {True}:
-                return weights
-    raise HatchrunError(
-        f"task.checkpoint={path} holds no state dict, bare or under {', '.join(WRAPPERS)}."
-    )
+
+
+def _tensors(
+    content: Any, prefix: str = "", outer: Sequence[Any] = ()
+) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor with its path of keys. A whole saved module gives its state dict's keys."""
+    if isinstance(content, Tensor):
+        yield prefix.removesuffix("."), content
+    elif isinstance(content, dict | list | tuple) and not any(content is x for x in outer):
+        if isinstance(content, Placeholder) and "_modules" in content:
+            unsaved = content.get("_non_persistent_buffers_set", ())
+            parts = content["_parameters"] | content["_buffers"] | content["_modules"]
+            items: Any = [(key, value) for key, value in parts.items() if key not in unsaved]
+        else:
+            items = content.items() if isinstance(content, dict) else enumerate(content)
+        for key, value in items:
+            yield from _tensors(value, f"{prefix}{key}.", [*outer, content])
