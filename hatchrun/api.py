@@ -1,6 +1,6 @@
 """`fit`, `hatch` and `ensemble`: the library's way into the pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from os import PathLike
 from typing import Any
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from hatchrun.experiment.library import train_ensemble
+from hatchrun.experiment.library import TURN, train_ensemble
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.methods.base import Loss
-from hatchrun.models.reinit import reinitialise
+from hatchrun.models.initialisation import looks_trained, own_parameters, redraw
 from hatchrun.settings import MAX_MEMBERS
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import seed_from
@@ -20,7 +20,7 @@ Folder = str | PathLike[str]
 
 
 def fit(
-    model: nn.Module | str,
+    model: nn.Module | Callable[[], nn.Module] | str,
     train_data: Any,
     method: str = "hatch_b",
     ensemble_size: int = 5,
@@ -29,6 +29,7 @@ def fit(
     validation_data: Any = None,
     test_data: Any = None,
     validation: int | None = None,
+    groups: Any = None,
     loss: Loss | None = None,
     recipe: str = "fast",
     lr: float | None = None,
@@ -48,10 +49,10 @@ def fit(
     """Train an ensemble. Nothing is written unless `store_dir` or `output_dir` is given.
 
     Args:
-        model: A module, which gives the architecture and is not changed. Or a name, as for the
-            command line's `task.model`.
-        train_data: For a module, a Dataset or an (x, y) pair; float targets mean regression. For a
-            name, a folder of images, as for `task.path`.
+        model: A module, which is not changed, or a function that builds one. Its own
+            initialisation or trained weights are kept. Or a name, as for `task.model`.
+        train_data: An (x, y) pair, a Dataset or a DataLoader. What is learnt follows from the
+            targets and the model's outputs. For a name, a folder of images, as for `task.path`.
         method: "hatch_b", "hatch_a", "deep_ens", "snapshot", "mc_dropout" or "vanilla".
         ensemble_size: The number of members, up to 100.
         epochs: How long each member trains: by default 10, or for a folder as on the command line.
@@ -59,6 +60,8 @@ def fit(
         validation_data: Calibrates the ensemble.
         validation: Without `validation_data`, how many samples to hold out for that. By default a
             tenth, and at most 5,000.
+        groups: The patient, site or video of each training sample. A group is never both trained
+            on and held out. Or a dict of those by argument name, such as "test_data".
         test_data: Is only scored. The scores are in the result's `scores`.
         loss: `loss(outputs, targets)`. By default cross-entropy, or squared error.
         recipe: "fast" or "paper".
@@ -97,6 +100,7 @@ def hatch(
     validation_data: Any = None,
     test_data: Any = None,
     validation: int | None = None,
+    groups: Any = None,
     loss: Loss | None = None,
     recipe: str = "fast",
     lr: float | None = None,
@@ -117,12 +121,14 @@ def hatch(
 
     Args:
         model: The SeedNet. It is not changed.
-        train_data: A Dataset or an (x, y) pair. Float targets mean regression.
+        train_data: An (x, y) pair, a Dataset or a DataLoader, as for `fit`.
         ensemble_size: The number of members, up to 100.
         epochs: How long each member trains.
         method: As for `fit`. Every method starts from the model's weights.
         validation_data: Calibrates the ensemble. The model must not have been trained on it.
         validation: Only 0 or None, since the model may have seen all of `train_data`.
+        groups: Each sample's patient, site or video, as a dict by argument name. Validation and
+            test samples whose group is in "train_data" are left out.
         test_data: Is only scored. The scores are in the result's `scores`.
         loss: `loss(outputs, targets)`. By default cross-entropy, or squared error.
         recipe: "fast" or "paper".
@@ -158,7 +164,7 @@ def ensemble(
     """Untrained copies of `model`, each re-initialised, for a training loop of your own.
 
     Args:
-        model: Gives the architecture. It is not changed.
+        model: Gives the architecture, and the scale of any weights that it initialises itself.
         num_members: How many copies, up to 100.
         seed: Decides their weights. By default it is drawn from torch's global generator.
         strict: False lets parameters that nothing resets, such as a class token, keep their values.
@@ -169,6 +175,9 @@ def ensemble(
     """
     if not isinstance(num_members, Integral) or not 1 <= num_members <= MAX_MEMBERS:
         raise HatchrunError(f"num_members must be a whole number from 1 to {MAX_MEMBERS}.")
-    seed = int(torch.randint(2**31, ()) if seed is None else seed)
-    seeds = (seed_from([seed, index]) for index in range(num_members))
-    return nn.ModuleList(reinitialise(model, each, strict=strict) for each in seeds)
+    with TURN:
+        seed = int(torch.randint(2**31, ()) if seed is None else seed)
+        own = own_parameters(model)
+        own = [] if looks_trained(model, own) else own
+        seeds = (seed_from([seed, index]) for index in range(num_members))
+        return nn.ModuleList(redraw(model, each, own, strict=strict) for each in seeds)

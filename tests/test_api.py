@@ -149,12 +149,10 @@ def test_regression_however_the_model_ends_and_whatever_the_loss(model, loss, sc
     assert (ensemble.predict(x, batch_size=399).mean.flatten() - y).square().mean() < 0.05 * y.var()
 
 
-def test_models_that_would_learn_the_wrong_thing_are_refused():
+def test_targets_that_the_model_cannot_reach_are_refused():
     x = torch.randn(50, 3)
     with pytest.raises(HatchrunError, match="Scale them"):
         hatchrun.fit(Ending(nn.Softplus()), (x, x[:, 0] + 5000))
-    with pytest.raises(HatchrunError, match="softmax"):
-        hatchrun.fit(Ending(nn.Softmax(1), 3), (x, x.argmax(1)))
 
 
 def test_a_frozen_backbone_stays_as_it_is():
@@ -263,12 +261,12 @@ def test_a_dataset_stays_random_across_epochs_and_members_yet_repeats_by_seed():
     ("data", "options", "expected"),
     [
         ((X, Y[:5]), {}, "N targets"),
-        ((X, Y + 1), {}, "labels from 1 to 10"),
-        ((X, Y.float()), {}, r"y.long\(\)"),
-        ((X, ["a"] * len(X)), {}, "numbers"),
+        ((X, Y + (Y > 0) * (Y < 5) * 10 * (torch.arange(len(Y)) % 2)), {}, "labels from 0 to 14"),
+        ((X, Y + 0.5), {}, "Cannot tell what to learn"),
+        (([["a"]] * len(X), Y), {}, "numbers"),
         ((X * torch.nan, Y), {}, "NaN"),
         ((X.flatten(1), Y), {}, r"fails on an input of shape \[64\]"),
-        (DataLoader(TensorDataset(X, Y)), {}, ".dataset"),
+        (iter(TRAIN), {}, "must be an .x, y. pair"),
         (TRAIN, {"method": "hatch"}, "hatch_"),
         (TRAIN, {"ensemble_size": 0}, "ensemble_size"),
         (TRAIN, {"epochs": -1}, "epochs"),
@@ -391,8 +389,9 @@ def test_spawned_workers_take_a_class_from_a_notebook_or_an_unguarded_script(tmp
 def test_a_tables_columns_are_matched_by_name(tmp_path):
     x = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 3)), columns=["a", "b", "c"])
     y, shuffled = (x.a > 0).astype(int), x[["c", "a", "b"]].assign(note="text")
-    clean = hatchrun.fit(mlp(3, 2), (x, y), "deep_ens", 1, 2, validation_data=(x, y))
-    hatchrun.fit(mlp(3, 2), (x, y), "deep_ens", 1, 2, validation_data=(shuffled, y)).save(tmp_path)
+    arguments = mlp(3, 2), (x[:150], y[:150]), "deep_ens", 1, 2
+    clean = hatchrun.fit(*arguments, validation_data=(x[150:], y[150:]))
+    hatchrun.fit(*arguments, validation_data=(shuffled[150:], y[150:])).save(tmp_path)
     loaded = hatchrun.load(tmp_path)
     torch.testing.assert_close(loaded.predict(shuffled).probs, clean.predict(x.to_numpy()).probs)
     with pytest.raises(HatchrunError, match=r"lacks columns .*: b"):
@@ -415,15 +414,6 @@ def test_a_network_that_collapses_is_not_averaged_in():
     nn.init.constant_(model[0].bias, -1e3)
     with pytest.raises(HatchrunError, match=r"collapsed.*noise"):
         hatchrun.hatch(model, (X.flatten(1), Y), 1, 2)
-
-
-def test_auxiliary_outputs_are_explained():
-    class Sided(nn.Linear):
-        def forward(self, x):
-            return (super().forward(x), x) if self.training else super().forward(x)
-
-    with pytest.raises(HatchrunError, match="auxiliary"):
-        hatchrun.fit(Sided(64, 10), (X.flatten(1), Y), "vanilla", 1, 1)
 
 
 def test_an_interrupted_save_keeps_the_ensemble_that_was_there(fitted, tmp_path, monkeypatch):
@@ -451,9 +441,9 @@ def test_a_network_that_is_rightly_constant_on_most_inputs_is_kept():
     torch.testing.assert_close(hatched.predict(x).mean, model(x).detach(), atol=0.01, rtol=0)
 
 
-def test_float_labels_beside_class_labels_are_refused_before_training():
-    with pytest.raises(HatchrunError, match="validation_data has floats"):
-        hatchrun.fit(Custom(), TRAIN, validation_data=(X, Y.float()))
+def test_fractions_beside_class_labels_are_refused_before_training():
+    with pytest.raises(HatchrunError, match=r"labels from 0 to 9\.5"):
+        hatchrun.fit(Custom(), TRAIN, validation_data=(TEST[0], TEST[1] + 0.5))
 
 
 def test_the_callers_choice_of_tf32_is_left_alone():

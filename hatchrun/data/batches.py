@@ -2,17 +2,18 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from hatchrun.data.images import Images
 from hatchrun.data.scaling import Scaling, unit_range
+from hatchrun.data.tensors import collate
 from hatchrun.utils.machine import cores
 
 Batch = tuple[Tensor, Tensor]
@@ -100,7 +101,7 @@ class DatasetSource:
 
     dataset: Dataset[Any]
     rows: Tensor
-    dtype: torch.dtype  # of the model, which floating-point inputs and targets are cast to
+    collate: Callable[[list[Any]], Any] = collate  # from samples to inputs and targets
     targets: Tensor = field(default_factory=Tensor)  # as they were first read
     digest: str = ""
     is_random: bool = False  # a sample differs each time that it is read
@@ -113,10 +114,13 @@ class DatasetSource:
         return replace(self, device=device)
 
     def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]:
-        batches = _SeededBatches(self.dataset, self.rows[order].split(size), seed or 0)
-        for x, y in DataLoader(batches, None, num_workers=self._readers()):
-            x, y = as_samples(x, y, self.dtype)
+        for x, y in self.read(order, size, seed or 0):
             yield x.to(self.device), y.to(self.device)
+
+    def read(self, order: Tensor, size: int, seed: int = 0) -> Iterator[Any]:
+        """The batches as `collate` gives them."""
+        batches = _SeededBatches(self.dataset, self.rows[order].split(size), self.collate, seed)
+        return iter(DataLoader(batches, None, num_workers=self._readers()))
 
     def _readers(self) -> int:
         """A CPU worker reads for itself. A GPU needs readers, if they can be forked."""
@@ -134,6 +138,7 @@ class _SeededBatches(Dataset[Batch]):
 
     dataset: Dataset[Any]
     rows: Sequence[Tensor]
+    collate: Callable[[list[Any]], Any]
     seed: int
 
     def __len__(self) -> int:
@@ -141,8 +146,7 @@ class _SeededBatches(Dataset[Batch]):
 
     def __getitem__(self, index: int) -> Batch:
         seed_process(self.seed + index)
-        x, y, *_ = default_collate([self.dataset[row] for row in self.rows[index].tolist()])
-        return x, y
+        return self.collate([self.dataset[row] for row in self.rows[index].tolist()])
 
 
 def seed_process(seed: int) -> None:
@@ -158,9 +162,3 @@ BatchSource = ArraySource | DatasetSource
 
 def in_order(source: BatchSource, size: int) -> Iterator[Batch]:
     return source.batches(torch.arange(len(source)), size)
-
-
-def as_samples(x: Tensor, y: Tensor, dtype: torch.dtype) -> Batch:
-    """Floating-point values in the model's type, and class labels as a vector of int64."""
-    x = x if x.dtype in (torch.int32, torch.int64) else x.to(dtype)  # indices, for an embedding
-    return x, y.to(dtype) if y.is_floating_point() else y.long().squeeze(tuple(range(1, y.ndim)))

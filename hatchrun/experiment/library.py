@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,6 +27,8 @@ DATA = ("train_data", "validation_data", "test_data")
 # The settings that have an argument of their own, which is named like their last part.
 SETTINGS = ["train.epochs", "train.lr", "train.batch_size", "train.precision", "task.layers"]
 SETTINGS += ["method.noise", "ensemble_size", "seed", "validation", "workers"]
+# Training seeds the process's random generators, so calls from several threads take turns.
+TURN = threading.RLock()
 
 
 def train_ensemble(arguments: dict[str, Any], trained: bool) -> Ensemble:
@@ -34,10 +37,16 @@ def train_ensemble(arguments: dict[str, Any], trained: bool) -> Ensemble:
     for key, folder in folders.items():
         output_dir.check_writable(key, folder)
     store = Store(folders["store_dir"]) if "store_dir" in folders else MemoryStore()
-    with TemporaryDirectory() as scratch, restoring_process_state(), torch.inference_mode(False):
+    with (
+        TURN,
+        TemporaryDirectory() as scratch,
+        restoring_process_state(),
+        torch.inference_mode(False),
+    ):
         try:
             settings = _settings(arguments, folders.get("store_dir", Path(scratch)) / "data")
             task = _task(arguments, settings, trained, stored="store_dir" in folders)
+            settings = _with_safe_precision(settings, task)
             if arguments["epochs"] is not None or not task.splits:
                 settings = _with_member_epochs(settings, task)
             runs, failures = plan_runs([settings], lambda _: task)
@@ -63,7 +72,7 @@ def _settings(arguments: dict[str, Any], data_dir: Path) -> Settings:
     recipe, choices = preset("recipe", arguments["recipe"])
     values: dict[str, Any] = {"recipe": recipe, "method": {"name": arguments["method"]}}
     values["widening"] = preset("widening", choices.get("widening", "paper"))[0]
-    values["task"] = {"name": "custom", "model": type(model).__name__}
+    values["task"] = {"name": "custom", "model": getattr(model, "__name__", type(model).__name__)}
     if isinstance(model, str):
         values["task"] = preset("task", "folder")[0] | {"model": model, "path": os.fspath(data)}
     flat = {key: arguments[key.rpartition(".")[2]] for key in SETTINGS}
@@ -83,12 +92,26 @@ def _task(arguments: dict[str, Any], settings: Settings, trained: bool, stored: 
         name: arguments[name] for name in DATA if name == DATA[0] or arguments[name] is not None
     }
     if trained or not isinstance(model, str):
-        return tensor_task(settings, model, data, loss, trained, key, stored)
+        return tensor_task(settings, model, data, loss, trained, key, stored, arguments["groups"])
     if len(data) > 1 or loss:
         raise HatchrunError(
             "A folder takes no validation_data, test_data or loss. Give it train/, val/ and test/."
         )
+    if arguments["groups"] is not None:
+        raise HatchrunError(
+            "A folder takes no groups. Put each group's images in a subfolder of their class, or "
+            "set group_pattern."
+        )
     return image_task(settings)
+
+
+def _with_safe_precision(settings: Settings, task: Task) -> Settings:
+    """In bfloat16, a model's own sigmoid would round every probability above 0.998 to 1."""
+    function = getattr(task.manifest.get("adapter"), "function", None)
+    if function != "logit" or settings.train.precision != "auto":
+        return settings
+    train = settings.train.model_copy(update={"precision": "fp32"})
+    return settings.model_copy(update={"train": train})
 
 
 def _with_member_epochs(settings: Settings, task: Task) -> Settings:

@@ -8,10 +8,7 @@ from torch import Tensor, nn
 from hatchrun.methods.base import Loss
 from hatchrun.utils.errors import HatchrunError
 
-TARGET_RANGE = (
-    0.02,
-    100.0,
-)  # the sizes of target that an untrained network learns to put out unaided
+TARGET_RANGE = 0.02, 100.0  # the sizes that an untrained network learns to put out unaided
 
 
 class ScaledLoss(nn.Module):
@@ -68,13 +65,6 @@ def regression_loss(
     trained: bool,
 ) -> Loss:
     """The loss for a model whose output on one input has this `shape`."""
-    if targets[0].numel() != math.prod(shape):
-        if loss is not None:  # such as a likelihood, from a mean and a variance for each target
-            return loss
-        raise HatchrunError(
-            f"Float targets mean regression, but each has {targets[0].numel()} values and the "
-            f"model puts out {math.prod(shape)}. For class labels, use y.long()."
-        )
     if head is not None and not head.weight.requires_grad:
         head = None
     size = targets.square().mean().sqrt()

@@ -1,24 +1,34 @@
 """A task from Python objects: a module, and tensors or a Dataset."""
 
+import logging
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hatchrun.data import samples
+from hatchrun.data import holdout, samples
 from hatchrun.data.batches import BatchSource
+from hatchrun.data.holdout import TRAIN, VALIDATION
+from hatchrun.data.samples import Samples
 from hatchrun.data.split import usual_validation
+from hatchrun.data.tensors import check_finite
+from hatchrun.experiment import user_model
 from hatchrun.experiment.column_scaler import ColumnScaler
+from hatchrun.experiment.objective import Objective, infer_objective
 from hatchrun.experiment.regression import ScaledLoss, regression_loss
+from hatchrun.experiment.starting_weights import StartingWeights
 from hatchrun.experiment.task import Task
 from hatchrun.methods.base import Loss
 from hatchrun.methods.planner import TaskInfo
 from hatchrun.methods.widths import Layer
+from hatchrun.models.adapter import Adapter
 from hatchrun.models.custom import source_digest
 from hatchrun.models.describe import describe
 from hatchrun.models.inspection import head_of, inspect_model
-from hatchrun.models.reinit import clone, reinitialise
+from hatchrun.models.reinit import clone, seeded
 from hatchrun.settings import Settings
 from hatchrun.train.problem import Problem
 from hatchrun.utils.checksummed import tensors_digest
@@ -26,53 +36,62 @@ from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 from hatchrun.widening.trace import trace_digest
 
+log = logging.getLogger(__name__)
+
 
 def tensor_task(
     settings: Settings,
-    model: nn.Module,
+    model: nn.Module | Callable[[], nn.Module],
     data: dict[str, Any],
     loss: Loss | None,
     trained: bool,
     data_key: str | None,
     stored: bool,
+    groups: Any = None,
 ) -> Task:
     """`data` is by argument name. If the networks are `stored`, their keys must be lasting."""
     if isinstance(loss, type) or not (loss is None or callable(loss)):
         raise HatchrunError("loss must be a function or an instance, such as nn.L1Loss().")
-    template, columns = _template(model), samples.columns_of(data["train_data"])
-    dtype = next(template.parameters()).dtype
-    sources = {
-        name: samples.source_of(x, name, dtype, columns, data_key) for name, x in data.items()
-    }
-    train, example = sources["train_data"], _example(sources["train_data"])
-    measured, classifies = inspect_model(template, example), not train.targets.is_floating_point()
-    for name, source in sources.items():
-        if stored and data_key is None and getattr(source, "is_random", False):
-            raise HatchrunError(
-                f"The samples of {name} are random, so the store cannot recognise them. Name them "
-                "with data_key=..., and change the name whenever the data or its transforms change."
-            )
-        inspect_model(template, _example(source))
-        if classifies:
-            _check_labels(source.targets, measured.output_shape, name)
-    empty = samples.take(train, torch.arange(0))
-    held_out = sources.get("validation_data", empty)
-    if classifies and not held_out:
-        train, held_out = _hold_out(train, trained, settings.validation)
-    conformal, tuning = samples.divide(held_out, len(held_out) // 2)
+    template = user_model.prepared(model)
+    parts = _read(data, user_model.argument_count(template), data_key, stored)
+    parts, objective = _fit_together(template, parts, loss)
+    example = _example(parts[TRAIN].source)
+    measured, classifies = inspect_model(template, example), objective.classifies
+    start = StartingWeights.of(model, template, parts[TRAIN].source, classifies, trained)
 
-    manifest = {"architecture": describe(template, example), "columns": columns}
-    names = list(map(str, getattr(data["train_data"], "classes", [])))  # as torchvision has them
-    manifest["classes"] = names if classifies and measured.output_shape == (len(names),) else None
-    loss = clone(loss).cpu() if isinstance(loss, nn.Module) else loss
-    if not classifies:
+    # Held-out samples are of no use where only the caller's loss can compare them to the outputs.
+    comparable = classifies or parts[TRAIN].source.targets[0].numel() == measured.output_size
+    count = _hold_out_count(settings.validation, parts, start.kind, comparable)
+    train, *scored = holdout.divide(parts, groups, count, settings.task.split_seed, classifies)
+    if objective.soft:
+        scored = [samples.converted(x, lambda x, y: (x, y.argmax(1)), "labels") for x in scored]
+    tuning, conformal, test = scored
+
+    manifest: dict[str, Any] = {"architecture": describe(template, example)}
+    loss = objective.loss
+    if objective.rescales:
         head = None if measured.head is None else head_of(template, measured.head)
         loss = regression_loss(loss, train.targets, measured.output_shape, head, trained)
-    scaler = None if trained else ColumnScaler.of(template, measured.layers, train)
+    assert loss is not None
+    if start.kind != "checkpoint":  # a new last layer is drawn for standardised targets already
+        template = start.first(measured.head if objective.rescales else None)
+    scaler = ColumnScaler.of(template, train, start.own) if start.kind == "scratch" else None
     seen = [scaler.source(x) if scaler else x for x in (train, tuning)]
-    build, loss = partial(reinitialise, template, strict=False), loss or nn.functional.cross_entropy
-    key = _key(template if trained else build(0), loss, seen[0]) if stored else "library"
-    problem = Problem(key, template, build, example, seen[0], seen[1] or None, loss, classifies)
+    adapter = scaler.adapter(objective.adapter) if scaler else objective.adapter
+    manifest |= {"classes": objective.classes, "columns": parts[TRAIN].columns}
+    manifest |= {"adapter": None if adapter == Adapter() else adapter}
+    key = _key(template, loss, seen[0], start) if stored else "library"
+    problem = Problem(
+        key,
+        template,
+        start.build,
+        _example(seen[0]),
+        seen[0],
+        seen[1] or None,
+        loss,
+        classifies,
+        own_parameters=tuple(start.own) if start.kind == "scratch" else (),
+    )
 
     def restore_units(member: nn.Module) -> None:
         if scaler:
@@ -84,17 +103,97 @@ def tensor_task(
         found = problem.layers(settings.task.layers)
         return {name: found[name] for name in settings.task.layers or found}
 
-    weights, reshapes = "checkpoint" if trained else "scratch", bool(settings.task.layers)
-    info = TaskInfo(key, len(train), tuning.digest if tuning else None, weights, layers, reshapes)
-    test = sources.get("test_data", empty)
+    reshapes = bool(settings.task.layers)
+    info = TaskInfo(
+        key, len(train), tuning.digest if tuning else None, start.kind, layers, reshapes
+    )
     return Task(problem, info, tuning, conformal, test, manifest, restore_units=restore_units)
+
+
+def _read(
+    data: dict[str, Any], arguments: int, data_key: str | None, stored: bool
+) -> dict[str, Samples]:
+    """Each part of the data, with the training data's columns and classes."""
+    parts: dict[str, Samples] = {}
+    for name, given in data.items():
+        columns = parts[TRAIN].columns if parts else None
+        part = samples.read(given, name, arguments, columns, data_key)
+        parts[name] = part.with_classes(parts.get(TRAIN, part).classes, name)
+        if stored and data_key is None and getattr(part.source, "is_random", False):
+            raise HatchrunError(
+                f"The samples of {name} are random, so the store cannot recognise them. Name them "
+                "with data_key=..., and change the name whenever the data or its transforms change."
+            )
+    return parts
+
+
+def _fit_together(
+    template: nn.Module, parts: dict[str, Samples], loss: Loss | None
+) -> tuple[dict[str, Samples], Objective]:
+    """Give the template its type and its adapter, and the data the types that it then takes."""
+    train, dtype = parts[TRAIN], next(template.parameters()).dtype
+    types = user_model.input_types(template, train.inputs, dtype)
+    in_memory = [train.source.targets]
+    if torch.int64 not in types and hasattr(train.source, "inputs"):
+        in_memory.append(torch.as_tensor(train.source.inputs))
+    doubles = [each if each == torch.int64 else torch.float64 for each in types]
+    if any(map(user_model.needs_float64, in_memory)) and user_model.accepts(
+        template, train.inputs, doubles, torch.float64
+    ):
+        log.info("Training in float64, since float32 would lose a column's detail.")
+        dtype = torch.float64
+    input_dtype = torch.int64 if types == [torch.int64] else dtype
+    shapes = [
+        (x.shape[1:], each == torch.int64) for x, each in zip(train.inputs, types, strict=True)
+    ]
+    inputs = tuple((tuple(shape), indices) for shape, indices in shapes) if len(types) > 1 else ()
+    Adapter(inputs=inputs).install(template.to(dtype))
+
+    example = _example(train.source).to(input_dtype)
+    with seeded(0):
+        user_model.shape_lazy_layers(template, example)
+    loss = clone(loss).to("cpu", dtype) if isinstance(loss, nn.Module) else loss
+    targets = {name: part.source.targets for name, part in parts.items()}
+    objective = infer_objective(template, example, targets, train.classes, loss)
+    objective.adapter.install(template)
+    is_label = objective.classifies and not objective.soft
+
+    def convert(name: str, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        for values in (x, y):
+            if values.dtype == torch.float64:
+                check_finite(values, name, dtype)
+        return x.to(input_dtype), objective.labels(y) if is_label else y.to(dtype)
+
+    description = [str(input_dtype), str(dtype), objective.values if is_label else None]
+    converted = {}
+    for name, part in parts.items():
+        source = samples.converted(part.source, partial(convert, name), description)
+        user_model.check_runs(template, source, name)
+        converted[name] = replace(part, source=source)
+    return converted, objective
+
+
+def _hold_out_count(
+    asked: int | None, parts: dict[str, Samples], weights: str, comparable: bool
+) -> int:
+    if VALIDATION in parts:
+        return 0
+    if weights != "checkpoint":
+        return usual_validation(len(parts[TRAIN].source)) * comparable if asked is None else asked
+    if asked:
+        raise HatchrunError("The model may have seen all of train_data: pass validation_data.")
+    log.warning(
+        "The ensemble will be uncalibrated, and cannot give a coverage: the trained model may have "
+        "seen all of train_data. Pass validation_data that it has not seen."
+    )
+    return 0
 
 
 def _example(source: BatchSource) -> Tensor:
     return next(source.batches(torch.arange(1), 1))[0].contiguous()
 
 
-def _key(model: nn.Module, loss: Loss, train: BatchSource) -> str:
+def _key(model: nn.Module, loss: Loss, train: BatchSource, start: StartingWeights) -> str:
     """A notebook's classes and lambdas have no source file, so they are known by what they run."""
 
     class WithLoss(nn.ModuleList):
@@ -103,50 +202,5 @@ def _key(model: nn.Module, loss: Loss, train: BatchSource) -> str:
 
     both = WithLoss([model, loss] if isinstance(loss, nn.Module) else [model])
     calls = trace_digest(both, *next(train.batches(torch.arange(2), 2)))
-    return digest([source_digest(model), calls, tensors_digest(both.state_dict()), train.digest])
-
-
-def _template(model: nn.Module) -> nn.Module:
-    """A copy on the CPU, out of any wrapper, in float32 unless it is in float64."""
-    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
-        raise HatchrunError("model must be an nn.Module with parameters to train.")
-    if isinstance(model, torch.jit.ScriptModule):
-        raise HatchrunError("A TorchScript model cannot be widened. Pass the original module.")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _template(model.module)
-    if isinstance(compiled := getattr(model, "_orig_mod", None), nn.Module):
-        return _template(compiled)
-    template = clone(model).cpu()
-    return template if next(model.parameters()).dtype == torch.float64 else template.float()
-
-
-def _hold_out(
-    source: BatchSource, trained: bool, count: int | None
-) -> tuple[BatchSource, BatchSource]:
-    if count is None:
-        count = 0 if trained else usual_validation(len(source))
-    elif count and trained:
-        raise HatchrunError("The model may have seen all of train_data: pass validation_data.")
-    if count > len(source) - 2:
-        raise HatchrunError(f"validation={count} leaves too little of {len(source)} samples.")
-    return (
-        samples.divide(source, count)[::-1]
-        if count
-        else (source, samples.take(source, torch.arange(0)))
-    )
-
-
-def _check_labels(labels: Tensor, shape: tuple[int, ...], name: str) -> None:
-    if labels.is_floating_point():
-        raise HatchrunError(f"train_data has class labels, but {name} has floats. Use y.long().")
-    if len(shape) != 1 or labels.ndim != 1 or shape[0] < 2:
-        raise HatchrunError(
-            f"Whole-number targets in {name} mean one class for each sample, so the model must "
-            f"give a logit for each class (two for yes or no), not shape {[*shape]}. For "
-            "regression, use float targets."
-        )
-    if labels.min() < 0 or labels.max() >= shape[0]:
-        raise HatchrunError(
-            f"{name} has labels from {labels.min()} to {labels.max()}, but the model's "
-            f"{shape[0]} outputs are the classes 0 to {shape[0] - 1}."
-        )
+    weights = [tensors_digest(both.state_dict()), start.kind, start.own, bool(start.builder)]
+    return digest([source_digest(model), calls, weights, train.digest])

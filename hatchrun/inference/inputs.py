@@ -8,19 +8,25 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from hatchrun.data import Geometry, find_images, read_images
+from hatchrun.data import Geometry, find_images, read_images, tensors
 from hatchrun.data.decode import from_array
 from hatchrun.data.scaling import unit_range
 from hatchrun.data.tensors import as_tensor, check_finite
 from hatchrun.utils.errors import HatchrunError
 
 
-def batches(x: Any, size: int, geometry: Geometry | None) -> Iterator[Tensor]:
-    """With a geometry, files and uint8 images are fitted to it and brought between 0 and 1."""
-    if isinstance(x, str | os.PathLike):
+def batches(
+    x: Any, size: int, geometry: Geometry | None, arguments: int = 1, dtype: str = "float32"
+) -> Iterator[Tensor]:
+    """With a geometry, files and uint8 images are fitted to it and brought between 0 and 1.
+
+    `arguments` is the number of the model's inputs, and `dtype` the type that they will be given.
+    """
+    if isinstance(x, str | os.PathLike | Image.Image):
         x = [x]
     if isinstance(x, Sequence) and x and isinstance(x[0], str | os.PathLike):
         if geometry is None:
@@ -28,9 +34,14 @@ def batches(x: Any, size: int, geometry: Geometry | None) -> Iterator[Tensor]:
         images = _read(find_images(x), geometry)
         while batch := list(itertools.islice(images, size)):
             yield stacked(batch)
+    elif geometry and isinstance(x, Sequence) and x and isinstance(x[0], Image.Image):
+        for start in range(0, len(x), size):
+            yield stacked([_from_pillow(image, geometry) for image in x[start : start + size]])
     else:
-        for tensor in _tensors(x, size):
-            check_finite(tensor, "x")
+        for tensor in _tensors(x, size, arguments):
+            check_finite(tensor, "x", getattr(torch, dtype))
+            if "int" in dtype and (tensor != tensor.long()).any():
+                raise HatchrunError("The model takes indices, so x must be whole numbers.")
             yield _fitted(tensor, geometry) if geometry else tensor
 
 
@@ -45,12 +56,23 @@ def _read(files: Iterable[Path], geometry: Geometry) -> Iterator[np.ndarray]:
         yield pixels
 
 
-def _tensors(x: Any, size: int) -> Iterator[Tensor]:
+def _from_pillow(image: Image.Image, geometry: Geometry) -> np.ndarray:
+    if image.mode.startswith(("I", "F")):
+        raise HatchrunError("Pass an image with more than 8 bits a channel as its file's path.")
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return from_array(np.array(ImageOps.exif_transpose(image).convert(mode)), geometry)
+
+
+def _tensors(x: Any, size: int, arguments: int) -> Iterator[Tensor]:
     if isinstance(x, Dataset | DataLoader):
-        for batch in x if isinstance(x, DataLoader) else DataLoader(x, size):
-            yield as_tensor(batch[0] if isinstance(batch, Sequence) else batch, "Each input")
-    elif hasattr(x, "shape") and len(x.shape):  # a slice at a time, since it may be mapped
-        for start in range(0, len(x), size):
+        loader = x if isinstance(x, DataLoader) else DataLoader(x, size, collate_fn=tensors.collate)
+        for parts in map(tensors.parts_of, loader):
+            inputs = parts[0] if tensors.is_several(parts[0], arguments) else parts[:arguments]
+            yield tensors.side_by_side([as_tensor(each, "Each input") for each in inputs])
+    elif tensors.is_several(x, arguments):
+        yield from tensors.side_by_side([as_tensor(each, "x") for each in x]).split(size)
+    elif not isinstance(x, Tensor) and len(getattr(x, "shape", ())):  # in slices: it may be mapped
+        for start in range(0, x.shape[0], size):
             yield as_tensor(x[start : start + size], "x")
     else:
         yield from filter(len, torch.atleast_1d(as_tensor(x, "x")).split(size))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.models import catalog
+from hatchrun.models.adapter import Adapter, adapter_of
 from hatchrun.models.inspection import evaluating
 from hatchrun.models.reinit import seeded
 from hatchrun.utils.errors import HatchrunError
@@ -26,12 +27,13 @@ def named(name: str, classes: int, channels: int, size: int) -> Description:
 
 def describe(model: nn.Module, example: Tensor) -> Description:
     """A description that has been seen to give the same outputs, or else just the class's name."""
+    adapter = adapter_of(model) or Adapter()
     with evaluating(model), seeded(0):
         expected = model(example)
-        for description in _guesses(model, expected.numel() // len(example)):
+        for description in _guesses(model, adapter.logits or expected.numel() // len(example)):
             try:
                 twin = rebuild(json.loads(json.dumps(description))).to(expected.dtype).eval()
-                twin.load_state_dict(model.state_dict())
+                adapter.install(twin).load_state_dict(model.state_dict())
                 if repr(twin) == repr(model) and torch.allclose(twin(example), expected, atol=1e-5):
                     return description
             except (HatchrunError, RuntimeError, TypeError, AssertionError):

@@ -1,8 +1,10 @@
 """What one forward pass tells about a network."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +26,10 @@ class ModelInfo:
     head: str | None  # the linear layer whose output is the network's
     gives_probabilities: bool
 
+    @property
+    def output_size(self) -> int:
+        return torch.Size(self.output_shape).numel()
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
@@ -36,6 +42,28 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
+
+
+def run_model(model: nn.Module, x: Tensor) -> Any:
+    """Call the model, and explain a failure."""
+    try:
+        return model(x)
+    except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
+        message = (
+            f"The model fails on an input of shape {[*x.shape[1:]]}: {str(error).rstrip('.')}."
+        )
+        raise HatchrunError(message + index_hint(model, error)) from error
+
+
+def index_hint(model: nn.Module, error: Exception) -> str:
+    """The end of a message, if the error could be that of an index beyond an embedding."""
+    tables = embeddings(model) if re.search("out of range|valid range", str(error)) else {}
+    limits = [f"0 to {x.num_embeddings - 1} in {name}" for name, x in tables.items()]
+    return f" An embedding's indices must be from {', '.join(limits)}." if limits else ""
+
+
+def embeddings(model: nn.Module) -> dict[str, nn.Embedding | nn.EmbeddingBag]:
+    return {k: x for k, x in model.named_modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag)}
 
 
 def inspect_model(model: nn.Module, example: Tensor) -> ModelInfo:
@@ -56,12 +84,7 @@ def inspect_model(model: nn.Module, example: Tensor) -> ModelInfo:
     hooks = [module.register_forward_hook(note) for module in names if not any(module.children())]
     try:
         with evaluating(model):
-            output = model(example)
-    except (RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
-        shape = list(example.shape[1:])
-        hint = "" if example.is_floating_point() else " If they are not indices, make them floats."
-        message = f"The model fails on an input of shape {shape}: {str(error).rstrip('.')}.{hint}"
-        raise HatchrunError(message) from error
+            output = run_model(model, example)
     finally:
         for hook in hooks:
             hook.remove()
@@ -103,8 +126,8 @@ def head_of(model: nn.Module, name: str | None) -> nn.Linear:
     head = None if name is None else model.get_submodule(name)
     if not isinstance(head, nn.Linear):
         raise HatchrunError(
-            "This needs a model whose last operation is a Linear layer. If it ends in log_softmax, "
-            "take that out."
+            "This needs a model whose last operation is a Linear layer. Take out any softmax or "
+            "sigmoid after it, and give a classifier an output for each class: two for yes or no."
         )
     return head
 

@@ -27,6 +27,8 @@ def clone(model: nn.Module) -> nn.Module:
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
+    for buffer in filter(nn.parameter.is_lazy, model.buffers()):  # deepcopy fails on these
+        memo[id(buffer)] = nn.parameter.UninitializedBuffer()
     return copy.deepcopy(model, memo)
 
 
@@ -56,7 +58,8 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
     fresh = clone(model)
     parameters = dict(fresh.named_parameters())
     tensors: list[Tensor] = [*parameters.values(), *fresh.buffers()]
-    # Drawn on the CPU and in the default memory format, so that a seed means the same anywhere.
+    # Drawn on the CPU, in float32 and in the default memory format, so that a seed means the
+    # same anywhere.
     originals = [tensor.data for tensor in tensors]
     for tensor in tensors:
         tensor.data = tensor.data.cpu().contiguous()
@@ -64,6 +67,8 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
     trainable = {name: value for name, value in parameters.items() if value.requires_grad}
     with seeded(seed), torch.no_grad():
         for parameter in trainable.values():
+            if parameter.dtype == torch.float64:
+                parameter.data = parameter.data.float()
             parameter.fill_(torch.nan)  # whatever is still NaN afterwards was not reset
         _reset(fresh, set())
         missed = [name for name, value in fresh.named_parameters() if value.isnan().any()]

@@ -1,0 +1,92 @@
+"""What a user's model returns: which tensor is the main one, and what its last operation is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.models.adapter import Adapter, adapter_of, tensors_in
+from hatchrun.models.inspection import run_model
+from hatchrun.models.reinit import clone, seeded
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.widening.rules import RESHAPES
+from hatchrun.widening.trace import record
+
+ENDINGS = {"softmax": "softmax", "log_softmax": "log_softmax", "sigmoid": "sigmoid"}
+ENDINGS |= {"special_expit": "sigmoid", "special_softmax": "softmax"}
+LOOKED_THROUGH = RESHAPES | {"getitem", "clone", "clamp", "clip", "dropout"}
+
+
+@dataclass(frozen=True)
+class ModelOutputs:
+    shape: tuple[int, ...]  # of the main tensor, for one input
+    ending: str  # "softmax", "log_softmax", "sigmoid", or else "logits"
+    adapter: Adapter  # picks the main tensor
+
+    @property
+    def size(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    @property
+    def is_vector(self) -> bool:
+        return self.size == max(self.shape, default=1)
+
+    def as_logits(self) -> Adapter:
+        """The adapter that gives a logit for each class."""
+        function: Any = None
+        if self.ending in ("softmax", "sigmoid"):
+            function = "log" if self.ending == "softmax" and self.size > 1 else "logit"
+        logits = None if self.shape == (self.size,) != (1,) else self.size
+        return replace(self.adapter, function=function, logits=logits)
+
+
+def read_outputs(model: nn.Module, example: Tensor, sizes: Sequence[int]) -> ModelOutputs:
+    """Of several tensors, the main one has the earliest of these `sizes` for one input."""
+    model, adapter = clone(model), adapter_of(model) or Adapter()
+    pair = torch.cat([example[:1]] * 2)
+    with seeded(0), torch.no_grad():
+        output = run_model(model.eval(), pair)
+        for module in model.modules():  # BatchNorm may lack the values for its statistics
+            module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
+        in_training = run_model(model, pair)
+    if isinstance(output, Tensor):
+        sizes = [output.numel() // 2]
+    several = in_training if isinstance(output, Tensor) else output
+    if not isinstance(several, Tensor):
+        parts = tensors_in(several)
+        fitting = [name for size in sizes for name, x in parts.items() if x.numel() == 2 * size]
+        fitting = ["logits"] if "logits" in parts else fitting
+        part = next(iter(fitting or parts), None)
+        output = output if isinstance(output, Tensor) or part is None else parts[part]
+        adapter = replace(adapter, part=part)
+    if not isinstance(output, Tensor) or output.shape[:1] != (2,):
+        found = [*output.shape] if isinstance(output, Tensor) else type(output).__name__
+        raise HatchrunError(
+            f"The model must return a tensor with a row for each input. For two, it gives {found}."
+        )
+    ending, training_ending = (_ending(adapter.install(model), pair, x) for x in (False, True))
+    if output.ndim == 2 and output.min() >= 0 and (output.sum(1) - 1).abs().max() < 1e-5:
+        if output.shape[1] == 1 and ending == "softmax":
+            raise HatchrunError("The model's softmax over one output is always 1. Remove it.")
+        if output.shape[1] > 1 and ending == "logits":  # a softmax that was written by hand
+            ending = training_ending = "softmax"
+    adapter = replace(adapter, eval_only=ending != training_ending == "logits")
+    return ModelOutputs(tuple(output.shape[1:]), ending, adapter)
+
+
+def as_classifier(model: nn.Module, example: Tensor, classes: int) -> nn.Module:
+    """The model, with the hooks that make it give a logit for each class, if it needs any."""
+    try:
+        outputs = read_outputs(model, example, [classes, 1] if classes == 2 else [classes])
+    except HatchrunError:  # the caller's own checks will say what is wrong
+        return model
+    return outputs.as_logits().install(model) if outputs.is_vector else model
+
+
+def _ending(model: nn.Module, x: Tensor, training: bool) -> str:
+    node = list(record(model, (x,), training=training).graph.nodes)[-1]
+    while node.meta["op"] in LOOKED_THROUGH | {"output"} and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return ENDINGS.get(node.meta["op"], "logits")

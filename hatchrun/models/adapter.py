@@ -1,0 +1,94 @@
+"""Hooks that let the engine see any model as one input tensor and one output tensor.
+
+A model with hooks is still an instance of its class, with the same state dict.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.data.tensors import side_by_side
+
+MAIN_NAMES = ("logits", "logit", "out", "output", "pred", "prediction", "mean")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """What is done before and after a model's `forward`, in this order. It is saved as JSON."""
+
+    shift: tuple[float, ...] = ()  # with `scale`, standardises a table's columns
+    scale: tuple[float, ...] = ()
+    # For a model with several inputs, which come side by side: each one's shape, and whether it
+    # holds indices.
+    inputs: tuple[tuple[tuple[int, ...], bool], ...] = ()
+    part: str | None = None  # the main tensor's name or place in a tuple, a dict or an object
+    function: Literal["log", "logit", "sigmoid", "exp"] | None = None  # applied to the outputs
+    eval_only: bool = False  # the model applies its own softmax or sigmoid only in eval mode
+    logits: int | None = None  # reshape to [N, logits]. A single logit z becomes two: 0 and z.
+
+    def install(self, model: nn.Module) -> nn.Module:
+        """Put the hooks on `model`, in place of any other adapter's."""
+        for hooks in (model._forward_pre_hooks, model._forward_hooks):
+            for key in [key for key, hook in hooks.items() if _owner(hook)]:
+                del hooks[key]
+        if self != Adapter():
+            model.register_forward_pre_hook(self._before)
+            model.register_forward_hook(self._after)
+        return model
+
+    def _before(self, model: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if not inputs or not (self.scale or self.inputs):
+            return inputs
+        x = side_by_side(inputs) if self.inputs else inputs[0]
+        if self.scale:
+            x = (x - x.new_tensor(self.shift)) / x.new_tensor(self.scale)
+        if not self.inputs:
+            return x, *inputs[1:]
+        parts = x.split([math.prod(shape) for shape, _ in self.inputs], 1)
+        return tuple(
+            (part.long() if indices else part).reshape(-1, *shape).contiguous()
+            for part, (shape, indices) in zip(parts, self.inputs, strict=True)
+        )
+
+    def _after(self, model: nn.Module, _: Any, output: Any) -> Any:
+        if self.part is not None and not isinstance(output, Tensor):
+            output = tensors_in(output)[self.part]
+        if self.function and not (self.eval_only and model.training):
+            output = apply(self.function, output)
+        if self.logits:
+            output = output.reshape(-1, self.logits)
+        return torch.cat([torch.zeros_like(output), output], 1) if self.logits == 1 else output
+
+
+def apply(function: str, x: Tensor) -> Tensor:
+    """In full precision, and finite where a probability was rounded to 0 or 1."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    if function not in ("log", "logit"):
+        return getattr(x, function)()
+    log = x.clamp(min=1e-30).log()
+    return log if function == "log" else log - (1 - x).clamp(min=1e-8).log()
+
+
+def adapter_of(model: nn.Module) -> Adapter | None:
+    return next(filter(None, map(_owner, model._forward_hooks.values())), None)
+
+
+def _owner(hook: Any) -> Adapter | None:
+    owner = getattr(hook, "__self__", None)
+    return owner if isinstance(owner, Adapter) else None
+
+
+def tensors_in(output: Any) -> dict[str, Tensor]:
+    """The tensors in a tuple, a dict or an object, by name or place. The likeliest come first."""
+    if isinstance(output, Mapping) or hasattr(output, "_asdict"):
+        parts = dict(output if isinstance(output, Mapping) else output._asdict())
+    elif isinstance(output, tuple | list):
+        parts = dict(enumerate(output))
+    else:
+        parts = {"logits": getattr(output, "logits", None)} | getattr(output, "__dict__", {})
+    names = [name for name in MAIN_NAMES if name in parts] + list(parts)
+    return {str(x): parts[x] for x in names if isinstance(parts[x], Tensor) and parts[x].ndim}

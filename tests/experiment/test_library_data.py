@@ -1,0 +1,297 @@
+"""The library's data as users have it, and splits that do not leak."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from library_support import accuracy, blobs, fit, mlp, task_of
+from PIL import Image
+from torch import nn
+from torch.utils import data as D
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
+
+import hatchrun
+from hatchrun import HatchrunError
+from hatchrun.data import holdout, samples
+
+X, Y = blobs()
+OTHER = blobs(60, seed=1)
+WORDS = np.array(["a", "b", "c"])
+
+
+class Items(D.Dataset):
+    def __init__(self, item, count=200):
+        self.item, self.count = item, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.item(index)
+
+
+def pictures(count=60):
+    pixels = np.random.default_rng(0).integers(100, size=(count, 4, 4, 3), dtype=np.uint8)
+    pixels[range(count), :, :, np.arange(count) % 3] += 150
+    return [Image.fromarray(x) for x in pixels], Y[:count]
+
+
+def image_net(classes=3):
+    return nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), *mlp(classes, inputs=12))
+
+
+FORMS = {
+    "whole numbers": (pd.DataFrame((X * 10).long().numpy(), columns=list("abcd")), Y),
+    "nullable": (
+        pd.DataFrame((X * 10).long().numpy()).astype("Int64"),
+        pd.Series(Y, dtype="Int64"),
+    ),
+    "lists": (X.tolist(), WORDS[Y].tolist()),
+    "list of tensors": (list(X), list(Y)),
+    "sparse": (scipy.sparse.csr_array(X.numpy()), Y),
+    "sparse tensor": (X.to_sparse(), Y),
+    "half": (X.half(), Y.byte()),
+    "loader": D.DataLoader(D.TensorDataset(X, Y), 16, shuffle=True),
+    "words": Items(lambda i: (X[i].numpy(), str(WORDS[Y[i]]))),
+    "dicts": Items(lambda i: {"label": int(Y[i]), "row": X[i].tolist()}),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_data_as_users_have_it(name):
+    data = FORMS[name]
+    x = data[0] if isinstance(data, tuple) else data.dataset if name == "loader" else data
+    assert accuracy(fit(mlp(), data), x, Y) > 0.9
+
+
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_pil_images_are_read_as_to_tensor_would(as_dataset):
+    images, y = pictures()
+    data = list(zip(images, y.tolist(), strict=True)) if as_dataset else (images, y)
+    ensemble = fit(image_net(), data, epochs=8)
+    probs = ensemble.predict(torch.stack([ToTensor()(x) for x in images])).probs
+    assert hatchrun.metrics.accuracy(probs, y) > 0.9
+    torch.testing.assert_close(ensemble.predict(images).probs, probs)
+    torch.testing.assert_close(ensemble.predict(images[0]).probs, probs[:1])
+
+
+def test_a_loaders_sampler_and_collate_function_are_followed():
+    def collate(items):
+        return torch.stack([x for x, _, _ in items]), torch.stack([y for _, _, y in items])
+
+    dataset = Items(lambda i: (X[i], "id", Y[i]))
+    train, held = (
+        D.DataLoader(dataset, 8, sampler=D.SubsetRandomSampler(rows), collate_fn=collate)
+        for rows in (range(150), range(150, 200))
+    )
+    task = task_of(mlp(), train, validation_data=held)
+    assert (task.info.train_size, len(task.tuning) + len(task.conformal)) == (150, 50)
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.body = nn.Embedding(3, 2, sparse=True), mlp(inputs=6)
+
+    def forward(self, values, token):
+        return self.body(torch.cat([values, self.embed(token)], 1))
+
+
+@pytest.mark.parametrize(
+    "wrap", [D.TensorDataset, lambda a, b, y: ((a, b), y), lambda *x: list(zip(*x, strict=True))]
+)
+def test_a_model_with_two_inputs(wrap, tmp_path):
+    noise = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+    fit(TwoInputs(), wrap(noise, Y, Y), "hatch_b", epochs=6).save(tmp_path)
+    ensemble = hatchrun.load(tmp_path, TwoInputs())
+    assert accuracy(ensemble, (noise, Y), Y) > 0.9
+    assert accuracy(ensemble, D.TensorDataset(noise, Y, Y), Y) > 0.9
+    assert (ensemble.members[0](noise, Y).argmax(1) == Y).float().mean() > 0.9
+
+
+def tokens():
+    return nn.Sequential(nn.Embedding(9, 2), nn.Flatten(), *mlp(inputs=8))
+
+
+TOKENS = (X.abs().long() % 9).byte()
+
+
+def test_an_index_beyond_the_embedding_is_named():
+    wrong = TOKENS.clone()
+    wrong[177, 2] = 9
+    with pytest.raises(HatchrunError, match=r"train_data.*from 0 to 8"):
+        fit(tokens(), (wrong, Y))
+    with pytest.raises(HatchrunError, match="from 0 to 8"):
+        fit(tokens(), (TOKENS, Y), epochs=1).predict(wrong)
+
+
+def test_lazy_layers():
+    model = nn.Sequential(nn.LazyLinear(16), nn.LazyBatchNorm1d(), nn.ReLU(), nn.LazyLinear(3))
+    assert accuracy(fit(model, (X, Y), "hatch_b"), X, Y) > 0.9
+    assert nn.parameter.is_lazy(model[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (D.TensorDataset(*OTHER, OTHER[1]), "3 parts, but the model takes one input"),
+        (Items(lambda i: (X[i], Y[i], i)), "3 parts"),
+        (Items(lambda i: {"a": X[i], "b": Y[i]}), "Make it a tuple"),
+        (Items(lambda i: (X[i] * (np.nan if i == 150 else 2), Y[i])), "NaN"),
+        (Items(lambda i: (X[i, : 3 + i % 2], Y[i])), "one shape"),
+        ((OTHER[0].double() * 1e300, OTHER[1]), "too large"),
+        ((pd.DataFrame({"city": ["Rome"] * 60}), OTHER[1]), "encode or drop city"),
+        ((X, Y), "All samples of validation_data are also in train_data"),
+        ((X[50:].double().numpy(), Y[50:]), "All samples"),
+    ],
+)
+def test_bad_validation_data_is_refused(data, expected):
+    with pytest.raises(HatchrunError, match=expected):
+        task_of(mlp(), (X, Y), validation_data=data)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: D.Subset(x, range(len(x)))])
+def test_folders_classes_are_matched_by_name(tmp_path, wrap):
+    for index, (image, label) in enumerate(zip(*pictures(), strict=True)):
+        if index < 30 or label > 0:
+            folder = tmp_path / ("train" if index < 30 else "val") / WORDS[label]
+            folder.mkdir(parents=True, exist_ok=True)
+            image.save(folder / f"{index}.png")
+    train, val = (wrap(ImageFolder(tmp_path / part, ToTensor())) for part in ("train", "val"))
+    task = task_of(image_net(), train, validation_data=val)
+    assert task.classes == ["a", "b", "c"]
+    x, y = next(task.tuning.batches(torch.arange(len(task.tuning)), 100))
+    assert torch.equal(x.mean((2, 3)).argmax(1), y) and torch.equal(y, task.tuning.targets)
+    with pytest.raises(HatchrunError, match="classes that train_data lacks: a"):
+        task_of(image_net(2), val, validation_data=train)
+    with pytest.raises(HatchrunError, match="different classes"):
+        task_of(image_net(), D.ConcatDataset([train, val]))
+
+
+class Skip(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.deep = nn.Linear(2, 3, bias=False), mlp()
+
+    def forward(self, x):
+        return self.wide(x[:, :2]) + self.deep(x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.out = nn.GRU(4, 8, batch_first=True), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.out(self.cell(x)[0][:, -1])
+
+
+@pytest.mark.parametrize("model", [mlp(), Skip(), nn.Sequential(nn.BatchNorm1d(4), *mlp())])
+@settings(max_examples=4)
+@given(column=st.integers(0, 3), power=st.integers(-45, 45), offset=st.sampled_from([0, 50, 1e9]))
+def test_a_columns_unit_and_offset_do_not_matter(model, column, power, offset):
+    x = X[:64].double()
+    x[:, column] = (x[:, column] + offset) * 10.0**power
+    found, expected = (
+        fit(model, (each, Y[:64]), epochs=1).predict(each, calibrated=False).probs.float()
+        for each in (x, X[:64])
+    )
+    assert (found - expected).abs().max() < 0.01
+
+
+@pytest.mark.parametrize(("model", "x"), [(Skip(), X), (Recurrent(), X[:, None].repeat(1, 2, 1))])
+def test_scaling_that_no_layer_can_take_is_saved(model, x, tmp_path):
+    fit(model, (x * 1e-4 + 0.01, Y), epochs=5).save(tmp_path)
+    assert accuracy(hatchrun.load(tmp_path, model), x * 1e-4 + 0.01, Y) > 0.9
+
+
+def test_targets_with_a_large_offset():
+    y = 1.7e9 + X[:, 0].double()
+    assert (fit(mlp(1), (X, y), epochs=6).predict(X).mean[:, 0] - y).abs().mean() < 0.5
+
+
+def rows_of(source):
+    return {tuple(row) for row in source.inputs.tolist()}
+
+
+@given(copies=st.integers(1, 4), group=st.integers(1, 5), seed=st.integers(0, 99))
+def test_copies_and_groups_stay_on_one_side(copies, group, seed):
+    rows = np.random.default_rng(seed).permutation(200 * copies) % 200
+    x = torch.cat([X, torch.arange(200)[:, None] // group], 1)[rows]
+    data = {"train_data": samples.read((x, Y[rows]), "train_data", 1, None, None)}
+    train, *held, _ = holdout.divide(data, rows // group, 20 * copies, seed, True)
+    groups = [{row[-1] for row in rows_of(part)} for part in (train, *held)]
+    assert all(groups) and sum(map(len, groups)) == len(set.union(*groups))
+    assert len(train) + sum(map(len, held)) == len(rows)
+
+
+@pytest.mark.parametrize("targets", [Y, X[:, 0]])
+def test_repeated_rows_are_never_held_out_and_trained_on(targets):
+    model = nn.Sequential(nn.Tanh(), *mlp(3 if targets is Y else 1))  # which leaves x unscaled
+    task = task_of(model, (X.repeat(3, 1), targets.repeat(3)))
+    assert task.tuning and task.conformal
+    assert not rows_of(task.problem.train) & (rows_of(task.tuning) | rows_of(task.conformal))
+
+
+def test_the_hold_out_is_stratified():
+    task = task_of(mlp(2), (X, torch.arange(200) < 20))
+    assert task.tuning.targets.sum() + task.conformal.targets.sum() == 2
+
+
+def test_rows_that_repeat_by_chance_are_no_copies():
+    flags = X > 0
+    task = task_of(mlp(), (flags[:150], Y[:150]), validation_data=(flags[150:], Y[150:]))
+    assert len(task.tuning) + len(task.conformal) == 50
+    with pytest.raises(HatchrunError, match="All samples"):
+        task_of(mlp(), (flags, Y), validation_data=(flags, Y))
+
+
+def test_overlap_is_left_out_and_said(caplog):
+    data = [(X[rows], Y[rows]) for rows in (slice(100), slice(90, 150), slice(130, 200))]
+    task = task_of(mlp(), data[0], validation_data=data[1], test_data=data[2])
+    assert (len(task.tuning) + len(task.conformal), len(task.test)) == (50, 50)
+    assert "10 of 60 samples of validation_data" in caplog.text
+    assert "20 of 70 samples of test_data" in caplog.text
+
+
+def test_groups_across_the_parts_and_their_faults():
+    groups = {"train_data": ["a", "b"] * 100, "validation_data": ["b", "c", "d"] * 20}
+    task = task_of(mlp(), (X, Y), hatchrun.hatch, validation_data=OTHER, groups=groups)
+    assert (len(task.tuning), len(task.conformal)) == (20, 20)
+    for wrong, expected in ([1, 2], "one value"), ([1] * 200, "too few"), ([None] * 200, "missing"):
+        with pytest.raises(HatchrunError, match=expected):
+            task_of(mlp(), (X, Y), groups=wrong)
+
+
+def test_random_transforms_are_said_and_hide_no_overlap(caplog):
+    noisy = Items(lambda i: (X[i] + torch.randn(4), Y[i]))
+    task_of(mlp(), noisy, validation_data=OTHER)
+    assert not caplog.text
+    task_of(mlp(), noisy)
+    assert "Pass validation_data with no random transforms" in caplog.text
+    with pytest.raises(HatchrunError, match="All samples"):
+        task_of(mlp(), noisy, validation_data=D.Subset(noisy, range(50, 90)))
+
+
+def test_hatch_says_when_it_is_uncalibrated(caplog):
+    task_of(mlp(), (X, Y), hatchrun.hatch, validation_data=OTHER)
+    assert "uncalibrated" not in caplog.text
+    task_of(mlp(), (X, Y), hatchrun.hatch)
+    assert "uncalibrated" in caplog.text
+
+
+def test_two_threads_get_the_results_that_they_would_alone():
+    model = nn.Sequential(nn.Dropout(), *mlp())
+
+    def probs(seed):
+        return fit(model, (X, Y), seed=seed).predict(X).probs
+
+    with ThreadPoolExecutor(2) as threads:
+        together = list(threads.map(probs, (1, 2)))
+    assert all(map(torch.equal, together, map(probs, (1, 2))))
