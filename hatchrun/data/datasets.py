@@ -18,6 +18,8 @@ def unwrap_loader(data: Any, name: str) -> tuple[Any, Callable[[list[Any]], Any]
     """A DataLoader's samples and its way of batching them. Other data is returned as it is."""
     if not isinstance(data, DataLoader):
         return data, collate
+    if isinstance(data.dataset, torch_data.IterableDataset):
+        return data.dataset, collate
     if data.batch_sampler is None:
         raise HatchrunError(f"{name} has batch_size=None. Pass a Dataset of single samples.")
     sampler, dataset = getattr(data.batch_sampler, "sampler", None), data.dataset

@@ -28,13 +28,20 @@ class Samples:
     source: BatchSource  # its targets are numbers, in the type that they were given in
     inputs: list[Tensor]  # the first few, as a tensor for each of the model's arguments
     classes: list[str] | None = None  # the name of each label, if the data has names
-    columns: list[str] | None = None  # of a DataFrame
+    is_text: bool = False  # the labels were strings or categorical, so their numbers are ours
+    columns: list[str] | None = None  # of a DataFrame of inputs
+    target_columns: list[str] | None = None  # of one of targets
     hashes: list[int] = field(default_factory=list)  # of each input, unless they are in memory
     origins: list[Hashable] = field(default_factory=list)  # see `datasets.origins`
 
-    def with_classes(self, classes: list[str] | None, name: str) -> Self:
-        """The same samples, labelled by their places in `classes`."""
-        own = self.classes
+    def labelled_like(self, train: "Samples", name: str) -> Self:
+        """The same samples, with each class numbered as in the training data."""
+        own, classes = self.classes, train.classes
+        if (self.is_text or train.is_text) and None in (own, classes):
+            raise HatchrunError(
+                f"One of train_data and {name} has named or categorical labels, and the other "
+                "numbers. Give them in one form."
+            )
         if own is None or classes is None or own == classes:
             return self
         if unknown := sorted({own[i] for i in self.source.targets.unique()} - set(classes)):
@@ -48,14 +55,14 @@ class Samples:
 
 
 def read(
-    data: Any, name: str, arguments: int, columns: list[str] | None, key: str | None
+    data: Any, name: str, arguments: int, train: Samples | None = None, key: str | None = None
 ) -> Samples:
     """Check every sample.
 
     Args:
         name: The data's name in messages.
         arguments: How many inputs the model needs.
-        columns: Those of the training DataFrame, to match by name.
+        train: The training data, whose columns and classes are matched by name.
         key: The caller's name for the data, which stands for the samples if they are random.
     """
     data, collate = datasets.unwrap_loader(data, name)
@@ -67,16 +74,17 @@ def read(
     indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
     if not indexed or hasattr(data, "shape") or isinstance(data, IterableDataset | dict):
         raise HatchrunError(
-            f"{name} must be an (x, y) pair, a Dataset that can be indexed, or a DataLoader of one."
+            f"{name} must be an (x, y) pair, a Dataset that can be indexed, or a DataLoader of "
+            "one. Collect an iterable's samples in a list."
         )
-    # A longer list holds samples, and a Dataset's sample is never an array.
-    if isinstance(data, Sequence) and data and (len(data) == 2 or hasattr(data[-1], "shape")):
-        samples = _from_arrays(data, name, arguments, columns)
+    # A longer sequence holds samples, unless it holds arrays: (x1, x2, y).
+    if isinstance(data, Sequence) and data and (len(data) == 2 or hasattr(data[0], "shape")):
+        samples = _from_arrays(data, name, arguments, train)
     elif len(data) >= 2:
         samples = _from_dataset(data, collate, name, arguments, key)
     if len(data) < 2 or len(samples.source) < 2:
         raise HatchrunError(f"{name} needs at least two samples.")
-    return samples
+    return samples.labelled_like(train, name) if train else samples
 
 
 def _inputs_and_targets(batch: Any, name: str, arguments: int) -> tuple[list[Any], Any]:
@@ -88,6 +96,8 @@ def _inputs_and_targets(batch: Any, name: str, arguments: int) -> tuple[list[Any
             f"A sample of {name} is a dict of {abbreviate([*map(str, batch)])}. Make it a tuple: "
             "the model's inputs in their order, and then the target."
         )
+    if not inputs:
+        raise HatchrunError(f"A sample of {name} must be an input and a target, not one alone.")
     if len(inputs) != arguments:
         raise HatchrunError(
             f"A sample of {name} has {len(inputs) + 1} parts, but the model takes "
@@ -97,21 +107,25 @@ def _inputs_and_targets(batch: Any, name: str, arguments: int) -> tuple[list[Any
     return inputs, targets
 
 
-def _from_arrays(data: Any, name: str, arguments: int, columns: list[str] | None) -> Samples:
+def _from_arrays(data: Any, name: str, arguments: int, train: Samples | None) -> Samples:
     given, targets = _inputs_and_targets(data, name, arguments)
-    if len(given) == 1:
-        columns = columns or tensors.column_names(given[0])
-        given = [tensors.in_columns(given[0], columns, name)]
+    columns = train.columns if train else tensors.column_names(given[0])
+    target_columns = train.target_columns if train else tensors.column_names(targets)
+    columns = columns if len(given) == 1 else None
+    given = [tensors.in_columns(x, columns, name) for x in given]
+    targets = tensors.in_columns(targets, target_columns, name)
     inputs = [as_tensor(x, f"The inputs in {name}").cpu() for x in given]
     x, classes = tensors.side_by_side([*map(torch.atleast_1d, inputs)]), _names_in(targets, name)
     y = _numbered(targets, classes, name)
     if x.ndim < 2 or y.ndim < 1 or len(x) != len(y):
         raise HatchrunError(
             f"{name} needs x of shape [N, ...] and N targets, not {[*x.shape]} and {[*y.shape]}."
+            + (" For a single column, use x[:, None]." if x.ndim == 1 else "")
         )
     check_finite(x, name)
     check_finite(y, name)
-    return Samples(_in_memory(x, y), [each[:BATCH] for each in inputs], classes, columns)
+    first = [each[:BATCH] for each in inputs]
+    return Samples(_in_memory(x, y), first, classes, bool(classes), columns, target_columns)
 
 
 def _from_dataset(
@@ -158,7 +172,7 @@ def _from_dataset(
     names = datasets.class_names(data, name)
     if y.is_floating_point() or y.ndim > 1 or not 0 <= y.min() <= y.max() < len(names or []):
         names = None
-    samples = Samples(source, [x.cpu() for x in first], words or names)
+    samples = Samples(source, [x.cpu() for x in first], words or names, bool(words))
     if is_table and torch.equal(again, torch.cat(table)):
         return replace(samples, source=_in_memory(again, y))
     is_random = is_table or tensors_digest({"x": again}) != digests[0]

@@ -1,5 +1,6 @@
 """Tables that train alike whatever their columns' units and offsets."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,15 +10,21 @@ from torch import Tensor, fx, nn
 from hatchrun.data import samples
 from hatchrun.data.batches import BatchSource
 from hatchrun.models.adapter import Adapter, adapter_of
+from hatchrun.models.inspection import evaluating
 from hatchrun.widening.rules import RESHAPES
 from hatchrun.widening.trace import record
 
-# These learn to weigh each column, so any unit is as good as another to them.
-WEIGHING = {"linear", "batch_norm", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+log = logging.getLogger(__name__)
+
+# These learn to weigh each column, so any unit is as good as another to them. With each is the
+# axis that it takes the columns from.
+WEIGHING = dict.fromkeys(("linear", "layer_norm", "lstm", "gru", "rnn_tanh", "rnn_relu"), -1)
+WEIGHING |= {"batch_norm": 1, "conv1d": 1}
+INDEXING = {"long", "int", "embedding"}
 MOVING = RESHAPES | {"getitem", "cat", "concat", "split", "chunk", "dropout", "clone"}
 MOVING |= {"permute", "transpose"}
 USUAL_SIZE = 0.1, 4.0  # a model's own initialisation is taken to be meant for such columns
-MOST_ROWS = 100_000  # that a Dataset's statistics are taken from
+MOST_VALUES = 2**24  # that the statistics are taken from
 PIXELS = 32  # this many columns with the same range are taken for a flattened image
 
 
@@ -39,24 +46,31 @@ class ColumnScaler:
         if first.ndim not in (2, 3) or not first.is_floating_point():
             return None
         inputs = next(iter(record(model, (first,)).graph.nodes))
-        readers = _readers(inputs)
+        every = _readers(inputs)
+        readers = [node for node in every if node.meta["op"] not in INDEXING]
         names = [node.meta["module"] for node in readers]
         weights = [x for name in names for x in model.get_submodule(name).parameters()]
-        allowed = WEIGHING - ({"batch_norm"} if first.ndim == 3 else set())  # it reads axis 1
-        if not readers or any(node.meta["op"] not in allowed for node in readers):
+        axis = _column_axis(inputs, readers)
+        rows = samples.spread(source, MOST_VALUES // first[0].numel() + 2)
+        x = torch.cat([x for x, _ in source.batches(rows, 256)])
+        shift, scale = _statistics(x.movedim(axis or -1, -1).flatten(0, -2).double())
+        size = scale.hypot(shift)
+        if axis is None or not all(x.requires_grad for x in weights):
+            if first.ndim == 2 and (scale.min() < 1e-2 or size.max() > 1e2):
+                log.warning(
+                    f"The columns' sizes run from {scale.min():.2g} to {size.max():.2g}, and are "
+                    "left so, since the model's own code or a frozen layer reads them. Unless it "
+                    "expects these units, standardise them."
+                )
             return None
-        if first.ndim == 3 and any(
-            x.all_input_nodes[0].meta["shape"][-1] != first.shape[-1] for x in readers
-        ):
-            return None
-        if not all(x.requires_grad for x in weights):
-            return None
-        rows = samples.spread(source, MOST_ROWS)
-        x = torch.cat([x.flatten(0, -2) for x, _ in source.batches(rows, 256)]).double()
-        shift, scale = _statistics(x)
-        usual = USUAL_SIZE[0] < scale.min() and scale.hypot(shift).max() < USUAL_SIZE[1]
+        usual = USUAL_SIZE[0] < scale.min() and size.max() < USUAL_SIZE[1]
         if usual and any(name.rpartition(".")[0] in names for name in own):
             return None
+        if readers != every:  # some columns are indices, and those have no gradient
+            values = _has_gradient(model, x[:64]).movedim(axis, -1).flatten(0, -2).any(0)
+            shift, scale = shift.where(values, 0), scale.where(values, 1)
+        if axis == 1 and first.ndim == 3:
+            shift, scale = shift[:, None], scale[:, None]
         layer = model.get_submodule(names[0])
         folds = list(inputs.users) == readers[:1] and type(layer) is nn.Linear
         folds = folds and layer.bias is not None and _runs_once(readers[0])
@@ -72,8 +86,8 @@ class ColumnScaler:
         """The adapter of a member that takes the columns as they are."""
         if self.layer is not None:
             return trained_with
-        shift, scale = tuple(self.shift.tolist()), tuple(self.scale.tolist())
-        return replace(trained_with, shift=shift, scale=scale)
+        shift, scale = (tuple(x.flatten().tolist()) for x in (self.shift, self.scale))
+        return replace(trained_with, shift=shift, scale=scale, channels_first=self.scale.ndim > 1)
 
     @torch.no_grad()
     def restore(self, member: nn.Module) -> None:
@@ -93,6 +107,23 @@ def _readers(node: fx.Node) -> list[fx.Node]:
         op = user.meta["op"].partition("[")[0]  # the second result of a split is `split[1]`
         found += _readers(user) if op in MOVING else [user]
     return found
+
+
+def _column_axis(inputs: fx.Node, readers: list[fx.Node]) -> int | None:
+    """The input's axis whose entries all the readers weigh, if there is one."""
+    if not readers or any(node.meta["op"] not in WEIGHING for node in readers):
+        return None
+    shape, axes = inputs.meta["shape"], [WEIGHING[node.meta["op"]] for node in readers]
+    if len(shape) == 2:
+        return -1
+    sizes = {x.all_input_nodes[0].meta["shape"][i] for x, i in zip(readers, axes, strict=True)}
+    return next((axis for axis in (axes[0], -axes[0]) if sizes == {shape[axis]}), None)
+
+
+def _has_gradient(model: nn.Module, x: Tensor) -> Tensor:
+    with evaluating(model), torch.enable_grad():
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(model(x).square().sum(), x)[0] != 0
 
 
 def _runs_once(layer: fx.Node) -> bool:

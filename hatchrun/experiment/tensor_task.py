@@ -71,7 +71,8 @@ def tensor_task(
     loss = objective.loss
     if objective.rescales:
         head = None if measured.head is None else head_of(template, measured.head)
-        loss = regression_loss(loss, train.targets, measured.output_shape, head, trained)
+        knows_units = start.kind == "checkpoint"
+        loss = regression_loss(loss, train.targets, measured.output_shape, head, knows_units)
     assert loss is not None
     if start.kind != "checkpoint":  # a new last layer is drawn for standardised targets already
         template = start.first(measured.head if objective.rescales else None)
@@ -116,9 +117,7 @@ def _read(
     """Each part of the data, with the training data's columns and classes."""
     parts: dict[str, Samples] = {}
     for name, given in data.items():
-        columns = parts[TRAIN].columns if parts else None
-        part = samples.read(given, name, arguments, columns, data_key)
-        parts[name] = part.with_classes(parts.get(TRAIN, part).classes, name)
+        part = parts[name] = samples.read(given, name, arguments, parts.get(TRAIN), data_key)
         if stored and data_key is None and getattr(part.source, "is_random", False):
             raise HatchrunError(
                 f"The samples of {name} are random, so the store cannot recognise them. Name them "
@@ -155,6 +154,8 @@ def _fit_together(
     loss = clone(loss).to("cpu", dtype) if isinstance(loss, nn.Module) else loss
     targets = {name: part.source.targets for name, part in parts.items()}
     objective = infer_objective(template, example, targets, train.classes, loss)
+    if objective.classifies and len(train.target_columns or []) > 1:  # as get_dummies gives them
+        objective = replace(objective, classes=train.target_columns)
     objective.adapter.install(template)
     is_label = objective.classifies and not objective.soft
 

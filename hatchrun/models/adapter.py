@@ -22,6 +22,7 @@ class Adapter:
 
     shift: tuple[float, ...] = ()  # with `scale`, standardises a table's columns
     scale: tuple[float, ...] = ()
+    channels_first: bool = False  # the columns are the C of [N, C, T], and not the last axis
     # For a model with several inputs, which come side by side: each one's shape, and whether it
     # holds indices.
     inputs: tuple[tuple[tuple[int, ...], bool], ...] = ()
@@ -45,7 +46,9 @@ class Adapter:
             return inputs
         x = side_by_side(inputs) if self.inputs else inputs[0]
         if self.scale:
-            x = (x - x.new_tensor(self.shift)) / x.new_tensor(self.scale)
+            values = x.new_tensor([self.shift, self.scale])
+            values = values[..., None] if self.channels_first else values
+            x = (x - values[0]) / values[1]
         if not self.inputs:
             return x, *inputs[1:]
         parts = x.split([math.prod(shape) for shape, _ in self.inputs], 1)

@@ -1,5 +1,6 @@
 """The library's data as users have it, and splits that do not leak."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -147,6 +148,8 @@ def test_lazy_layers():
         (Items(lambda i: (X[i, : 3 + i % 2], Y[i])), "one shape"),
         ((OTHER[0].double() * 1e300, OTHER[1]), "too large"),
         ((pd.DataFrame({"city": ["Rome"] * 60}), OTHER[1]), "encode or drop city"),
+        ((OTHER[0], WORDS[OTHER[1]]), "in one form"),
+        (D.TensorDataset(OTHER[0]), "an input and a target"),
         ((X, Y), "All samples of validation_data are also in train_data"),
         ((X[50:].double().numpy(), Y[50:]), "All samples"),
     ],
@@ -205,10 +208,39 @@ def test_a_columns_unit_and_offset_do_not_matter(model, column, power, offset):
     assert (found - expected).abs().max() < 0.01
 
 
-@pytest.mark.parametrize(("model", "x"), [(Skip(), X), (Recurrent(), X[:, None].repeat(1, 2, 1))])
+class WithIndex(TwoInputs):
+    def forward(self, x):
+        return super().forward(x[:, :4], x[:, 4].long())
+
+
+SMALL = X * 1e-4 + 0.01
+CONVOLUTION = nn.Sequential(nn.Conv1d(4, 8, 1), nn.ReLU(), nn.Flatten(), nn.Linear(32, 3))
+
+
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [
+        (Skip(), SMALL),
+        (nn.Sequential(nn.LayerNorm(4), *mlp()), X * torch.tensor([1, 1, 1, 1e4])),
+        (Recurrent(), SMALL[:, None].repeat(1, 2, 1)),
+        (CONVOLUTION, SMALL[..., None].repeat(1, 1, 4)),
+        (WithIndex(), torch.cat([SMALL, torch.arange(200)[:, None] // 70], 1)),
+    ],
+)
 def test_scaling_that_no_layer_can_take_is_saved(model, x, tmp_path):
-    fit(model, (x * 1e-4 + 0.01, Y), epochs=5).save(tmp_path)
-    assert accuracy(hatchrun.load(tmp_path, model), x * 1e-4 + 0.01, Y) > 0.9
+    fit(model, (x, Y), epochs=5).save(tmp_path)
+    assert accuracy(hatchrun.load(tmp_path, model), x, Y) > 0.9
+
+
+def test_columns_that_cannot_be_scaled_are_said(caplog):
+    task_of(nn.Sequential(nn.Tanh(), *mlp()), (SMALL, Y))
+    assert "standardise them" in caplog.text
+
+
+def test_target_columns_are_matched_by_name():
+    y = pd.get_dummies(WORDS[Y])
+    task = task_of(mlp(), (X[:150], y[:150]), test_data=(X[150:], y[150:][["c", "a", "b"]]))
+    assert task.classes == ["a", "b", "c"] and torch.equal(task.test.targets, Y[150:])
 
 
 def test_targets_with_a_large_offset():
@@ -224,7 +256,7 @@ def rows_of(source):
 def test_copies_and_groups_stay_on_one_side(copies, group, seed):
     rows = np.random.default_rng(seed).permutation(200 * copies) % 200
     x = torch.cat([X, torch.arange(200)[:, None] // group], 1)[rows]
-    data = {"train_data": samples.read((x, Y[rows]), "train_data", 1, None, None)}
+    data = {"train_data": samples.read((x, Y[rows]), "train_data", 1)}
     train, *held, _ = holdout.divide(data, rows // group, 20 * copies, seed, True)
     groups = [{row[-1] for row in rows_of(part)} for part in (train, *held)]
     assert all(groups) and sum(map(len, groups)) == len(set.union(*groups))
@@ -277,6 +309,13 @@ def test_random_transforms_are_said_and_hide_no_overlap(caplog):
     assert "Pass validation_data with no random transforms" in caplog.text
     with pytest.raises(HatchrunError, match="All samples"):
         task_of(mlp(), noisy, validation_data=D.Subset(noisy, range(50, 90)))
+
+
+def test_a_dataset_reaches_a_worker_with_its_conversions():
+    noisy = Items(lambda i: (1e3 * (X[i] + torch.randn(4)), str(WORDS[Y[i]])))
+    problem = task_of(mlp(), noisy).problem
+    x, y = next(pickle.loads(pickle.dumps(problem)).train.batches(torch.arange(64), 64))
+    assert x.abs().max() < 5 and torch.equal(y, problem.train.targets[:64])
 
 
 def test_hatch_says_when_it_is_uncalibrated(caplog):
