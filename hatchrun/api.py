@@ -36,6 +36,7 @@ def fit(
     batch_size: int | None = None,
     layers: list[str] | None = None,
     noise: float | None = None,
+    share: str = "auto",
     seed: int = 0,
     device: str | torch.device = "auto",
     precision: str = "auto",
@@ -69,6 +70,7 @@ def fit(
         batch_size: By default 16 to 512, by the size of the data.
         layers: The names of the layers to widen. By default the first three that can be.
         noise: On the copied units' weights, in standard deviations. By default the recipe's.
+        share: The last module of a frozen trunk that the members share, "auto" or "none".
         seed: Decides every random draw of the networks.
         device: "auto", "cpu", "cuda" or "cuda:N".
         precision: "auto", "fp32" or "bf16".
@@ -107,6 +109,7 @@ def hatch(
     batch_size: int | None = None,
     layers: list[str] | None = None,
     noise: float | None = None,
+    share: str = "auto",
     seed: int = 0,
     device: str | torch.device = "auto",
     precision: str = "auto",
@@ -136,6 +139,7 @@ def hatch(
         batch_size: By default 16 to 512, by the size of the data.
         layers: The names of the layers to widen. By default the first three that can be.
         noise: On the copied units' weights, in standard deviations. By default the recipe's.
+        share: The last module of a frozen trunk that the members share, "auto" or "none".
         seed: Decides every random draw of the networks.
         device: "auto", "cpu", "cuda" or "cuda:N".
         precision: "auto", "fp32" or "bf16".

@@ -116,9 +116,9 @@ def test_regression_in_any_units(scale, shape):
     ensemble = hatchrun.fit(mlp(), (x, y), ensemble_size=3, epochs=15)
     near, far = ensemble.predict(x), ensemble.predict(x * 10)
     assert (near.mean.flatten() - y.flatten()).square().mean() < 0.02 * y.var()
-    assert far.variance.mean() > 5 * near.variance.mean()
+    assert far.disagreement.mean() > 5 * near.disagreement.mean()
     members = torch.stack([member(x) for member in ensemble.members]).detach()
-    torch.testing.assert_close(near.variance, members.var(0, correction=0))
+    torch.testing.assert_close(near.disagreement, members.var(0, correction=0))
     hatched = hatchrun.hatch(ensemble.members[0], (x, y), 2).predict(x)
     assert (hatched.mean.flatten() - y.flatten()).square().mean() < 0.05 * y.var()
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from hatchrun.data import split
-from hatchrun.data.batches import ArraySource, BatchSource
+from hatchrun.data.batches import ArraySource, BatchSource, in_order
+from hatchrun.data.duplicates import connect, find_duplicates
 from hatchrun.data.samples import Samples, take
 from hatchrun.data.tensors import row_hashes
 from hatchrun.utils.errors import HatchrunError
@@ -19,19 +20,28 @@ log = logging.getLogger(__name__)
 TRAIN, VALIDATION, TEST = "train_data", "validation_data", "test_data"
 CHANCE_REPEATS = 0.05  # a table in which this share of rows repeats by chance has no "copies"
 FEW_ROWS = 32  # nor has one that repeats at most this many different rows, many times each
+SMALLEST_IMAGE = 16  # pixels a side, for edited copies to be searched for
+MOST_COPIES = 16  # of one image, in a small data set
 
 
 def divide(
-    data: dict[str, Samples], groups: Any, count: int, seed: int, stratify: bool
-) -> tuple[BatchSource, BatchSource, BatchSource, BatchSource]:
-    """The training, tuning, conformal and test samples.
+    data: dict[str, Samples],
+    groups: Any,
+    count: int,
+    seed: int,
+    stratify: bool,
+    near_duplicates: bool = True,
+) -> tuple[list[BatchSource], np.ndarray]:
+    """The training, tuning, conformal and test samples, and each training sample's cluster.
 
     Args:
         groups: The caller's `groups`.
         count: How many training samples to hold out, if there is no validation data.
         stratify: Whether the targets are classes.
+        near_duplicates: Whether to search images for edited copies too.
     """
-    ids = _clusters(data, _groups_by_part(groups, data))
+    searches = near_duplicates and (count > 0 or len(data) > 1)
+    ids = _clusters(data, _groups_by_part(groups, data), searches)
     rows = {name: _unseen(name, data, ids) for name in data}
     sources = {name: samples.source for name, samples in data.items()}
     if VALIDATION not in data:
@@ -60,12 +70,13 @@ def divide(
                 f"read, so the ensemble is {use} on augmented ones. Pass {name} with no random "
                 "transforms, and with none of the training samples."
             )
-    return (
+    parts = [
         part(TRAIN, rows[TRAIN]),
         part(VALIDATION, held_out[~half]),
         part(VALIDATION, held_out[half]),
         part(TEST, rows.get(TEST, held_out[:0])),
-    )
+    ]
+    return parts, ids[TRAIN][rows[TRAIN]]
 
 
 def _held_out(labels: np.ndarray | None, ids: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -88,7 +99,7 @@ def _draw(
     labels: np.ndarray | None, ids: np.ndarray, count: int, seed: int, purpose: str
 ) -> np.ndarray:
     labels = np.zeros(len(ids), np.int64) if labels is None else labels
-    return split.draw(labels, count, seed, purpose, ids)
+    return split.draw_groups(labels, ids, count, seed, purpose)
 
 
 def _unseen(name: str, data: dict[str, Samples], ids: dict[str, np.ndarray]) -> np.ndarray:
@@ -126,11 +137,16 @@ def _groups_by_part(groups: Any, data: dict[str, Samples]) -> dict[str, list[Has
     return found
 
 
-def _clusters(data: dict[str, Samples], groups: dict[str, list[Hashable]]) -> dict[str, np.ndarray]:
+def _clusters(
+    data: dict[str, Samples], groups: dict[str, list[Hashable]], near_duplicates: bool
+) -> dict[str, np.ndarray]:
     """A number for each sample of each part. Copies and a group's samples share theirs."""
     sizes = [len(samples.source) for samples in data.values()]
     starts = dict(zip(data, np.cumsum([0, *sizes]).tolist(), strict=False))
-    keys: list[Mapping[str, Sequence[Hashable]]] = [groups]
+    keys: list[Mapping[str, Sequence[Hashable]]] = [
+        groups,
+        _near_copies(data) if near_duplicates else {},
+    ]
     keys.append({name: samples.origins for name, samples in data.items()})
     if not _repeats_by_chance(data[TRAIN].source):
         keys.append({name: x.hashes or _hashes(x.source) for name, x in data.items()})
@@ -141,15 +157,26 @@ def _clusters(data: dict[str, Samples], groups: dict[str, list[Hashable]]) -> di
             for row, key in enumerate(values, starts[name]):
                 if first.setdefault(key, row) != row:
                     edges.append((row, first[key]))
-    ids = _connect(sum(sizes), *np.array(edges).T) if edges else np.arange(sum(sizes))
+    ids = connect(sum(sizes), *np.array(edges).T) if edges else np.arange(sum(sizes))
     return dict(zip(data, np.split(ids, np.cumsum(sizes)), strict=False))
 
 
-def _connect(count: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    from scipy.sparse import coo_array, csgraph  # slow to import
-
-    edges = coo_array((np.ones(len(a), bool), (a, b)), shape=(count, count))
-    return csgraph.connected_components(edges, directed=False)[1].astype(np.int64)
+def _near_copies(data: dict[str, Samples]) -> dict[str, list[Hashable]]:
+    """A key for each image, which its edited copies share. There are none for other inputs."""
+    first = data[TRAIN].inputs
+    if len(first) > 1 or first[0].ndim != 4 or min(first[0].shape[2:]) < SMALLEST_IMAGE:
+        return {}
+    batches = (x for samples in data.values() for x, _ in in_order(samples.source, 32))
+    found = find_duplicates(image for x in batches for image in x.movedim(1, -1).float().numpy())
+    # Made-up images may differ only in what the search ignores, such as brightness or direction.
+    # So copies must have one target, and cannot be a large part of the data.
+    alike = np.bincount(found)[found] > max(len(found) / 20, MOST_COPIES)
+    found = np.where(alike, -1 - np.arange(len(found)), found)
+    keys = iter(found.tolist())
+    return {
+        name: [(next(keys), target) for target in row_hashes(samples.source.targets)]
+        for name, samples in data.items()
+    }
 
 
 def _hashes(source: BatchSource) -> list[int]:

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from hatchrun.data import datasets, tensors
 from hatchrun.data.batches import ArraySource, Batch, BatchSource, DatasetSource
-from hatchrun.data.scan import abbreviate
+from hatchrun.data.notes import abbreviate
 from hatchrun.data.tensors import as_tensor, check_finite
 from hatchrun.utils.checksummed import tensors_digest
 from hatchrun.utils.errors import HatchrunError
@@ -218,6 +218,7 @@ def converted(
     name = digest([source.digest, description])
     if isinstance(source, ArraySource):
         return ArraySource(*convert(torch.as_tensor(source.inputs), source.targets), digest=name)
+    assert isinstance(source, DatasetSource)
     collate = source.collate
     _, targets = convert(torch.zeros(0), source.targets)
     return replace(source, collate=lambda x: convert(*collate(x)), targets=targets, digest=name)
@@ -227,6 +228,7 @@ def take(source: BatchSource, rows: Tensor) -> BatchSource:
     name = digest([source.digest, rows.tolist()])
     if isinstance(source, DatasetSource):
         return replace(source, rows=source.rows[rows], targets=source.targets[rows], digest=name)
+    assert isinstance(source, ArraySource)
     return ArraySource(torch.as_tensor(source.inputs)[rows], source.targets[rows], digest=name)
 
 

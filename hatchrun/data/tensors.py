@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from hatchrun.data.scan import abbreviate
+from hatchrun.data.notes import abbreviate
 from hatchrun.utils.errors import HatchrunError
 
 TARGET_KEYS = ("label", "labels", "target", "targets", "y")  # of a sample that is a dict

@@ -11,8 +11,8 @@ from hatchrun.data import samples
 from hatchrun.data.batches import BatchSource
 from hatchrun.models.adapter import Adapter, adapter_of
 from hatchrun.models.inspection import evaluating
+from hatchrun.models.trace import record
 from hatchrun.widening.rules import RESHAPES
-from hatchrun.widening.trace import record
 
 log = logging.getLogger(__name__)
 
@@ -93,9 +93,8 @@ class ColumnScaler:
     def restore(self, member: nn.Module) -> None:
         """Make it take the columns as they are."""
         self.adapter(adapter_of(member) or Adapter()).install(member)
-        if self.layer is not None:
-            first = member.get_submodule(self.layer)
-            assert isinstance(first, nn.Linear)
+        # The layer is not in a member whose trunk is shared. The trunk is restored apart.
+        if isinstance(first := dict(member.named_modules()).get(self.layer), nn.Linear):
             first.weight.div_(self.scale)
             first.bias.sub_(first.weight @ self.shift)
 

@@ -26,7 +26,7 @@ DEFAULT_EPOCHS = 10
 DATA = ("train_data", "validation_data", "test_data")
 # The settings that have an argument of their own, which is named like their last part.
 SETTINGS = ["train.epochs", "train.lr", "train.batch_size", "train.precision", "task.layers"]
-SETTINGS += ["method.noise", "ensemble_size", "seed", "validation", "workers"]
+SETTINGS += ["method.noise", "method.share", "ensemble_size", "seed", "validation", "workers"]
 # Training seeds the process's random generators, so calls from several threads take turns.
 TURN = threading.RLock()
 

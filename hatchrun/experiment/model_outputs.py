@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from hatchrun.models.adapter import Adapter, adapter_of, tensors_in
 from hatchrun.models.inspection import run_model
 from hatchrun.models.reinit import clone, seeded
+from hatchrun.models.trace import record
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.widening.rules import RESHAPES
-from hatchrun.widening.trace import record
 
 ENDINGS = {"softmax": "softmax", "log_softmax": "log_softmax", "sigmoid": "sigmoid"}
 ENDINGS |= {"special_expit": "sigmoid", "special_softmax": "softmax"}

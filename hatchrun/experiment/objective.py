@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from hatchrun.data.scan import abbreviate
+from hatchrun.data.notes import abbreviate
 from hatchrun.experiment import losses
 from hatchrun.experiment.losses import AdaptedLoss, first_that_works
 from hatchrun.experiment.model_outputs import ModelOutputs, read_outputs

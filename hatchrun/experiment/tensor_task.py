@@ -29,12 +29,12 @@ from hatchrun.models.custom import source_digest
 from hatchrun.models.describe import describe
 from hatchrun.models.inspection import head_of, inspect_model
 from hatchrun.models.reinit import clone, seeded
+from hatchrun.models.trace import trace_digest
 from hatchrun.settings import Settings
 from hatchrun.train.problem import Problem
 from hatchrun.utils.checksummed import tensors_digest
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
-from hatchrun.widening.trace import trace_digest
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,10 @@ def tensor_task(
     # Held-out samples are of no use where only the caller's loss can compare them to the outputs.
     comparable = classifies or parts[TRAIN].source.targets[0].numel() == measured.output_size
     count = _hold_out_count(settings.validation, parts, start.kind, comparable)
-    train, *scored = holdout.divide(parts, groups, count, settings.task.split_seed, classifies)
+    seed, near_duplicates = settings.task.split_seed, settings.task.near_duplicates
+    (train, *scored), clusters = holdout.divide(
+        parts, groups, count, seed, classifies, near_duplicates
+    )
     if objective.soft:
         scored = [samples.converted(x, lambda x, y: (x, y.argmax(1)), "labels") for x in scored]
     tuning, conformal, test = scored
@@ -91,6 +94,7 @@ def tensor_task(
         seen[1] or None,
         loss,
         classifies,
+        groups=clusters,
         own_parameters=tuple(start.own) if start.kind == "scratch" else (),
     )
 
@@ -104,11 +108,19 @@ def tensor_task(
         found = problem.layers(settings.task.layers)
         return {name: found[name] for name in settings.task.layers or found}
 
-    reshapes = bool(settings.task.layers)
     info = TaskInfo(
-        key, len(train), tuning.digest if tuning else None, start.kind, layers, reshapes
+        key,
+        len(train),
+        tuning.digest if tuning else None,
+        start.kind,
+        layers,
+        reshapes=bool(settings.task.layers),
+        has_head=problem.has_head and not objective.soft,  # a linear probe needs labels
+        parameters=problem.trained_parameters,
     )
-    return Task(problem, info, tuning, conformal, test, manifest, restore_units=restore_units)
+    return Task(
+        problem, info, train, tuning, conformal, test, manifest, restore_units=restore_units
+    )
 
 
 def _read(

@@ -5,10 +5,12 @@ captured in a CUDA graph and a checkpoint is a flat list.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from hatchrun.methods.spec import Training
@@ -41,27 +43,37 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return x.T if tall else x
 
 
+def muon_factor(weight: Tensor) -> float:
+    """Muon's step is larger on a matrix with more rows than columns, as in PyTorch's."""
+    return math.sqrt(max(1, len(weight) / weight[0].numel()))
+
+
 class Optimiser:
-    """SGD with momentum; or Muon for the hidden weights, with SGD for the rest.
+    """SGD with momentum; AdamW; or Muon for the hidden weights, with SGD for the rest.
+
+    `hidden` gives the `muon_factor` of each hidden layer, by name.
 
     `torch.optim.Muon` is the tests' reference but cannot serve here: it takes no convolutions,
     reads its rate back from the GPU at each step, and uses bfloat16 on CPUs that emulate it.
     """
 
     def __init__(
-        self, model: nn.Module, training: Training, hidden: Sequence[str], dtype: torch.dtype
+        self, model: nn.Module, training: Training, hidden: Mapping[str, float], dtype: torch.dtype
     ) -> None:
         self.training, self.dtype = training, dtype
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.muon = training.optimizer == "muon"
-        weights = {getattr(model.get_submodule(name), "weight", None) for name in hidden}
-        self.hidden = {p for p in self.parameters if self.muon and p in weights}
+        factors = {getattr(model.get_submodule(x), "weight", None): hidden[x] for x in hidden}
+        self.hidden = {p: factors[p] for p in self.parameters if self.muon and p in factors}
         self.momenta = {p: torch.zeros_like(p) for p in self.parameters}
         self.rate = torch.zeros((), device=self.parameters[0].device)
+        adam = self.parameters if training.optimizer == "adamw" else []
+        self.squares = {p: torch.zeros_like(p) for p in adam}
+        self.counts = {p: torch.zeros_like(self.rate) for p in adam}
 
     @property
     def state(self) -> list[Tensor]:
-        return list(self.momenta.values())
+        return [*self.momenta.values(), *self.squares.values(), *self.counts.values()]
 
     @torch.no_grad()
     def step(self) -> None:
@@ -70,6 +82,10 @@ class Optimiser:
         rest = [p for p in grads if p not in self.hidden]
         if training.clip:  # Muon's steps have a fixed size already
             nn.utils.clip_grad_norm_(rest, training.clip, foreach=True)
+        if self.squares:
+            self._adamw([p for p in rest if p.ndim > 1], training.weight_decay)
+            self._adamw([p for p in rest if p.ndim <= 1], 0.0)  # biases and norms do not decay
+            return
         sgd(
             list[Tensor](rest),
             [grads[p] for p in rest],
@@ -86,6 +102,22 @@ class Optimiser:
             if parameter in self.hidden:
                 self._muon(parameter, grad)
 
+    def _adamw(self, parameters: list[Any], decay: float) -> None:
+        momenta, squares, counts = (
+            [state[p] for p in parameters] for state in (self.momenta, self.squares, self.counts)
+        )
+        adamw(
+            *(parameters, [p.grad for p in parameters], momenta, squares, [], counts),
+            fused=True,
+            amsgrad=False,
+            beta1=self.training.momentum,
+            beta2=0.999,
+            lr=self.rate,
+            weight_decay=decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
     def _muon(self, weight: nn.Parameter, grad: Tensor) -> None:
         momentum = self.momenta[weight].lerp_(grad, 1 - self.training.momentum)
         # With its input channels last, a channels_last weight flattens without a copy.
@@ -94,4 +126,4 @@ class Optimiser:
             orthogonalise(nesterov.flatten(1), self.dtype).reshape(nesterov.shape).movedim(-1, 1)
         )
         weight.mul_(1 - self.rate * self.training.weight_decay)
-        weight.addcmul_(update.to(weight.dtype), self.rate, value=-1)
+        weight.addcmul_(update.to(weight.dtype), self.rate, value=-self.hidden[weight])

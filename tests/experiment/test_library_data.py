@@ -232,6 +232,15 @@ def test_scaling_that_no_layer_can_take_is_saved(model, x, tmp_path):
     assert accuracy(hatchrun.load(tmp_path, model), x, Y) > 0.9
 
 
+@pytest.mark.parametrize("first", [nn.Linear(4, 4), nn.BatchNorm1d(4)])
+def test_scaling_and_one_logit_with_a_shared_trunk(first, tmp_path):
+    model = nn.Sequential(first, *mlp(8), nn.ReLU(), *mlp(1, inputs=8))
+    fit(model, (SMALL, Y > 0), "hatch_b", 2, 6, share="2").save(tmp_path)
+    ensemble = hatchrun.load(tmp_path)
+    assert accuracy(ensemble, SMALL, Y > 0) > 0.9
+    assert (ensemble.members[0](SMALL).argmax(1) == (Y > 0)).float().mean() > 0.9
+
+
 def test_columns_that_cannot_be_scaled_are_said(caplog):
     task_of(nn.Sequential(nn.Tanh(), *mlp()), (SMALL, Y))
     assert "standardise them" in caplog.text
@@ -257,7 +266,7 @@ def test_copies_and_groups_stay_on_one_side(copies, group, seed):
     rows = np.random.default_rng(seed).permutation(200 * copies) % 200
     x = torch.cat([X, torch.arange(200)[:, None] // group], 1)[rows]
     data = {"train_data": samples.read((x, Y[rows]), "train_data", 1)}
-    train, *held, _ = holdout.divide(data, rows // group, 20 * copies, seed, True)
+    (train, *held, _), _ = holdout.divide(data, rows // group, 20 * copies, seed, True)
     groups = [{row[-1] for row in rows_of(part)} for part in (train, *held)]
     assert all(groups) and sum(map(len, groups)) == len(set.union(*groups))
     assert len(train) + sum(map(len, held)) == len(rows)
@@ -269,6 +278,15 @@ def test_repeated_rows_are_never_held_out_and_trained_on(targets):
     task = task_of(model, (X.repeat(3, 1), targets.repeat(3)))
     assert task.tuning and task.conformal
     assert not rows_of(task.problem.train) & (rows_of(task.tuning) | rows_of(task.conformal))
+
+
+def test_edited_copies_of_images_are_left_out(caplog):
+    patches = torch.rand(60, 3, 5, 5, generator=torch.Generator().manual_seed(0))
+    x = nn.functional.interpolate(patches, 32, mode="bicubic")
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(4), *image_net())
+    data = {"data": (x[:40], Y[:40]), "test_data": (1.1 * x[30:].flip(3), Y[30:60])}
+    assert len(task_of(model, **data).test) == 20
+    assert len(task_of(model, **data, settings={"task.near_duplicates": False}).test) == 30
 
 
 def test_the_hold_out_is_stratified():
