@@ -12,9 +12,12 @@ from hatchrun.data import Geometry, Splits, describe_folder, load_dataset, load_
 from hatchrun.data.batches import ArraySource
 from hatchrun.data.scaling import Scaling, unit_range
 from hatchrun.experiment import model_choice
+from hatchrun.experiment.checkpoint_score import check_checkpoint
+from hatchrun.experiment.model_outputs import as_classifier
 from hatchrun.experiment.task import Task
 from hatchrun.methods.planner import TaskInfo
 from hatchrun.models import catalog, describe
+from hatchrun.models.adapter import adapter_of
 from hatchrun.models.checkpoint import load_checkpoint
 from hatchrun.models.custom import source_digest
 from hatchrun.models.inspection import inspect_model
@@ -39,6 +42,8 @@ def image_task(settings: Settings) -> Task:
         _per_channel("task.std", task.std or source.std, geometry),
     )
     problem = _problem(task, weights, splits, geometry, scaling)
+    if task.checkpoint:
+        check_checkpoint(problem.template, splits, scaling)
     tuning, conformal, test = (
         ArraySource.of(part, scaling) for part in (splits.tuning, splits.conformal, splits.test)
     )
@@ -57,6 +62,7 @@ def image_task(settings: Settings) -> Task:
         "architecture": named,
         "classes": splits.classes,
         "geometry": geometry,
+        "adapter": adapter_of(problem.template),
     }
     manifest["scaling"] = scaling
     return Task(
@@ -132,6 +138,8 @@ def _problem(
         architecture = [task.model.rpartition(":")[2], source_digest(template, task.model)]
     if weights != "scratch" or catalog.is_custom(task.model):
         architecture.append(tensors_digest(template.state_dict()))
+    if adapter := adapter_of(template):
+        architecture.append(digest(astuple(adapter)))
     padding = round((AUTO_CROP if task.crop == "auto" else task.crop) * geometry.size)
     key = [architecture, classes, splits.train.digest, *astuple(scaling), padding, task.flip]
     problem = Problem(
@@ -163,4 +171,4 @@ def _new(name: str, classes: int, geometry: Geometry, example: Tensor, seed: int
         model = catalog.build(name, classes, geometry.channels, geometry.size)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             inspect_model(model, example)
-    return model
+    return as_classifier(model, example, classes) if catalog.is_custom(name) else model

@@ -21,6 +21,7 @@ from hatchrun.models.describe import rebuild
 from hatchrun.models.inspection import (
     evaluating,
     fastest_memory_format,
+    index_hint,
     inspect_model,
 )
 from hatchrun.models.reinit import clone
@@ -167,8 +168,10 @@ class Ensemble(nn.Module):
         """
         self.check(coverage, max_error, calibrated)
         x = in_columns(x, self.manifest.columns, "x")
+        manifest, size = self.manifest, batch_size or self.batch_size
+        arguments = max(1, len(manifest.adapter.inputs)) if manifest.adapter else 1
         with evaluating(self):
-            batches = inputs.batches(x, batch_size or self.batch_size, self.manifest.geometry)
+            batches = inputs.batches(x, size, manifest.geometry, arguments, manifest.input_dtype)
             parts = [self._predict_batch(batch, calibrated) for batch in batches]
         if not parts:
             raise HatchrunError("There is nothing to predict on.")
@@ -225,7 +228,9 @@ class Ensemble(nn.Module):
             raise HatchrunError(expected)
         try:
             outputs = self.outputs(batch.to(getattr(torch, manifest.input_dtype)), calibrated)
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
+            if hint := index_hint(self.members[0], error):
+                raise HatchrunError(f"x has an index that is out of range.{hint}") from error
             if list(batch.shape[1:]) == shape:
                 raise
             raise HatchrunError(f"{expected} {error}") from error
@@ -258,6 +263,8 @@ def load(
         raise HatchrunError(f"The architecture in {folder} is damaged: {error!r}.") from error
     if manifest.input_dtype == "float64":
         template.double()
+    if manifest.adapter:
+        manifest.adapter.install(template)
     head = inspect_model(template, manifest.example()).head  # this also shapes lazy layers
     example, trunk = manifest.example()[:1], None
     complaint = f"{folder} does not fit the model"

@@ -14,6 +14,7 @@ from hatchrun import __version__
 from hatchrun.data.images import Geometry
 from hatchrun.data.scaling import Scaling
 from hatchrun.methods import METHODS, Method
+from hatchrun.models.adapter import Adapter
 from hatchrun.models.inspection import evaluating
 from hatchrun.settings import MAX_MEMBERS, Width
 from hatchrun.utils import checksummed
@@ -47,6 +48,7 @@ class Manifest(BaseModel):
     columns: list[str] | None = None  # of the DataFrame that it was trained on
     geometry: Geometry | None = None  # how an image file becomes an input
     scaling: Scaling | None = None
+    adapter: Adapter | None = None  # the hooks around each member's `forward`
     sampled_head: str | None = None  # the last layer, if the method samples its members
     mark: list[float] | None = None  # the first member's outputs on `example`
     # Since format 2:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.methods.spec import NetworkSpec
+from hatchrun.models.initialisation import redraw
 from hatchrun.models.inspection import WEIGHTED
-from hatchrun.models.reinit import clone, reinitialise, seeded
+from hatchrun.models.reinit import clone, seeded
 from hatchrun.train.problem import Problem
 
 
@@ -24,10 +25,12 @@ def load_network(problem: Problem, spec: NetworkSpec, weights: dict[str, Tensor]
 def starting_model(problem: Problem, spec: NetworkSpec, parent: nn.Module | None) -> nn.Module:
     """`parent` is the trained `spec.parent`, and may be changed."""
     model = problem.build(spec.stream("weights")) if parent is None else parent
+    if parent is None and problem.own_parameters and spec.index == 0:
+        model = clone(problem.template)
     if spec.widths and (spec.parent is None or spec.widths != spec.parent.widths):
         model = problem.channels.widen(model, spec.widths, spec.noise, spec.stream("widening"))
     if spec.keep == 0:
-        model = reinitialise(model, spec.stream("fresh"), strict=False)
+        model = redraw(model, spec.stream("fresh"), problem.own_parameters)
     elif spec.keep < 1:
         _blend(model, spec.keep, spec.stream("fresh"))
     if spec.parent and spec.parent.method == spec.method:  # the parent was built by it already

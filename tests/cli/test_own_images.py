@@ -270,7 +270,7 @@ class Payload:
         (lambda w: {k: v for k, v in w.items() if k != "head.bias"}, "lacks head.bias"),
         (lambda w: w | {"more": torch.ones(1)}, "extra more"),
         (lambda w: w | {"head.bias": torch.ones(9)}, r"head.bias \(\[9\], not \[3\]\)"),
-        (lambda w: {"state_dict": w, "hook": Payload()}, "never loaded"),
+        (lambda w: {"hook": Payload()}, "no state dict"),
         (lambda w: [1, 2], "no state dict"),
     ],
 )

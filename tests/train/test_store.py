@@ -124,7 +124,8 @@ def test_a_models_code_counts_and_its_comments_do_not(tmp_path):
     assert "2 to train" in finish(start(*typed, "--plan", cwd=tmp_path))[0]
 
 
-def test_a_checkpoints_contents_count_and_its_name_does_not(tmp_path):
+def test_a_checkpoints_contents_count_and_its_name_does_not(tmp_path, monkeypatch):
+    monkeypatch.setattr("hatchrun.experiment.image_task.check_checkpoint", lambda *_: None)
     weights = planned().task.problem.build(1).state_dict()
     torch.save(weights, tmp_path / "a.pt")
     torch.save({"model": weights}, tmp_path / "b.pt")
