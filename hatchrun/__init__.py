@@ -23,14 +23,15 @@ _HOMES = {
     "load": "inference.ensembles",
     "widen": "widening",
 }
+_PUBLIC_MODULES = ("methods", "runfolder", "widening")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in __all__ and name not in _PUBLIC_MODULES:
         raise AttributeError(f"module 'hatchrun' has no attribute {name!r}")
     module = importlib.import_module(f"hatchrun.{_HOMES.get(name, name)}")
     return getattr(module, name, module)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, *_PUBLIC_MODULES, "__version__"]

@@ -1,5 +1,6 @@
 """A run whose networks are trained: calibrate it, score it, and write it."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from hatchrun.inference.saving import Manifest
 from hatchrun.runfolder import scores
 from hatchrun.runfolder.result import NetworkSummary, Result
 from hatchrun.utils.checksummed import detached
+
+log = logging.getLogger(__name__)
 
 
 def finish_run(
@@ -50,7 +53,12 @@ def finish_run(
     trunk = (task.trunk.cut, task.trunk.model.to(evaluator.device)) if task.trunk else None
     ensemble = Ensemble(map(evaluator.model, members), manifest, draws, trunk, distance)
     if result:
-        ensemble.scores = scores.evaluate(result)["scores"]
+        measured = scores.evaluate(result)
+        ensemble.scores = measured["scores"]
+        if not measured["guessing"]["beaten"]:
+            log.warning(
+                "On the test data, the ensemble is no better than guessing the class shares."
+            )
     elif values := _held_out(run, evaluator, task.test):
         errors = values.mean.ravel() - values.targets.ravel()
         ensemble.scores = {

@@ -1,7 +1,8 @@
 """From the arguments of `fit` and `hatch` to a task and settings, and through the pipeline."""
 
 import os
-import re
+import threading
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,38 +20,46 @@ from hatchrun.inference.ensembles import Ensemble
 from hatchrun.settings import Settings, preset, validate
 from hatchrun.train.parallel.device_worker import restoring_process_state
 from hatchrun.train.store import MemoryStore, Store
-from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.errors import ARGUMENTS, HatchrunError, TrainingError
 
 DEFAULT_EPOCHS = 10
 DATA = ("train_data", "validation_data", "test_data")
 # The settings that have an argument of their own, which is named like their last part.
 SETTINGS = ["train.epochs", "train.lr", "train.batch_size", "train.precision", "task.layers"]
-SETTINGS += ["method.noise", "ensemble_size", "seed", "validation", "workers"]
+SETTINGS += ["method.noise", "method.share", "ensemble_size", "seed", "validation", "workers"]
+# Training seeds the process's random generators, so calls from several threads take turns.
+_LOCK = threading.RLock()
 
 
 def train_ensemble(arguments: dict[str, Any], trained: bool) -> Ensemble:
+    with _LOCK, TemporaryDirectory() as temporary, restoring_process_state():
+        # In a context of its own, so that only this call's messages name arguments.
+        return copy_context().run(_train, arguments, trained, Path(temporary))
+
+
+@torch.inference_mode(False)
+def _train(arguments: dict[str, Any], trained: bool, temporary: Path) -> Ensemble:
+    ARGUMENTS.set(tuple(SETTINGS))
     folders = {key: arguments[key] for key in ("store_dir", "output_dir") if arguments[key]}
     folders = {key: Path(folder).expanduser() for key, folder in folders.items()}
     for key, folder in folders.items():
         output_dir.check_writable(key, folder)
     store = Store(folders["store_dir"]) if "store_dir" in folders else MemoryStore()
-    with TemporaryDirectory() as scratch, restoring_process_state(), torch.inference_mode(False):
-        try:
-            settings = _settings(arguments, folders.get("store_dir", Path(scratch)) / "data")
-            task = _task(arguments, settings, trained, stored="store_dir" in folders)
-            if arguments["epochs"] is not None or not task.splits:
-                settings = _with_member_epochs(settings, task)
-            runs, failures = plan_runs([settings], lambda _: task)
-            if failures:
-                raise HatchrunError(failures[0])
-            execute = partial(pipeline.execute, keep=True, quiet=not arguments["progress"])
-            outcome = pipeline.run_all(runs, store, folders.get("output_dir"), execute)
-            for failure in outcome.failures.values():
-                raise HatchrunError(failure)
-        except HatchrunError as error:
-            # The command line's `train.lr` is the library's `lr`.
-            error.args = (re.sub(r"\b(train|task|method)\.(?!py\b)(?=[a-z])", "", str(error)),)
-            raise
+    settings = _settings(arguments, folders.get("store_dir", temporary) / "data")
+    task = _task(arguments, settings, trained, stored="store_dir" in folders)
+    settings = _with_safe_precision(settings, task)
+    if arguments["epochs"] is not None or not task.splits:
+        settings = _with_member_epochs(settings, task)
+    runs, failures = plan_runs([settings], lambda _: task)
+    if failures:
+        raise HatchrunError(failures[0])
+    execute = partial(pipeline.execute, keep=True, quiet=not arguments["progress"])
+    outcome = pipeline.run_all(runs, store, folders.get("output_dir"), execute)
+    for failure in outcome.failures.values():
+        kept = (
+            " This error's `ensemble` has the members that did finish." if outcome.partial else ""
+        )
+        raise TrainingError(failure + kept, outcome.partial)
     return outcome.ensembles[0]
 
 
@@ -63,7 +72,7 @@ def _settings(arguments: dict[str, Any], data_dir: Path) -> Settings:
     recipe, choices = preset("recipe", arguments["recipe"])
     values: dict[str, Any] = {"recipe": recipe, "method": {"name": arguments["method"]}}
     values["widening"] = preset("widening", choices.get("widening", "paper"))[0]
-    values["task"] = {"name": "custom", "model": type(model).__name__}
+    values["task"] = {"name": "custom", "model": getattr(model, "__name__", type(model).__name__)}
     if isinstance(model, str):
         values["task"] = preset("task", "folder")[0] | {"model": model, "path": os.fspath(data)}
     flat = {key: arguments[key.rpartition(".")[2]] for key in SETTINGS}
@@ -83,12 +92,26 @@ def _task(arguments: dict[str, Any], settings: Settings, trained: bool, stored: 
         name: arguments[name] for name in DATA if name == DATA[0] or arguments[name] is not None
     }
     if trained or not isinstance(model, str):
-        return tensor_task(settings, model, data, loss, trained, key, stored)
+        return tensor_task(settings, model, data, loss, trained, key, stored, arguments["groups"])
     if len(data) > 1 or loss:
         raise HatchrunError(
             "A folder takes no validation_data, test_data or loss. Give it train/, val/ and test/."
         )
+    if arguments["groups"] is not None:
+        raise HatchrunError(
+            "A folder takes no groups. Put each group's images in a subfolder of their class, or "
+            "set group_pattern."
+        )
     return image_task(settings)
+
+
+def _with_safe_precision(settings: Settings, task: Task) -> Settings:
+    """In bfloat16, a model's own sigmoid would round every probability above 0.998 to 1."""
+    function = getattr(task.manifest.get("adapter"), "function", None)
+    if function != "logit" or settings.train.precision != "auto":
+        return settings
+    train = settings.train.model_copy(update={"precision": "fp32"})
+    return settings.model_copy(update={"train": train})
 
 
 def _with_member_epochs(settings: Settings, task: Task) -> Settings:

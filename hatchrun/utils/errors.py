@@ -12,6 +12,14 @@ class HatchrunError(ValueError):
     """A problem that the user can fix. Its message names the key or file, and the remedy."""
 
 
+class TrainingError(HatchrunError):
+    """A network failed. `ensemble` has the members that did finish, calibrated, or is None."""
+
+    def __init__(self, message: str, ensemble: object = None) -> None:
+        super().__init__(message)
+        self.ensemble = ensemble
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else all of them."""
     names = list(known)
