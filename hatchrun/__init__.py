@@ -8,7 +8,8 @@ from hatchrun.utils.errors import HatchrunError
 if TYPE_CHECKING:
     from hatchrun import metrics
     from hatchrun.api import ensemble, fit, hatch
-    from hatchrun.inference.ensembles import Ensemble, load
+    from hatchrun.inference.ensembles import Ensemble
+    from hatchrun.inference.loading import load
     from hatchrun.widening import widen
 
 __version__ = "0.1.0"
@@ -20,7 +21,7 @@ _HOMES = {
     "ensemble": "api",
     "fit": "api",
     "hatch": "api",
-    "load": "inference.ensembles",
+    "load": "inference.loading",
     "widen": "widening",
 }
 _PUBLIC_MODULES = ("methods", "runfolder", "widening")

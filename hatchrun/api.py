@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hatchrun.experiment.library import TURN, train_ensemble
+from hatchrun.experiment.library import TRAINING_LOCK, train_ensemble
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.methods.base import Loss
 from hatchrun.models.initialisation import looks_trained, own_parameters, redraw
@@ -179,7 +179,7 @@ def ensemble(
     """
     if not isinstance(num_members, Integral) or not 1 <= num_members <= MAX_MEMBERS:
         raise HatchrunError(f"num_members must be a whole number from 1 to {MAX_MEMBERS}.")
-    with TURN:
+    with TRAINING_LOCK:
         seed = int(torch.randint(2**31, ()) if seed is None else seed)
         own = own_parameters(model)
         own = [] if looks_trained(model, own) else own

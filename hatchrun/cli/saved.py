@@ -26,7 +26,7 @@ def parser_for(command: str, description: str) -> argparse.ArgumentParser:
 
 
 def open_ensemble(options: argparse.Namespace, device: str) -> "Ensemble":
-    from hatchrun.inference.ensembles import load
+    from hatchrun.inference.loading import load
     from hatchrun.inference.saving import read_manifest
     from hatchrun.models.catalog import build
 

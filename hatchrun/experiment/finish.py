@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from hatchrun import runfolder
 from hatchrun.data.batches import BatchSource
@@ -22,6 +23,7 @@ from hatchrun.inference.calibration import (
 )
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.saving import Manifest
+from hatchrun.methods import NetworkSpec
 from hatchrun.runfolder import scores
 from hatchrun.runfolder.result import NetworkSummary, Result
 from hatchrun.utils.checksummed import detached
@@ -84,7 +86,7 @@ def _held_out(run: Run, evaluator: Evaluator, source: BatchSource) -> Any:
 
 
 def _manifest(run: Run, evaluator: Evaluator, held_out: list[Any], has_distance: bool) -> Manifest:
-    task, first = evaluator.task, run.plan.members[0]
+    task = evaluator.task
     problem = run.task.problem  # the whole model's, also where the networks are tops
     values = task.manifest | {
         "method": run.settings.method.name,
@@ -105,13 +107,13 @@ def _manifest(run: Run, evaluator: Evaluator, held_out: list[Any], has_distance:
             "regression": RegressionCalibration.fit(*held_out).to_json(),
         }
 
-    def first_member() -> Any:
-        model = evaluator.model(first)
+    def whole(spec: NetworkSpec) -> nn.Module:
+        model = evaluator.model(spec)
         if not task.trunk:
             return model
         return task.trunk.cut.join(task.trunk.model.to(evaluator.device), model)
 
-    return Manifest.model_validate(values).with_mark(first_member)
+    return Manifest.model_validate(values).with_mark(map(whole, run.plan.members))
 
 
 def _result(run: Run, evaluator: Evaluator, held_out: list[Any], shift: list[Row]) -> Result:

@@ -28,11 +28,11 @@ DATA = ("train_data", "validation_data", "test_data")
 SETTINGS = ["train.epochs", "train.lr", "train.batch_size", "train.precision", "task.layers"]
 SETTINGS += ["method.noise", "method.share", "ensemble_size", "seed", "validation", "workers"]
 # Training seeds the process's random generators, so calls from several threads take turns.
-_LOCK = threading.RLock()
+TRAINING_LOCK = threading.RLock()
 
 
 def train_ensemble(arguments: dict[str, Any], trained: bool) -> Ensemble:
-    with _LOCK, TemporaryDirectory() as temporary, restoring_process_state():
+    with TRAINING_LOCK, TemporaryDirectory() as temporary, restoring_process_state():
         # In a context of its own, so that only this call's messages name arguments.
         return copy_context().run(_train, arguments, trained, Path(temporary))
 

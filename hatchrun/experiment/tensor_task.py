@@ -53,9 +53,9 @@ def tensor_task(
     if isinstance(loss, type) or not (loss is None or callable(loss)):
         raise HatchrunError("loss must be a function or an instance, such as nn.L1Loss().")
     template = user_model.prepared(model)
-    parts = _read(data, user_model.argument_count(template), data_key, stored)
-    parts, objective = _fit_together(template, parts, loss)
-    example = _example(parts[TRAIN].source)
+    parts = read_parts(data, user_model.argument_count(template), data_key, stored)
+    parts, objective = fit_together(template, parts, loss)
+    example = first_input(parts[TRAIN].source)
     measured, classifies = inspect_model(template, example), objective.classifies
     start = StartingWeights.of(model, template, parts[TRAIN].source, classifies, trained)
 
@@ -89,7 +89,7 @@ def tensor_task(
         key,
         template,
         start.build,
-        _example(seen[0]),
+        first_input(seen[0]),
         seen[0],
         seen[1] or None,
         loss,
@@ -123,7 +123,7 @@ def tensor_task(
     )
 
 
-def _read(
+def read_parts(
     data: dict[str, Any], arguments: int, data_key: str | None, stored: bool
 ) -> dict[str, Samples]:
     """Each part of the data, with the training data's columns and classes."""
@@ -138,7 +138,7 @@ def _read(
     return parts
 
 
-def _fit_together(
+def fit_together(
     template: nn.Module, parts: dict[str, Samples], loss: Loss | None
 ) -> tuple[dict[str, Samples], Objective]:
     """Give the template its type and its adapter, and the data the types that it then takes."""
@@ -160,7 +160,7 @@ def _fit_together(
     inputs = tuple((tuple(shape), indices) for shape, indices in shapes) if len(types) > 1 else ()
     Adapter(inputs=inputs).install(template.to(dtype))
 
-    example = _example(train.source).to(input_dtype)
+    example = first_input(train.source).to(input_dtype)
     with seeded(0):
         user_model.shape_lazy_layers(template, example)
     loss = clone(loss).to("cpu", dtype) if isinstance(loss, nn.Module) else loss
@@ -202,7 +202,7 @@ def _hold_out_count(
     return 0
 
 
-def _example(source: BatchSource) -> Tensor:
+def first_input(source: BatchSource) -> Tensor:
     return next(source.batches(torch.arange(1), 1))[0].contiguous()
 
 

@@ -67,7 +67,7 @@ class FeatureDistance(nn.Module):
     @classmethod
     def fit(cls, features: Sequence[Tensor]) -> Self:
         """From each layer's features on some training samples."""
-        state = {}
+        state: Tensors = {}
         for index, x in enumerate(features):
             scale = x.square().mean().sqrt().clamp(min=1e-12)
             x = x / scale
@@ -76,15 +76,17 @@ class FeatureDistance(nn.Module):
             layer = {"scale": scale, "axes": axes.half(), "norms": x.norm(dim=1)}
             layer["references"] = (x @ layer["axes"].float()).half()
             state |= {f"{name}_{index}": values for name, values in layer.items()}
-        others = torch.eye(len(features[0])).mul_(_FAR)  # a sample is not its own neighbour
-        std, mean = torch.std_mean(cls(state)._nearest(features, others), 0)
+        std, mean = torch.std_mean(cls(state)._nearest(features, leave_one_out=True), 0)
         return cls(state | {"mean": mean, "std": std.maximum(0.05 * mean).clamp(min=1e-3)})
 
-    def forward(self, features: Sequence[Tensor]) -> Tensor:
+    def forward(self, features: Sequence[Tensor], leave_one_out: bool = False) -> Tensor:
+        """With `leave_one_out`, the features are those that it was fitted on."""
         mean, std = self.get_buffer("mean"), self.get_buffer("std")
-        return ((self._nearest(features) - mean) / std).mean(1).nan_to_num(_FAR, _FAR)
+        return (
+            ((self._nearest(features, leave_one_out) - mean) / std).mean(1).nan_to_num(_FAR, _FAR)
+        )
 
-    def _nearest(self, features: Sequence[Tensor], penalty: Tensor | None = None) -> Tensor:
+    def _nearest(self, features: Sequence[Tensor], leave_one_out: bool) -> Tensor:
         """[N, 2 × layers]."""
         distances = []
         for index, x in enumerate(features):
@@ -97,6 +99,6 @@ class FeatureDistance(nn.Module):
             squared = own + norms.square() - 2 * products
             cosine = 1 - products / (own.sqrt() * norms).clamp(min=1e-12)
             for each in (squared / x.shape[1], cosine):
-                each = each if penalty is None else each + penalty
+                each = each.fill_diagonal_(_FAR) if leave_one_out else each
                 distances.append(each.amin(1).clamp(min=1e-4).sqrt())
         return torch.stack(distances, 1)

@@ -15,9 +15,7 @@ from hatchrun.inference.calibration import Calibration, RegressionCalibration
 from hatchrun.inference.distance import FeatureDistance, tapped
 from hatchrun.inference.prediction import Estimate, Prediction
 from hatchrun.inference.saving import Manifest
-from hatchrun.models.checkpoint import load_exactly
-from hatchrun.models.cut import Cut, find_cuts
-from hatchrun.models.describe import rebuild
+from hatchrun.models.cut import Cut
 from hatchrun.models.inspection import (
     ModelInfo,
     evaluating,
@@ -25,12 +23,10 @@ from hatchrun.models.inspection import (
     index_hint,
     inspect_model,
 )
-from hatchrun.models.reinit import clone
 from hatchrun.train.kernels.transformer import transformer_kernels
-from hatchrun.utils import checksummed, machine
+from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
-from hatchrun.widening import Channels
 
 
 class Ensemble(nn.Module):
@@ -58,13 +54,42 @@ class Ensemble(nn.Module):
         self._draws = list(draws or {})
         for name, values in (draws or {}).items():
             self.register_buffer(name, values)
-        example = self._here(manifest.example())
-        self._memory_format = [fastest_memory_format(x, example) for x in self.members][-1]
+        example = manifest.example().to(self.device)
+        formats = {fastest_memory_format(member, example) for member in self.members}
+        self._memory_format = formats.pop() if len(formats) == 1 else torch.contiguous_format
         # These are views that share the members' weights, or the members themselves.
         self._cut = trunk and trunk[0]
         self._trunk = self._cut and self._cut.trunk(self.members[0])
         self._bodies = nn.ModuleList(self.method.body(x, manifest.sampled_head) for x in networks)
         self.eval()
+
+    @staticmethod
+    def from_members(
+        models: Iterable[nn.Module],
+        validation_data: Any,
+        train_data: Any = None,
+        device: str | torch.device = "auto",
+    ) -> "Ensemble":
+        """Calibrate networks that were trained elsewhere, as one ensemble. Nothing is trained.
+
+        Args:
+            models: They are copied, and may differ in anything but their inputs and outputs.
+            validation_data: A Dataset or an (x, y) pair that none of them was trained on.
+            train_data: What `unfamiliar` compares inputs with. By default, the validation data.
+            device: "auto", "cpu", "cuda" or "cuda:N".
+
+        Example:
+            >>> x = torch.randn(200, 4)
+            >>> len(Ensemble.from_members([nn.Linear(4, 2), nn.Linear(4, 2)], (x, x[:, 0] > 0)))
+            2
+        """
+        from hatchrun.experiment.from_members import from_members  # the one import that points up
+
+        return from_members(models, validation_data, train_data, device)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
     @property
     def draws(self) -> Tensors:
@@ -91,15 +116,15 @@ class Ensemble(nn.Module):
 
     @property
     def batch_size(self) -> int:
-        return pooling.batch_size(self._model_info, self._here(torch.empty(0)).device)
+        return pooling.batch_size(self._model_info, self.device)
 
     @cached_property
     def _model_info(self) -> ModelInfo:
-        return inspect_model(self.members[0], self._here(self.manifest.example()))
+        return inspect_model(self.members[0], self.manifest.example().to(self.device))
 
     def member_outputs(self, x: Tensor) -> Tensor:
         """[members, N, ...] of logits or values. A sample counts as a member."""
-        return self._run(x, [])[0]
+        return self.run(x, [])[0]
 
     def forward(self, x: Tensor, temperature: float = 1.0) -> tuple[Tensor, ...]:
         """Probabilities, entropy and mutual information; or the members' mean and variance."""
@@ -107,7 +132,7 @@ class Ensemble(nn.Module):
 
     def outputs(self, x: Tensor, calibrated: bool = True) -> dict[str, Tensor]:
         """What `predict` computes on the device, by name. The ONNX file is made of this."""
-        members, features = self._run(x, self.manifest.feature_layers)
+        members, features = self.run(x, self.manifest.feature_layers)
         if self.calibration:
             pooled = self._pool(members, self.calibration.temperature if calibrated else 1.0)
             found = dict(zip(("probs", "entropy", "mutual_information"), pooled, strict=True))
@@ -117,7 +142,7 @@ class Ensemble(nn.Module):
             found = {"mean": mean, "variance": disagreement + noise, "disagreement": disagreement}
         return found | ({"distance": self.distance(features)} if self.distance else {})
 
-    def _run(self, x: Tensor, layers: list[str]) -> tuple[Tensor, list[Tensor]]:
+    def run(self, x: Tensor, layers: list[str]) -> tuple[Tensor, list[Tensor]]:
         """The members' outputs, and the inputs of these layers of the first member."""
         count, name, bodies = x.shape[0], self.manifest.sampled_head, list(self._bodies)
         if self.manifest.scaling:
@@ -216,12 +241,12 @@ class Ensemble(nn.Module):
         members = (checksummed.detached(split(x.state_dict())[1]) for x in self.members)
         parts = {"draws": self.draws, "trunk": split(self.members[0].state_dict())[0]}
         parts["distance"] = self.distance.state_dict() if self.distance else {}
-        manifest = self.manifest.with_mark(lambda: self.members[0])
+        manifest = self.manifest.with_mark(self.members)
         saving.write_ensemble(Path(path).expanduser(), manifest, members, parts)
 
     def _predict_batch(self, batch: Tensor, calibrated: bool) -> dict[str, Tensor]:
         manifest, shape = self.manifest, self.manifest.input_shape
-        batch = self._here(batch)
+        batch = batch.to(self.device)
         if batch.dtype == torch.uint8 and manifest.input_dtype.startswith("float"):
             raise HatchrunError(
                 "x is uint8. Pass floats on the scale of the training inputs: x.float() if those "
@@ -241,57 +266,3 @@ class Ensemble(nn.Module):
                 raise
             raise HatchrunError(f"{expected} {error}") from error
         return {name: values.cpu() for name, values in outputs.items()}
-
-    def _here(self, tensor: Tensor) -> Tensor:
-        return tensor.to(next(self.parameters()).device)
-
-
-def load(
-    path: str | os.PathLike[str], model: nn.Module | None = None, device: str | torch.device = "cpu"
-) -> Ensemble:
-    """Open a saved ensemble. Nothing is unpickled, and no code that it names is run.
-
-    Args:
-        path: The folder that `Ensemble.save` or the command line wrote.
-        model: For a custom class, an instance as it was before widening. It is not changed.
-        device: "cpu", "cuda", "cuda:N" or "auto".
-
-    Example:
-        >>> ensemble = hatchrun.load("my_ensemble")  # doctest: +SKIP
-    """
-    folder = Path(path).expanduser()
-    manifest = saving.read_manifest(folder)
-    if model is not None and not isinstance(model, nn.Module):
-        raise HatchrunError("model must be an nn.Module: pass Net(), not Net.")
-    try:
-        template = rebuild(manifest.architecture) if model is None else clone(model).cpu()
-    except (KeyError, TypeError, AttributeError) as error:
-        raise HatchrunError(f"The architecture in {folder} is damaged: {error!r}.") from error
-    if manifest.input_dtype == "float64":
-        template.double()
-    if manifest.adapter:
-        manifest.adapter.install(template)
-    head = inspect_model(template, manifest.example()).head  # this also shapes lazy layers
-    example, trunk = manifest.example()[:1], None
-    complaint = f"{folder} does not fit the model"
-    if manifest.share:
-        if (cut := find_cuts(template, example).get(manifest.share)) is None:
-            raise HatchrunError(f"{complaint}: that cannot be cut at {manifest.share}.")
-        top_weights = cut.split(template.state_dict())[1]
-        load_exactly(template, saving.read_part(folder, "trunk") | top_weights, complaint)
-        with evaluating(lower := cut.trunk(template)):
-            trunk, example, template = (cut, template), lower(example), cut.top(template)
-    channels = Channels(template, example) if any(manifest.widths) else None
-    networks = []
-    for index, widths in enumerate(manifest.widths):
-        network = channels.widen(template, widths) if channels else clone(template)
-        network = manifest.new_method().build(network, head)
-        load_exactly(network, saving.read_member(folder, index), complaint)
-        networks.append(network)
-    draws = {} if manifest.sampled_head is None else saving.read_part(folder, "draws")
-    distance = (
-        FeatureDistance(saving.read_part(folder, "distance")) if manifest.feature_layers else None
-    )
-    ensemble = Ensemble(networks, manifest, draws, trunk, distance)
-    manifest.check_mark(ensemble.members[0])
-    return ensemble.to(machine.devices(str(device))[0])

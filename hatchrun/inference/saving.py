@@ -1,8 +1,9 @@
 """A saved ensemble: a JSON manifest and a safetensors file for each member."""
 
+import itertools
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -32,6 +33,11 @@ PART_FILES = {
 FORMAT_VERSION = 2
 
 
+class Model(BaseModel):
+    architecture: dict[str, Any]
+    adapter: Adapter | None
+
+
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -54,6 +60,7 @@ class Manifest(BaseModel):
     # Since format 2:
     method_options: dict[str, Any] = {}
     share: str | None = None  # the trunk's last module; the members' files then hold only tops
+    models: list[Model] = []  # each member's own, if they are not widenings of one
     feature_layers: list[str] = []  # whose inputs give the distance to the training set
     regression: dict[str, Any] | None = None  # a regression's calibration
 
@@ -67,26 +74,31 @@ class Manifest(BaseModel):
         values = counts.double().sin() if "float" in self.input_dtype else counts % 2
         return values.to(getattr(torch, self.input_dtype))
 
-    def with_mark(self, first_member: Callable[[], nn.Module]) -> Self:
+    def with_mark(self, members: Iterable[nn.Module]) -> Self:
         """A custom class is not saved, so `mark` lets `load` check the model that it is given."""
-        if "custom" not in self.architecture:
+        architectures = [self.architecture, *(model.architecture for model in self.models)]
+        if not any("custom" in each for each in architectures):
             return self
-        return self.model_copy(update={"mark": self._outputs(first_member()).tolist()})
+        return self.model_copy(update={"mark": self._outputs(members).tolist()})
 
-    def check_mark(self, first_member: nn.Module) -> None:
+    def check_mark(self, members: Iterable[nn.Module]) -> None:
         if self.mark is None:
             return
         mark = torch.tensor(self.mark)
-        if (self._outputs(first_member) - mark).abs().max() > 0.01 * mark.abs().max():
+        if (self._outputs(members) - mark).abs().max() > 0.01 * mark.abs().max():
             raise HatchrunError(
                 "The weights fit this model, but it computes something else with them than the "
-                f"{self.architecture.get('custom')} that was trained. Pass that model."
+                f"{self.architecture.get('custom', 'one')} that was trained. Pass that model."
             )
 
-    def _outputs(self, member: nn.Module) -> Tensor:
-        with evaluating(member):
-            x = self.example().to(next(member.parameters()).device)
-            return member(x).flatten()[:64].float().cpu()
+    def _outputs(self, members: Iterable[nn.Module]) -> Tensor:
+        """Of one member for each model."""
+        outputs = []
+        for member in itertools.islice(members, max(1, len(self.models))):
+            with evaluating(member):
+                x = self.example().to(next(member.parameters()).device)
+                outputs.append(member(x).flatten()[:64].float().cpu())
+        return torch.cat(outputs)
 
 
 def write_ensemble(
