@@ -8,6 +8,7 @@ last stub returns the trunk's output, and the others return placeholders that no
 import copy
 import threading
 from collections import Counter, OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -21,7 +22,7 @@ from hatchrun.models.reinit import clone, with_module
 from hatchrun.models.trace import VALUE_READS, Call, Trace, record
 
 _TRACED_BATCH = 2
-_running = threading.local()  # `activation` is the input of the top that this thread is in
+_running = threading.local()  # `activation` is the trunk's latest output in this thread
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,11 +155,15 @@ def _hookable(module: nn.Module) -> nn.Module:
 
 
 class _Reached(Exception):
-    """Carries the trunk's output out of the model's `forward`."""
+    """Ends the model's `forward` after the trunk."""
 
 
 def _stop(module: nn.Module, inputs: Any, output: Tensor) -> None:
-    raise _Reached(output)
+    # An export cannot take the exception. It runs the rest, which may write to the output, and then
+    # drops it as unused.
+    _running.activation = output.clone() if torch.compiler.is_exporting() else output
+    if not torch.compiler.is_exporting():
+        raise _Reached
 
 
 class _Trunk(nn.Module):
@@ -167,11 +172,12 @@ class _Trunk(nn.Module):
         self.model = model
 
     def forward(self, x: Tensor) -> Tensor:
-        try:
+        _running.activation = None
+        with suppress(_Reached):
             self.model(x)
-        except _Reached as reached:
-            return reached.args[0]
-        raise RuntimeError("The model did not call the last module of its trunk.")
+        if _running.activation is None:
+            raise RuntimeError("The model did not call the last module of its trunk.")
+        return _running.activation
 
 
 @dataclass(frozen=True)

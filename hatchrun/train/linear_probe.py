@@ -94,7 +94,7 @@ class _Solver:
         scales = (start.curvature * self.variances + strength).rsqrt(), start.curvature**-0.5
         variables = [start.weight / scales[0], start.bias / scales[1]]
         rows, labels = torch.arange(len(self.x)), self.labels.clamp(min=0)
-        weak = 0.01 / len(self.x)  # keeps the bias finite for a class that this fold lacks
+        weak = 0.001 / len(self.x)  # keeps the bias finite for a class that this fold lacks
 
         def objective() -> Tensor:
             self.weight, self.bias = variables[0] * scales[0], variables[1] * scales[1]
@@ -116,7 +116,7 @@ class _Solver:
             "max_iter": 100,
             "history_size": 10,
             "tolerance_grad": 1e-4,
-            "tolerance_change": 1e-6,
+            "tolerance_change": 1e-7,
         }
         torch.optim.LBFGS(variables, line_search_fn="strong_wolfe", **options).step(objective)
         objective()  # the line search may have tried another point last

@@ -1,6 +1,7 @@
 import argparse
+from pathlib import Path
 
-from benchmark import quality, throughput, waits
+from benchmark import photos, quality, throughput, waits
 from benchmark.contenders import PEERS
 from hatchrun.utils import machine
 
@@ -9,19 +10,26 @@ parser.add_argument(
     "part",
     nargs="?",
     default="throughput",
-    choices=["throughput", "quality", "waits"],
-    help="the same ensemble with each tool (default); time to a Deep Ensemble's NLL; or the rest",
+    choices=["throughput", "quality", "photos", "waits"],
+    help="the same ensemble with each tool (default); time to a Deep Ensemble's NLL; the default "
+    "on folders of photos; or the rest",
 )
 parser.add_argument("--tasks", nargs="+", default=[*throughput.WORK], choices=[*throughput.WORK])
 parser.add_argument("--rounds", type=int, default=2, help="how often the tools take turns")
 parser.add_argument("--scale", type=float, default=1.0, help="multiplies the images trained on")
 parser.add_argument("--against", choices=PEERS, help="only this peer, in its tutorial set-up")
 parser.add_argument("--loader-workers", type=int, default=min(12, max(0, machine.cores() - 4)))
+parser.add_argument("--photos", metavar="DIR", nargs="+", type=Path, help="for `photos`")
+parser.add_argument("--rivals", nargs="*", default=photos.RIVALS, choices=photos.RIVALS)
+parser.add_argument("--split-seed", type=int, default=0)
 parser.add_argument("--data-dir", default="data")
 parser.add_argument("--device", default="auto")
 options = parser.parse_args()
+if options.part == "photos" and not options.photos:
+    parser.error("`photos` needs --photos DIR, with a folder for each class")
 
 device = machine.devices(options.device)[0]
 options.device = str(device)
 print(", ".join(f"{name} {value}" for name, value in machine.environment([device]).items()))
-{"throughput": throughput, "quality": quality, "waits": waits}[options.part].main(options)
+parts = {"throughput": throughput, "quality": quality, "photos": photos, "waits": waits}
+parts[options.part].main(options)

@@ -95,7 +95,9 @@ def _using(root: Path, options: Namespace) -> Rows:
         return min(_seconds(passes) for _ in range(2)) / len(x)
 
     first = ensemble.members[0].cpu()
-    manifest = ensemble.manifest.model_copy(update={"method": "mc_dropout", "sampled_head": "head"})
+    manifest = ensemble.manifest.model_copy(
+        update={"method": "mc_dropout", "sampled_head": "head", "feature_layers": []}
+    )
     for samples in (256, 2560):
         dropout = Ensemble([first], manifest, {"masks": torch.rand(samples, 512).round()}).to(
             options.device

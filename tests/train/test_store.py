@@ -35,11 +35,17 @@ RETRAINS = {
     "recipe.hatch_epochs": 0.7, "recipe.hatch_clip": 0.7,
     "recipe.scratch.lr": 0.7, "recipe.scratch.noise": 0.7, "recipe.scratch.keep": 0.7,
     "recipe.scratch.seednet_share": 0.7,
+    "recipe.scratch.optimizer": "adamw", "recipe.scratch.batch_size": 20,
+    "recipe.scratch.warmup": 0.2, "recipe.scratch.clip": 0.3,
     "train.epochs": 9, "train.batch_size": 40, "train.lr": 0.2, "train.precision": "bf16",
 }  # fmt: skip
 KEEPS = {
     "ensemble_size": 9, "budget": 3, "shift": True, "shift_source": "generated", "ood": "digits",
     "data_dir": "x", "store_dir": "y", "output_dir": "z", "device": "cpu", "workers": 7,
+    "method.share": "none", "task.near_duplicates": False, "task.columns.file": "a",
+    "task.columns.label": "a", "task.columns.group": "a", "task.columns.split": "a",
+    "recipe.trained.share": True, "recipe.trained.optimizer": "adamw", "recipe.trained.clip": 0.7,
+    "recipe.trained.batch_size": 9, "recipe.trained.warmup": 0.7, "recipe.scratch.share": False,
     "task.name": "other", "task.budget": 3, "task.pretrained": False,
     "method.dropout": 0.4, "method.samples": 9, "method.seednet": "paper",
     "widening.name": "other", "widening.step": 3, "recipe.name": "other",
@@ -48,7 +54,8 @@ KEEPS = {
     "train.compile": True, "report.ece_bins": 5, "report.coverage": 0.5, "report.images": False,
     "report.tsne": True,
 }  # fmt: skip
-NAME_FILES = {"task.dataset", "task.path", "task.checkpoint", "task.image_size"}  # tested below
+NAME_FILES = {"task.dataset", "task.path", "task.checkpoint", "task.image_size"}
+NAME_FILES |= {"task.labels", "task.group_pattern", "task.resize"}  # tested on folders
 
 
 def first_key(changes, base=()):

@@ -131,6 +131,22 @@ def test_muon_takes_torchs_steps(shape):
     assert (ours[0].weight.flatten(1) - theirs).norm() < 0.02 * (theirs - start).norm()
 
 
+def test_adamw_takes_torchs_steps():
+    ours = nn.Linear(4, 3)
+    theirs = copy.deepcopy(ours)
+    training = replace(first_job().training, optimizer="adamw", weight_decay=0.5)
+    optimiser = Optimiser(ours, training, {}, torch.float32)
+    optimiser.rate.fill_(0.01)
+    groups = [{"params": theirs.weight, "weight_decay": 0.5}, {"params": theirs.bias}]
+    adamw = torch.optim.AdamW(groups, 0.01, weight_decay=0)
+    for x in torch.randn(5, 8, 4):
+        for model, each in ((ours, optimiser), (theirs, adamw)):
+            model.zero_grad()
+            model(x).square().sum().backward()
+            each.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
 def test_schedules():
     paper, fast = first_job().training, first_job("recipe=fast").training
     rates = [rate_at(paper, step, 200) / paper.lr for step in (0, 89, 90, 134, 135, 179, 180)]
@@ -251,6 +267,25 @@ def test_fewer_train_at_once_when_memory_runs_out(monkeypatch, tmp_path):
     monkeypatch.setattr(scheduler.Scheduler, "_start_slices", give_turns)
     store = trained(run, workers=3)
     assert all(store.record(member) for member in run.plan.members)
+
+
+def test_workers_come_back_after_memory_ran_out_once(monkeypatch, tmp_path):
+    run, advance = planned("method=deep_ens", "train.epochs=1", "ensemble_size=6"), Trainer.advance
+    limits, start_slices = [], scheduler.Scheduler._start_slices
+
+    def fail_once(self):
+        if self.job.network.index == 0 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise MemoryError
+        advance(self)
+
+    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
+    monkeypatch.setattr(Trainer, "advance", fail_once)
+    monkeypatch.setattr(
+        scheduler.Scheduler, "_start_slices", lambda x: limits.append(x.limit) or start_slices(x)
+    )
+    trained(run, workers=2)
+    assert (min(limits), limits[-1]) == (1, 2)
 
 
 def test_a_network_too_large_to_train_alone_fails_with_the_remedy(monkeypatch):
