@@ -17,7 +17,7 @@ scratch:
   seednet_share: 0.125
 # Weights that were trained elsewhere know things that these images cannot teach again.
 trained:
-  optimizer: adamw  # at a rate that follows the number of weights and of images
+  optimizer: adamw  # at a rate that follows the number of weights
   batch_size: 32
   warmup: 0.1
   clip: 1.0

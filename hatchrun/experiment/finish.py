@@ -30,6 +30,10 @@ from hatchrun.utils.checksummed import detached
 
 log = logging.getLogger(__name__)
 
+# Fine-tuning a pretrained model makes it overconfident by about this much. A small data set holds
+# out too few images to find that out.
+FINE_TUNED_TEMPERATURE = 1.7
+
 
 def finish_run(
     run: Run, evaluator: Evaluator, shift: list[Row], folder: Path | None, keep: bool
@@ -77,7 +81,9 @@ def _held_out(run: Run, evaluator: Evaluator, source: BatchSource) -> Any:
     targets = source.targets.numpy()
     if evaluator.problem.classifies:
         outputs = evaluator.outputs(run, source)
-        return HeldOut(outputs.log_probs, targets, outputs.distances)
+        is_tuned = run.plan.members[0].lineage[0].role == "probe"
+        usual = FINE_TUNED_TEMPERATURE if is_tuned else 1.0
+        return HeldOut(outputs.log_probs, targets, outputs.distances, usual)
     distances = evaluator.distances(run, source)
     mean, disagreement = evaluator.estimates(run, source)
     return (

@@ -15,7 +15,7 @@ DECISIONS = ("accept", "review", "unfamiliar")
 
 # The deviation of a normal prior on ln T. Without it, a few images that are all right drive T to 0
 # and a few that are all wrong drive it to infinity. Its weight does not grow with the images.
-# It is tighter below T = 1, since sharpening on thin evidence costs more than softening does.
+# It is tighter below its centre, since sharpening on thin evidence costs more than softening does.
 _SOFTER_DEVIATION, _SHARPER_DEVIATION = 0.5, 0.2
 _MAX_TEMPERATURE = 100.0
 _MIN_NOISE = 0.01  # as a share of the mean squared error, so that no interval has zero width
@@ -28,6 +28,7 @@ class HeldOut(NamedTuple):
     log_probs: np.ndarray  # [N, K], pooled over the members
     labels: np.ndarray  # [N]
     distances: np.ndarray | None = None  # [N], to the training set in feature space
+    usual_temperature: float = 1.0  # of such ensembles: the centre of the prior on T
 
 
 class HeldOutValues(NamedTuple):
@@ -59,7 +60,7 @@ class Calibration:
         parts = [HeldOut(*part) for part in (tuning, conformal) if part is not None]
         if not parts:
             return cls(confidences=())
-        scaled = cls() if tuning is None else cls(_fit_temperature(*tuning[:2]))
+        scaled = cls() if tuning is None else cls(_fit_temperature(parts[0]))
         probs = np.exp(scaled.apply(np.concatenate([part.log_probs for part in parts])))
         labels = np.concatenate([part.labels for part in parts]).astype(int)
         first_conformal = 0 if tuning is None else len(tuning[1])
@@ -253,18 +254,19 @@ def _as_predicted(probs: np.ndarray) -> np.ndarray:
     return np.asarray(probs, dtype=np.float32)
 
 
-def _fit_temperature(log_probs: np.ndarray, labels: np.ndarray) -> float:
+def _fit_temperature(tuning: HeldOut) -> float:
     """The most probable T: bisect on the slope, in ln T, of total NLL plus the prior's penalty."""
     # A class of probability 0 would put 0 * inf in the slope.
-    logits = np.nan_to_num(np.asarray(log_probs, dtype=np.float64), neginf=-1e3)
-    true_total = _of_label(logits, labels).sum()
+    logits = np.nan_to_num(np.asarray(tuning.log_probs, dtype=np.float64), neginf=-1e3)
+    true_total = _of_label(logits, tuning.labels).sum()
     low, high = -math.log(_MAX_TEMPERATURE), math.log(_MAX_TEMPERATURE)
     while high - low > 1e-6:
         middle = (low + high) / 2
         temperature = math.exp(middle)
         expected_total = (np.exp(_log_softmax(logits / temperature)) * logits).sum()
-        deviation = _SOFTER_DEVIATION if middle > 0 else _SHARPER_DEVIATION
-        slope = (true_total - expected_total) / temperature + middle / deviation**2
+        offset = middle - math.log(tuning.usual_temperature)
+        deviation = _SOFTER_DEVIATION if offset > 0 else _SHARPER_DEVIATION
+        slope = (true_total - expected_total) / temperature + offset / deviation**2
         low, high = (low, middle) if slope > 0 else (middle, high)
     return math.exp(low)
 

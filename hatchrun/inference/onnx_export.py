@@ -66,6 +66,10 @@ def export(
     graph = _graph(model)
     onnx_check.check_on_random_inputs(graph.SerializeToString(), ensemble)
     if int8:
+        if manifest.input_dtype == "float64":
+            raise HatchrunError(
+                "--int8 would lose the detail for which this ensemble is in float64."
+            )
         from hatchrun.inference.quantise import quantised
 
         graph = quantised(graph, ensemble, images)

@@ -13,8 +13,7 @@ from hatchrun.utils.errors import HatchrunError
 
 BUDGET_MEMBERS = 5  # `budget` is the cost of this many members; other sizes keep their epochs
 USUAL_BATCH = 128
-# AdamW's rates for a million trained weights: of a whole network, and of a top above a trunk.
-WHOLE_RATE, TOP_RATE, MAX_ADAMW_RATE = 2e-4, 5e-4, 1e-3
+ADAMW_RATE, TUNING_RATE = 1e-3, 2e-4  # from scratch, and for a million trained weights
 TOP_STEP = 12  # the most units that a top's layers gain from one member to the next
 EPOCH_STEPS, MEMBER_STEPS = 32, 1500  # a batch size should leave at least this many
 
@@ -56,7 +55,7 @@ class Planner:
         """`train.epochs`. Without a task's own figure, a small data set is given more passes."""
         if epochs := self.settings.train.epochs or self.settings.task.epochs:
             return epochs
-        if self._start.optimizer == "adamw" and self.info.weights != "scratch":
+        if self._tunes_with_adamw:
             each = min(10, max(2, 4 * (1000 / self.info.train_size) ** 0.4))
             return float(round(BUDGET_MEMBERS * each))
         few, many = (40, 80) if self.info.weights == "scratch" else (10, 40)
@@ -171,6 +170,11 @@ class Planner:
         return layers
 
     @property
+    def _tunes_with_adamw(self) -> bool:
+        optimizer = self._start.optimizer or self.settings.recipe.optimizer
+        return optimizer == "adamw" and self.info.weights != "scratch"
+
+    @property
     def _budgeted(self) -> bool:
         return self._start.seednet_share is not None
 
@@ -201,19 +205,19 @@ class Planner:
         return replace(network, widths=self.widths(index), keep=0.0)
 
     def _adamw_rate(self) -> float:
-        """Lower for more weights, which each add to a step's effect, and for few images."""
-        if self.info.weights == "scratch":
-            return MAX_ADAMW_RATE
-        rate = (TOP_RATE if self.info.share else WHOLE_RATE) * math.sqrt(1e6 / self.info.parameters)
-        rate *= min(1, max(1 / 3, self.info.train_size / 1000))
-        return float(f"{min(rate, MAX_ADAMW_RATE):.1e}")
+        """For trained weights, lower the more there are, since each adds to a step's effect."""
+        rate = TUNING_RATE * math.sqrt(1e6 / self.info.parameters)
+        return (
+            ADAMW_RATE if self.info.weights == "scratch" else float(f"{min(rate, ADAMW_RATE):.1e}")
+        )
 
     def _batch_size(self) -> int:
         images, most = (
             self.info.train_size,
             self._start.batch_size or self.settings.recipe.batch_size,
         )
-        fitting = max(16, _power_of_two(images / EPOCH_STEPS))
+        steps = 2 * EPOCH_STEPS if self._tunes_with_adamw else EPOCH_STEPS
+        fitting = max(16, _power_of_two(images / steps))
         if most is None:
             return self.settings.task.batch_size or min(USUAL_BATCH, fitting)
         # Large batches are faster, but only a long run has steps to spare for them.
@@ -235,7 +239,7 @@ class Planner:
             warmup=recipe.warmup if start.warmup is None else start.warmup,
             clip=start.clip or recipe.clip,
             precision=train.precision,
-            frozen_statistics=optimizer == "adamw" and self.info.weights != "scratch",
+            frozen_statistics=self._tunes_with_adamw,
         )
 
 

@@ -13,7 +13,7 @@ STRENGTHS = [10 ** (-k / 2) for k in range(11)]  # of the penalty, on features o
 ENOUGH_TO_CHOOSE = 2000  # validation samples; past that, further folds add only time
 # The strongest penalty within this factor of the best NLL is taken. A probe that does not yet fit
 # every training sample leaves the members a gradient to learn from.
-SLACK = 1.02
+SLACK = 1.04
 INVERSE_TEMPERATURES = torch.logspace(-1, 1, 41)
 
 
