@@ -24,7 +24,9 @@ from hatchrun.methods.spec import TRAINING_VERSION
 FILE = Path(__file__).parent / "fixtures/reference-runs.json"
 TOLERANCE = 2e-5
 CASES = [f"{entry} {m} {r}" for entry in ("cli", "fit") for m in METHODS for r in ("paper", "fast")]
-CASES += [f"{entry} hatch_b {r}" for entry in ("hatch", "regression") for r in ("paper", "fast")]
+CASES += [
+    f"{entry} hatch_b {r}" for entry in ("hatch", "shared", "regression") for r in ("paper", "fast")
+]
 
 
 def from_command_line(method, recipe, folder):
@@ -48,7 +50,8 @@ def from_library(entry, method, recipe, folder):
     model = hatchrun.ensemble(model, 1, seed=0)[0]
     options = {"method": method, "recipe": recipe, "ensemble_size": 2, "epochs": 1}
     options |= {"batch_size": 32, "precision": "fp32", "device": "cpu"}
-    train = hatchrun.hatch if entry == "hatch" else hatchrun.fit
+    options |= {"share": "3"} if entry == "shared" else {}
+    train = hatchrun.hatch if entry in ("hatch", "shared") else hatchrun.fit
     with torch.no_grad():
         return train(model, (x, y), **options)(x[:2])[0].numpy()
 
@@ -59,6 +62,7 @@ def run(case, folder):
         outputs = from_command_line(method, recipe, folder)
     else:
         outputs = from_library(entry, method, recipe, folder)
+    # The library keys hash float weights, which may differ between CPUs, so its runs use no store.
     keys = sorted(file.parent.name for file in folder.glob("store/*/network.safetensors"))
     outputs = outputs.astype(float).flatten().round(6).tolist()
     return {"version": TRAINING_VERSION, "keys": keys, "outputs": outputs}

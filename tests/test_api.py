@@ -331,10 +331,10 @@ def test_opening_an_ensemble_runs_no_code_that_it_names(
     (tmp_path / "planted.py").write_text("open('ran', 'w')")
     fitted.save("saved")
     manifest = tmp_path / "saved/manifest.json"
-    manifest.write_text(
-        json.dumps(json.loads(manifest.read_text()) | {"architecture": architecture})
-    )
-    with pytest.raises(HatchrunError):
+    values = json.loads(manifest.read_text()) | {"architecture": architecture, "format_version": 1}
+    del values["checksum"]
+    manifest.write_text(json.dumps(values))
+    with pytest.raises(HatchrunError, match=r"custom class|timm has no|architecture"):
         hatchrun.load("saved")
     assert not (tmp_path / "ran").exists()
 

@@ -45,7 +45,9 @@ def tapped(network: nn.Module, layers: list[str], count: int) -> Iterator[list[T
 
 def _pooled(x: Tensor, layer: nn.Module, count: int) -> Tensor:
     """The mean over positions."""
-    if isinstance(layer, nn.modules.conv._ConvNd):
+    if x.is_nested:  # as a TransformerEncoder makes from a padding mask
+        x = torch.stack([sequence.mean(0) for sequence in x.unbind()])
+    elif isinstance(layer, nn.modules.conv._ConvNd):
         x = x.flatten(2).mT
     x = x.reshape(count, -1, x.shape[-1]).mean(1)
     group = -(-x.shape[1] // MAX_FEATURES)

@@ -12,6 +12,7 @@ from support import image_folder, predictions, stored, table
 
 import hatchrun
 from hatchrun.data import load_dataset
+from hatchrun.experiment import shift_scores
 from hatchrun.experiment.evaluate import Evaluator
 from hatchrun.inference.pooling import pool
 from hatchrun.utils.errors import HatchrunError
@@ -195,12 +196,12 @@ def test_hydras_own_output_folders_are_refused(cli):
 
 
 def test_a_run_that_fails_on_shifted_images_leaves_the_others(cli, monkeypatch, no_figures):
-    def failing(self, run, *rest, row=Evaluator._shift_row):
+    def failing(self, run, *rest, row=shift_scores._row):
         if run.settings.seed:
             raise HatchrunError("Its outputs are NaN.")
         return row(self, run, *rest)
 
-    monkeypatch.setattr(Evaluator, "_shift_row", failing)
+    monkeypatch.setattr(shift_scores, "_row", failing)
     typed = "-m", "method=vanilla", "train.epochs=1", "seed=0,1", "shift=true", "output_dir=o"
     assert "NaN" in cli(*typed, status=1).err
     assert table("o", "shift").seeds.tolist() == [1] * 45

@@ -210,7 +210,7 @@ def test_only_training_images_choose_the_size(root):
         Image.new("RGB", (9, 9)).save(root / f"testing/a/{index}.png")
     Image.new("RGB", (4, 7)).save(root / "training/a/000.png")
     Image.new("RGB", (7, 4)).save(root / "training/b/000.png")
-    assert describe_folder(root) == FolderInfo(images=2, classes=2, shorter_side=4, longer_side=7)
+    assert describe_folder(root) == FolderInfo(2, 2, 4, 7, True)
 
 
 def test_tiny_imagenet_as_a_plain_folder(root, load):

@@ -57,7 +57,7 @@ def test_excel(root, expected):
         page.append(row)
     book.save(root / "labels.xlsx")
     assert digests(load(root, labels="labels.xlsx")) == expected
-    assert describe_folder(root, root / "labels.xlsx") == FolderInfo(30, 3, 16, 16)
+    assert describe_folder(root, root / "labels.xlsx") == FolderInfo(30, 3, 16, 16, False)
     book.copy_worksheet(page)
     book.save(root / "labels.xlsx")
     with pytest.raises(HatchrunError, match="several worksheets"):
