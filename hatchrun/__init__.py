@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError, TrainingError
 
 if TYPE_CHECKING:
     from hatchrun import metrics
@@ -13,7 +13,17 @@ if TYPE_CHECKING:
     from hatchrun.widening import widen
 
 __version__ = "0.1.0"
-__all__ = ["Ensemble", "HatchrunError", "ensemble", "fit", "hatch", "load", "metrics", "widen"]
+__all__ = [
+    "Ensemble",
+    "HatchrunError",
+    "TrainingError",
+    "ensemble",
+    "fit",
+    "hatch",
+    "load",
+    "metrics",
+    "widen",
+]
 
 # Imported on first use, so that `hatchrun --help` does not wait for PyTorch.
 _HOMES = {

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from hatchrun.data.images import Images
 from hatchrun.data.scaling import Scaling, unit_range
 from hatchrun.data.tensors import collate
-from hatchrun.utils.machine import cores
+from hatchrun.utils.machine import cores, shared_memory
 
 Batch = tuple[Tensor, Tensor]
 
@@ -129,7 +129,8 @@ class DatasetSource:
         if self.device.type != "cuda" or not forks or context.current_process().daemon:
             return 0
         on_gpu = any(getattr(part, "is_cuda", False) for part in self.dataset[int(self.rows[0])])
-        return 0 if on_gpu else min(4, cores())
+        # Readers hand their batches over in shared memory, of which a container may have 64 MB.
+        return 0 if on_gpu or shared_memory() < 2**30 else min(4, cores())
 
 
 @dataclass(frozen=True)

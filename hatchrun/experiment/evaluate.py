@@ -15,7 +15,13 @@ from hatchrun.data.batches import ArraySource, BatchSource
 from hatchrun.experiment.runs import Run
 from hatchrun.experiment.task import Task
 from hatchrun.inference import pooling
-from hatchrun.inference.distance import MAX_REFERENCES, FeatureDistance, feature_layers, tapped
+from hatchrun.inference.distance import (
+    MAX_REFERENCES,
+    FeatureDistance,
+    feature_layers,
+    is_table,
+    tapped,
+)
 from hatchrun.methods import NetworkSpec
 from hatchrun.models.inspection import fastest_memory_format, without_head
 from hatchrun.runfolder.result import Outputs
@@ -86,7 +92,10 @@ class Evaluator:
                 return torch.cat(found, 1)
 
             (features,) = self._forward([step], source, rows[:MAX_REFERENCES].sort().values)
-            fitted = FeatureDistance.fit(features.split(widths, 1))
+            table = is_table(
+                (self.task.trunk.whole if self.task.trunk else self.task).problem.example
+            )
+            fitted, _ = FeatureDistance.fit(features.split(widths, 1), table)
             kept = self.store.cache(spec, "references", detached(fitted.state_dict()))
         return FeatureDistance(kept)
 

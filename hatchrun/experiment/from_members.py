@@ -19,7 +19,7 @@ from hatchrun.inference.calibration import (
     HeldOutValues,
     RegressionCalibration,
 )
-from hatchrun.inference.distance import MAX_REFERENCES, FeatureDistance, feature_layers
+from hatchrun.inference.distance import MAX_REFERENCES, FeatureDistance, feature_layers, is_table
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.saving import Manifest, Model
 from hatchrun.models.adapter import adapter_of
@@ -76,11 +76,13 @@ def from_members(
     rows = torch.randperm(len(reference), generator=torch.Generator().manual_seed(0))
     if train_data is None:  # each sample is then compared with the others
         outputs, features, targets = _run(raw, [(reference, rows)])
-        distance = FeatureDistance.fit([x[:MAX_REFERENCES] for x in features])
-        own = distance([x[:MAX_REFERENCES] for x in features], leave_one_out=True)
+        distance, own = FeatureDistance.fit(
+            [x[:MAX_REFERENCES] for x in features], is_table(example)
+        )
         distances = torch.cat([own, distance([x[MAX_REFERENCES:] for x in features])])
     else:
-        distance = FeatureDistance.fit(_run(raw, [(reference, rows[:MAX_REFERENCES])])[1])
+        features = _run(raw, [(reference, rows[:MAX_REFERENCES])])[1]
+        distance, _ = FeatureDistance.fit(features, is_table(example))
         outputs, features, targets = _run(raw, [(x, torch.arange(len(x))) for x in held_out])
         distances = distance(features)
 

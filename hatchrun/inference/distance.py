@@ -18,12 +18,17 @@ LAYERS = 3
 MAX_FEATURES = 2048  # of one layer; more are averaged down to this
 _FAR = 1e9
 COMPONENTS = 64  # principal components that are kept of each layer's features
+CLUSTER = 5  # rows of a table, at least, of which only the mean is kept
+
+
+def is_table(example: Tensor) -> bool:
+    return example.ndim == 2 and example.is_floating_point()
 
 
 def feature_layers(model: ModelInfo, example: Tensor) -> list[str]:
     """The layers whose inputs are the features: the last few, and for a table the first."""
     # A saturating activation would hide how far out of range a table's row is.
-    first = model.layers[:1] if example.ndim == 2 and example.is_floating_point() else []
+    first = model.layers[:1] if is_table(example) else []
     return list(dict.fromkeys(first + model.layers[-LAYERS:]))
 
 
@@ -67,28 +72,36 @@ class FeatureDistance(nn.Module):
             self.register_buffer(name, values)
 
     @classmethod
-    def fit(cls, features: Sequence[Tensor]) -> Self:
-        """From each layer's features on some training samples."""
+    def fit(cls, features: Sequence[Tensor], table: bool = False) -> tuple[Self, Tensor]:
+        """From each layer's features on some training samples, whose own distances it also gives.
+
+        A table's rows could be read back from their features, so only the means of small clusters
+        are kept. A sample's own distance is to the nearest cluster other than its own.
+        """
+        own = _clusters(features[0]) if table else torch.arange(len(features[0]))
+        sizes = own.bincount()[:, None]
         state: Tensors = {}
         for index, x in enumerate(features):
             scale = x.square().mean().sqrt().clamp(min=1e-12)
-            x = x / scale
+            x = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, own, x) / sizes / scale
             with seeded(0):
                 axes = torch.svd_lowrank(x, min(COMPONENTS, *x.shape))[2]
             layer = {"scale": scale, "axes": axes.half(), "norms": x.norm(dim=1)}
             layer["references"] = (x @ layer["axes"].float()).half()
             state |= {f"{name}_{index}": values for name, values in layer.items()}
-        std, mean = torch.std_mean(cls(state)._nearest(features, leave_one_out=True), 0)
-        return cls(state | {"mean": mean, "std": std.maximum(0.05 * mean).clamp(min=1e-3)})
+        nearest = cls(state)._nearest(features, own if len(sizes) > 1 else None)
+        std, mean = torch.std_mean(nearest, 0)
+        fitted = cls(state | {"mean": mean, "std": std.maximum(0.05 * mean).clamp(min=1e-3)})
+        return fitted, fitted._standardised(nearest)
 
-    def forward(self, features: Sequence[Tensor], leave_one_out: bool = False) -> Tensor:
-        """With `leave_one_out`, the features are those that it was fitted on."""
+    def forward(self, features: Sequence[Tensor]) -> Tensor:
+        return self._standardised(self._nearest(features))
+
+    def _standardised(self, nearest: Tensor) -> Tensor:
         mean, std = self.get_buffer("mean"), self.get_buffer("std")
-        return (
-            ((self._nearest(features, leave_one_out) - mean) / std).mean(1).nan_to_num(_FAR, _FAR)
-        )
+        return ((nearest - mean) / std).mean(1).nan_to_num(_FAR, _FAR)
 
-    def _nearest(self, features: Sequence[Tensor], leave_one_out: bool) -> Tensor:
+    def _nearest(self, features: Sequence[Tensor], left_out: Tensor | None = None) -> Tensor:
         """[N, 2 × layers]."""
         distances = []
         for index, x in enumerate(features):
@@ -101,6 +114,18 @@ class FeatureDistance(nn.Module):
             squared = own + norms.square() - 2 * products
             cosine = 1 - products / (own.sqrt() * norms).clamp(min=1e-12)
             for each in (squared / x.shape[1], cosine):
-                each = each.fill_diagonal_(_FAR) if leave_one_out else each
+                each = each if left_out is None else each.scatter_(1, left_out[:, None], _FAR)
                 distances.append(each.amin(1).clamp(min=1e-4).sqrt())
         return torch.stack(distances, 1)
+
+
+def _clusters(x: Tensor) -> Tensor:
+    """Each row's cluster, from halving them along the column that varies most, as in a k-d tree."""
+    own, pending, count = torch.zeros(len(x), dtype=torch.long), [torch.arange(len(x))], 0
+    while pending:
+        rows = pending.pop()
+        if len(rows) < 2 * CLUSTER:
+            own[rows], count = count, count + 1
+        else:
+            pending += rows[x[rows, x[rows].var(0).argmax()].argsort(stable=True)].chunk(2)
+    return own

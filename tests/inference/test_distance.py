@@ -48,7 +48,7 @@ def ensemble(request):
 
 def test_the_nearest_distances_are_scikit_learns():
     references, x = TRAIN[0] + 1, FRESH[0][:50]
-    ours = FeatureDistance.fit([references])._nearest([x], False).square()
+    ours = FeatureDistance.fit([references])[0]._nearest([x]).square()
     euclidean, cosine = (
         NearestNeighbors(n_neighbors=1, metric=name).fit(references).kneighbors(x)[0][:, 0]
         for name in ("euclidean", "cosine")
@@ -118,3 +118,12 @@ def test_a_regressions_intervals_hold_and_need_held_out_data():
     assert uncalibrated.predict(x).unfamiliar is None
     with pytest.raises(HatchrunError, match="held-out"):
         uncalibrated.predict(x, coverage=0.9)
+
+
+def test_no_row_of_a_table_can_be_read_back():
+    rows = TRAIN[0]
+    state = FeatureDistance.fit([rows], table=True)[0].state_dict()
+    kept = state["references_0"].float() @ state["axes_0"].float().T * state["scale_0"]
+    assert len(kept) <= len(rows) / 5
+    assert torch.cdist(kept, rows).min() > 0.05
+    torch.testing.assert_close(kept.mean(0), rows.mean(0), atol=0.05, rtol=0)
