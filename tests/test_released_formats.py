@@ -1,11 +1,11 @@
-"""What format 1 stored must open in every later release. Never rewrite its fixtures."""
+"""What each format stored must open in every later release. Never rewrite the fixtures."""
 
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import predictions, stored, table
+from support import image_folder, predictions, stored, table
 
 import hatchrun
 from hatchrun.data import load_dataset
@@ -26,6 +26,9 @@ def test_the_ensemble_predicts_as_it_did(old):
     np.testing.assert_allclose(raw, predictions(old, "run")["probs"], atol=1e-5)
     assert ensemble.classes == list("0123456789")
     assert len(ensemble.calibration.scores) == 5
+    assert ensemble.predict(pixels).unfamiliar is None
+    with pytest.raises(hatchrun.HatchrunError, match="format 1"):
+        ensemble.predict(pixels, max_error=0.5)
 
 
 def test_the_run_folder_gives_its_report(cli, old):
@@ -52,3 +55,33 @@ def test_the_store_is_listed_and_used_while_training_is_the_same(
     if version == 1:
         expected = predictions(old, "run")["probs"]
         np.testing.assert_allclose(predictions("o")["probs"], expected, atol=1e-6)
+
+
+@pytest.fixture
+def second(tmp_path):
+    """A run with a shared trunk, and the images that it was trained on."""
+    folder = shutil.copytree(FIXTURES.with_name("format-2"), tmp_path / "second")
+    image_folder(folder / "photos", (60, 60, 40), size=8)
+    return folder
+
+
+def test_a_format_2_ensemble_predicts_and_decides_as_it_did(second):
+    expected = table(second / "run", "predictions")
+    files = [second / "photos" / path for path in expected.path]
+    ensemble = hatchrun.load(second / "run/ensemble")
+    raw = ensemble.predict(files, calibrated=False).probs
+    np.testing.assert_allclose(raw, predictions(second, "run")["probs"], atol=1e-5)
+    found = ensemble.predict(files, max_error=0.1)
+    np.testing.assert_allclose(found.confidence, expected.confidence, atol=1e-4)
+    assert found.unfamiliar.tolist() == list(expected.unfamiliar)
+    assert (found.decision == "accept").mean() > 0.5
+
+
+def test_a_format_2_run_folder_gives_its_report_and_its_store_is_listed(cli, second):
+    cli("report", second)
+    found, row = predictions(second, "run"), table(second).iloc[0]
+    assert row.nll == pytest.approx(hatchrun.metrics.nll(found["probs"], found["labels"]))
+    assert row.acc_low < row.acc
+    listing = cli("store", "--store-dir", second / "store").out
+    assert [f"{file.parent.name} " in listing for file in stored(second / "store")] == [True] * 3
+    assert "damaged" not in listing

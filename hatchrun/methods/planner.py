@@ -56,7 +56,7 @@ class Planner:
         if epochs := self.settings.train.epochs or self.settings.task.epochs:
             return epochs
         if self._tunes_with_adamw:
-            each = min(10, max(2, 4 * (1000 / self.info.train_size) ** 0.4))
+            each = min(10, max(2, 6 * (1000 / self.info.train_size) ** 0.4))
             return float(round(BUDGET_MEMBERS * each))
         few, many = (40, 80) if self.info.weights == "scratch" else (10, 40)
         return float(max(few, min(many, round(many * math.sqrt(1000 / self.info.train_size)))))
