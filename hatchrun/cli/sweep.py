@@ -13,6 +13,8 @@ from hatchrun.train.store import Store
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
 
+LISTED_ENSEMBLES = 10  # of a sweep on the user's own images
+
 
 def run_sweep(sweep: Sweep, plan_only: bool) -> int:
     shared = sweep.settings[0]
@@ -39,6 +41,9 @@ def run_sweep(sweep: Sweep, plan_only: bool) -> int:
         print(f"\n{outcome.summary}\n\nReport:   {folder / 'report.html'}")
     if len(finished := [run for run in runs if run.name not in outcome.failures]) == 1:
         print(f"Ensemble: {folder / finished[0].name / 'ensemble'}")
+    elif len(finished) <= LISTED_ENSEMBLES and all(run.settings.task.path for run in finished):
+        for run in finished:
+            print(f"Ensemble: {folder / run.name / 'ensemble'} ({run.task.model_name})")
     failures += [f"{name}: {message}" for name, message in outcome.failures.items()]
     for failure in failures:
         print(f"hatchrun: {failure}", file=sys.stderr)

@@ -1,5 +1,6 @@
 """A user's images, divided into training, validation and test sets."""
 
+import difflib
 from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
@@ -13,9 +14,11 @@ from hatchrun.data.groups import find_groups
 from hatchrun.data.imagefiles import UnreadableImages, decode_files, entry_name
 from hatchrun.data.images import Geometry, Splits
 from hatchrun.data.listing import Columns, Listing, list_images
+from hatchrun.data.notes import Notes
 from hatchrun.data.pool import Pool
 from hatchrun.data.value_range import find_value_range
 from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import digest
 
 ENOUGH_HELD_OUT = 100  # a small set holds out a fifth, not a tenth, until it has this many
 
@@ -87,10 +90,30 @@ def load_folder(
             "Add images, or a test/ folder."
         )
     test = split.shorten(test, subset).as_stored()
+    _note_misspelt(listing.classes, pools["train"], notes)
     if untested := _absent(listing.classes, test):
         notes.add("The scores leave out the classes that have no test image", untested)
     splits = split.assemble(listing.classes, train, held_out, test, split_seed)
-    return replace(splits, notes=notes.sentences, left_out=notes.left_out, decoded_with=geometry)
+    pictures = digest([part.pictures_digest() for part in (train, held_out, test)])
+    return replace(
+        splits,
+        notes=notes.sentences,
+        left_out=notes.left_out,
+        decoded_with=geometry,
+        pictures=pictures,
+    )
+
+
+def _note_misspelt(classes: list[str], pool: Pool, notes: Notes) -> None:
+    counts = dict(zip(classes, np.bincount(pool.labels, minlength=len(classes)), strict=True))
+    common = [name for name in classes if counts[name] >= 10]
+    pairs = [
+        f"{name} for {similar[0]}"
+        for name in classes
+        if counts[name] <= 2 and (similar := difflib.get_close_matches(name, common, 1, 0.8))
+    ]
+    if pairs:
+        notes.add("These classes have only an image or two, and may be misspelt", pairs)
 
 
 def _absent(classes: list[str], pool: Pool) -> list[str]:

@@ -113,7 +113,7 @@ def _unseen(name: str, data: dict[str, Samples], ids: dict[str, np.ndarray]) -> 
     if seen.all():
         raise HatchrunError(
             f"All samples of {name} are {fault}, and that overlap would flatter the ensemble. "
-            f"Give {name} samples of its own, or leave it out."
+            f"Give {name} samples of its own."
         )
     if seen.any():
         log.warning(f"Leaving out {seen.sum():,} of {len(seen):,} samples of {name}, {fault}.")

@@ -82,6 +82,7 @@ class Splits:
     notes: list[str] = field(default_factory=list)  # sentences on what was grouped or left out
     left_out: list[tuple[str, str]] = field(default_factory=list)  # each path, with the reason
     decoded_with: Geometry | None = None  # None for a built-in set, whose pixels are as published
+    pictures: str | None = None  # a digest that is the same at any input size; likewise
 
     @property
     def geometry(self) -> Geometry:

@@ -72,6 +72,12 @@ class Pool:
         paths = None if self.paths is None else self.paths[self.rows].tolist()
         return Images(self.pixels, self.rows, self.labels, name, paths, self.select(self.groups))
 
+    def pictures_digest(self) -> str:
+        """Of the pictures and their labels, whatever size they were decoded at."""
+        prints = self.summaries["fingerprint"]
+        each = [hashlib.sha256(prints[row].tobytes()).hexdigest() for row in self.rows]
+        return digest(sorted(zip(each, self.labels.tolist(), strict=True)))
+
     def mean_and_std(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Of each channel, on a scale of 0 to 1. A constant channel gets a deviation of 1."""
         count = len(self) * self.pixels.shape[1] * self.pixels.shape[2]

@@ -60,7 +60,8 @@ class Run:
         always = ["train.epochs", "widening", "budget", *own, "method.stop", "method.seednet"]
         identity = {key: values[key] for key in always if self._matters(key)} | self.changed
         parts = (task.problem.train, task.tuning, task.conformal, task.test)
-        identity["data"] = digest([part.digest for part in parts])
+        pictures = task.splits and task.splits.pictures  # so that models of any input size compare
+        identity["data"] = pictures or digest([part.digest for part in parts])
         if chosen.model == "auto":
             identity["model"] = task.model_name
         if self.sharing:

@@ -47,14 +47,14 @@ def find_suspects(
             judged.append((images, margins(probs, torch.tensor(images.labels))))
     if found := _training_margins(run, store):
         judged.append((splits.train, found))
-    ranked = [
-        (Suspect(images.paths[row], int(images.labels[row]), other, (1 - margin) / 2), images, row)
-        for images, found in judged
-        for row, (margin, other) in enumerate(
-            zip(found["margin"].tolist(), found["other"].tolist(), strict=True)
-        )
-        if margin < 0 and images.paths
-    ]
+    ranked = []
+    for images, found in judged:
+        # Training keeps only the margin, which gives the probability if only two classes have any.
+        scores = (1 - found.get("probability", (1 + found["margin"]) / 2)).tolist()
+        paths = images.paths or []
+        for row in (found["margin"][: len(paths)] < 0).nonzero()[:, 0].tolist():
+            label, other = int(images.labels[row]), int(found["other"][row])
+            ranked.append((Suspect(paths[row], label, other, scores[row]), images, row))
     ranked.sort(key=lambda each: (-each[0].score, each[0].path))
     return [each[0] for each in ranked], _Pictures([each[1:] for each in ranked])
 
@@ -64,5 +64,6 @@ def _training_margins(run: Run, store: MemoryStore) -> Tensors | None:
     found = [x for spec in run.plan.networks.values() if (x := store.cached(spec, MARGINS))]
     if not found:
         return None
-    margin, other = (torch.stack([each[key] for each in found]) for key in ("margin", "other"))
-    return {"margin": margin.nanmean(0), "other": other.mode(0).values}
+    stacked = {key: torch.stack([each[key] for each in found]) for key in found[0]}
+    other = stacked.pop("other").mode(0).values
+    return {key: values.nanmean(0) for key, values in stacked.items()} | {"other": other}

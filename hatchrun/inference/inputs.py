@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +28,41 @@ def batches(
     """
     if isinstance(x, str | os.PathLike | Image.Image):
         x = [x]
+    elif geometry and _is_one_picture(x):
+        x = x[None]
     if isinstance(x, Sequence) and x and isinstance(x[0], str | os.PathLike):
         if geometry is None:
             raise HatchrunError("This ensemble was trained on tensors, so it takes tensors.")
         images = _read(find_images(x), geometry)
         while batch := list(itertools.islice(images, size)):
             yield stacked(batch)
-    elif geometry and isinstance(x, Sequence) and x and isinstance(x[0], Image.Image):
-        for start in range(0, len(x), size):
-            yield stacked([_from_pillow(image, geometry) for image in x[start : start + size]])
+    elif geometry and (pictures := _pictures_of(x)):
+        while batch := [
+            _from_pillow(image, geometry) for image in itertools.islice(pictures, size)
+        ]:
+            yield stacked(batch)
     else:
         for tensor in _tensors(x, size, arguments):
             check_finite(tensor, "x", getattr(torch, dtype))
             if "int" in dtype and (tensor != tensor.long()).any():
                 raise HatchrunError("The model takes indices, so x must be whole numbers.")
             yield _fitted(tensor, geometry) if geometry else tensor
+
+
+def _is_one_picture(x: Any) -> bool:
+    """As `np.asarray` gives a colour image: [H, W, 3]."""
+    return getattr(x, "ndim", 0) == 3 and x.shape[-1] == 3 and str(x.dtype).endswith("uint8")
+
+
+def _pictures_of(x: Any) -> Iterator[Image.Image] | None:
+    """The PIL images of a list, or of a Dataset such as an `ImageFolder` with no transform."""
+    if not isinstance(x, Sequence | Dataset) or not isinstance(x, Sized) or not len(x):
+        return None
+    pictures = (
+        each[0] if isinstance(each, tuple) else each for each in map(x.__getitem__, range(len(x)))
+    )
+    first = next(pictures)
+    return itertools.chain([first], pictures) if isinstance(first, Image.Image) else None
 
 
 def stacked(images: Sequence[np.ndarray]) -> Tensor:

@@ -42,6 +42,8 @@ def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -
             "Use hatchrun.load(path).predict(x) in Python."
         )
     ensemble.check(columns.coverage, columns.max_error, not columns.raw)
+    if others := [path for path in paths if (path / "member-1.safetensors").exists()]:
+        raise HatchrunError(f"{others[0]} is a second ensemble, not images. Name only one.")
     truth: dict[Path, int] = {}
     if columns.truth:
         truth = dict(pair for path in paths for pair in labelled_images(path, classes))

@@ -9,7 +9,7 @@ from hatchrun.utils.errors import HatchrunError
 
 UNFAMILIAR_SHARE = 0.05  # of in-distribution inputs, which are flagged although they are fine
 FAILURE_CHANCE = 0.1  # that the accepted inputs' error rate is above the promised one
-HOLD_OUT_MORE = "Hold out more (`validation`, `validation_data`)"
+HOLD_OUT_MORE = "Hold out more (validation=N, or in Python validation_data)"
 _TOLERATED_MISTAKES = (1, 4, 16)  # by the first test of each sequence in `most_accepted`
 _ROUNDING = 1e-9  # 0.9 / (1 - 0.9) is a little above 9 in floating point
 

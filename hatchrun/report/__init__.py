@@ -1,5 +1,6 @@
 """Tables, figures and one page, from run folders alone."""
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,6 +67,8 @@ def _terminal_summary(found: list[setups.Setup], frames: dict[str, pd.DataFrame]
         if best.run.own_images:
             first, *rest = opening.for_owner(best)
             named = f"{title}, {best.variant(best.run.method)}: {first}"
+            if len(of_task) > 1 and math.isfinite(best.held_out_nll):
+                rest.insert(0, f"Of {len(of_task)} setups, it has the lowest held-out NLL.")
             text.append(formats.sentences_to_terminal([named, *rest]))
             text.append(formats.to_terminal(details.acceptance(best.run)))
         elif note := display.pooled_note(best.run):

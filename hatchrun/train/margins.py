@@ -9,9 +9,10 @@ MARGINS = "margins"  # their name in the store
 
 
 def margins(probs: Tensor, labels: Tensor) -> Tensors:
-    """`margin` runs from -1 to 1, and `other` is the most probable class but the label."""
+    """The label's `probability`, and its `margin` over `other`, the likeliest class but it."""
     best, other = probs.scatter(1, labels[:, None], -1.0).max(1)
-    return {"margin": probs.gather(1, labels[:, None])[:, 0] - best, "other": other}
+    own = probs.gather(1, labels[:, None])[:, 0]
+    return {"probability": own, "margin": own - best, "other": other}
 
 
 class TrainingMargins:

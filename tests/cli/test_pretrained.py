@@ -9,6 +9,9 @@ import pytest
 import timm
 from PIL import Image
 from support import image_folder, planned, table
+from torchvision.datasets import ImageFolder
+
+import hatchrun
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 QUICK = ("task=folder", "task.path=photos", "task.image_size=28", "ensemble_size=2", "output_dir=o")
@@ -129,3 +132,34 @@ def test_real_weights_end_no_worse_than_their_probe(cli, real_data, model):
     row = table("o").iloc[0]
     assert row.calibrated_nll < row.single_nll + 0.02
     assert row.acc > (0.8 if model == "auto" else 0.6)
+
+
+def test_models_of_two_input_sizes_are_ranked_together(cli, small_backbone):
+    image_folder(Path("photos"), size=32)
+    typed = [each for each in QUICK if "image_size" not in each]
+    printed = cli(
+        "-m", *typed, "task.model=lenet,convnet", "task.image_size=28,32", "budget=0.1"
+    ).out
+    assert "Of 4 setups, it has the lowest held-out NLL" in printed
+    assert printed.count("/ensemble (lenet)") == 2
+    assert "data" not in table("o")
+    assert (
+        "second ensemble" in cli("predict", *Path("o").glob("*/ensemble"), "photos", status=1).err
+    )
+
+
+def test_a_misspelt_class_is_pointed_out(cli):
+    image_folder(Path("photos"), (30, 20, 1), names=("glass", "metal", "glas"))
+    assert "misspelt: glas for glass" in cli("task=folder", "task.path=photos", "--plan").out
+
+
+def test_an_array_and_an_image_folder_are_read_as_their_files_are(tmp_path):
+    photos = image_folder(tmp_path / "photos", size=20)
+    ensemble = hatchrun.fit(
+        "convnet", photos, ensemble_size=1, epochs=1, settings={"task.image_size": 8}
+    )
+    dataset, expected = ImageFolder(photos), ensemble.predict(photos).probs
+    np.testing.assert_allclose(ensemble.predict(dataset).probs, expected, atol=1e-5)
+    np.testing.assert_allclose(
+        ensemble.predict(np.array(dataset[0][0])).probs, expected[:1], atol=1e-5
+    )
