@@ -24,15 +24,12 @@ from hatchrun.inference.calibration import (
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.saving import Manifest
 from hatchrun.methods import NetworkSpec
+from hatchrun.methods.spec import NetworkSpec
 from hatchrun.runfolder import scores
 from hatchrun.runfolder.result import NetworkSummary, Result
 from hatchrun.utils.checksummed import detached
 
 log = logging.getLogger(__name__)
-
-# Fine-tuning a pretrained model makes it overconfident by about this much. A small data set holds
-# out too few images to find that out.
-FINE_TUNED_TEMPERATURE = 1.7
 
 
 def finish_run(
@@ -81,8 +78,7 @@ def _held_out(run: Run, evaluator: Evaluator, source: BatchSource) -> Any:
     targets = source.targets.numpy()
     if evaluator.problem.classifies:
         outputs = evaluator.outputs(run, source)
-        is_tuned = run.plan.members[0].lineage[0].role == "probe"
-        usual = FINE_TUNED_TEMPERATURE if is_tuned else 1.0
+        usual = _usual_temperature(run.plan.members[0])
         return HeldOut(outputs.log_probs, targets, outputs.distances, usual)
     distances = evaluator.distances(run, source)
     mean, disagreement = evaluator.estimates(run, source)
@@ -194,3 +190,10 @@ def _networks(run: Run, evaluator: Evaluator) -> list[NetworkSummary]:
             NetworkSummary("trunk", trunk["digest"], False, False, {}, *cost, *sizes, [], True)
         )
     return summaries
+
+
+def _usual_temperature(member: NetworkSpec) -> float:
+    """A pretrained model grows overconfident as it is tuned, which a few images cannot show."""
+    if member.lineage[0].role != "probe" or member.training is None:
+        return 1.0
+    return min(2.4, max(1.0, round(0.72 * member.training.epochs**0.5, 1)))
