@@ -24,7 +24,6 @@ from hatchrun.inference.calibration import (
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.saving import Manifest
 from hatchrun.methods import NetworkSpec
-from hatchrun.methods.spec import NetworkSpec
 from hatchrun.runfolder import scores
 from hatchrun.runfolder.result import NetworkSummary, Result
 from hatchrun.utils.checksummed import detached
