@@ -87,9 +87,17 @@ def test_a_function_gives_different_networks(model):
         task_of(lambda width: nn.Linear(4, width), (X, Y))
 
 
-@pytest.mark.parametrize("model", [mlp(), nn.Linear(4, 3)])
-def test_a_model_that_knows_the_data_is_hatched(model, caplog):
-    ensemble = fit(trained(model), (X[:12], Y[:12]), epochs=1)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_model_so_small_that_it_may_be_right_by_luck_still_keeps_its_weights(seed):
+    with seeded(seed):
+        model = trained(nn.Linear(4, 3))
+    assert accuracy(fit(model, (X[:12], Y[:12]), epochs=1), X, Y) > 0.95
+
+
+def test_a_model_that_knows_the_data_is_hatched(caplog):
+    with seeded(0):
+        model = trained(mlp())
+    ensemble = fit(model, (X[:12], Y[:12]), epochs=1)
     assert accuracy(ensemble, X, Y) > 0.95
     assert "already trained" in caplog.text and "uncalibrated" in caplog.text
 
