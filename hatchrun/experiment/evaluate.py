@@ -84,10 +84,11 @@ class Evaluator:
             source = self.task.train
             rows = torch.randperm(len(source), generator=torch.Generator().manual_seed(0))
             body, widths = self._body(spec), list[int]()
+            forward = self._step(spec, body)
 
             def step(x: Tensor) -> Tensor:
                 with tapped(body, layers, len(x)) as found:
-                    self._step(spec, body)(x)
+                    forward(x)
                 widths[:] = [each.shape[1] for each in found]
                 return torch.cat(found, 1)
 
@@ -105,10 +106,11 @@ class Evaluator:
             if (distance := self.distance(run)) is None:
                 return None
             body, distance = self._body(spec), distance.to(self.device)
+            forward, layers = self._step(spec, body), self.feature_layers
 
             def step(x: Tensor) -> Tensor:
-                with tapped(body, self.feature_layers, len(x)) as found:
-                    outputs = self._step(spec, body)(x)
+                with tapped(body, layers, len(x)) as found:
+                    outputs = forward(x)
                 return torch.cat([outputs, distance(found)[:, None].to(outputs)], 1)
 
             # The member's outputs come from the same pass.

@@ -33,14 +33,9 @@ def batches(
     if isinstance(x, Sequence) and x and isinstance(x[0], str | os.PathLike):
         if geometry is None:
             raise HatchrunError("This ensemble was trained on tensors, so it takes tensors.")
-        images = _read(find_images(x), geometry)
-        while batch := list(itertools.islice(images, size)):
-            yield stacked(batch)
+        yield from _batched(_read(find_images(x), geometry), size)
     elif geometry and (pictures := _pictures_of(x)):
-        while batch := [
-            _from_pillow(image, geometry) for image in itertools.islice(pictures, size)
-        ]:
-            yield stacked(batch)
+        yield from _batched((_from_pillow(image, geometry) for image in pictures), size)
     else:
         for tensor in _tensors(x, size, arguments):
             check_finite(tensor, "x", getattr(torch, dtype))
@@ -63,6 +58,11 @@ def _pictures_of(x: Any) -> Iterator[Image.Image] | None:
     )
     first = next(pictures)
     return itertools.chain([first], pictures) if isinstance(first, Image.Image) else None
+
+
+def _batched(images: Iterator[np.ndarray], size: int) -> Iterator[Tensor]:
+    while batch := list(itertools.islice(images, size)):
+        yield stacked(batch)
 
 
 def stacked(images: Sequence[np.ndarray]) -> Tensor:

@@ -18,6 +18,7 @@ from hatchrun.inference.columns import prediction_columns
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.inputs import stacked
 from hatchrun.inference.prediction import Prediction
+from hatchrun.inference.saving import member_file
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import escape_formula
 
@@ -42,7 +43,7 @@ def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -
             "Use hatchrun.load(path).predict(x) in Python."
         )
     ensemble.check(columns.coverage, columns.max_error, not columns.raw)
-    if others := [path for path in paths if (path / "member-1.safetensors").exists()]:
+    if others := [path for path in paths if (path / member_file(0)).exists()]:
         raise HatchrunError(f"{others[0]} is a second ensemble, not images. Name only one.")
     truth: dict[Path, int] = {}
     if columns.truth:

@@ -109,15 +109,15 @@ def write_ensemble(
     ours = {
         MANIFEST_FILE,
         *PART_FILES.values(),
-        *(_member_file(index) for index in range(MAX_MEMBERS)),
+        *(member_file(index) for index in range(MAX_MEMBERS)),
     }
     present = {file.name for file in folder.glob("*")} - {".DS_Store", "Thumbs.db"}
-    replaceable = not present or (_member_file(0) in present and present <= ours)
+    replaceable = not present or (member_file(0) in present and present <= ours)
     if folder.is_file() or folder == Path.cwd() or not replaceable:
         raise HatchrunError(f"Saving would replace {folder} and what is in it. Use a new folder.")
     with atomic(folder) as draft:
         for index, weights in enumerate(members):
-            checksummed.write(draft / _member_file(index), weights, {})
+            checksummed.write(draft / member_file(index), weights, {})
         for name, tensors in parts.items():
             if tensors:
                 checksummed.write(draft / PART_FILES[name], checksummed.detached(tensors), {})
@@ -148,7 +148,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_member(folder: Path, index: int) -> Tensors:
-    return _read(folder / _member_file(index))
+    return _read(folder / member_file(index))
 
 
 def read_part(folder: Path, name: str) -> Tensors:
@@ -161,5 +161,5 @@ def _read(path: Path) -> Tensors:
     return checksummed.read(path)[0]
 
 
-def _member_file(index: int) -> str:
+def member_file(index: int) -> str:
     return f"member-{index + 1}.safetensors"
