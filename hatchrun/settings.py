@@ -43,6 +43,7 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 OpenShare = Annotated[Number, Field(gt=0, lt=1)]
 Optimizer = Literal["sgd", "muon", "adamw"]
 Warmup = Annotated[Number, Field(ge=0, lt=1)]
+Momentum = Annotated[Number, Field(gt=0, lt=1)]
 Noise = Annotated[Number, Field(ge=0, le=100)]
 
 
@@ -125,18 +126,27 @@ class StartSettings(Group):
     clip: Rate | None = None
 
 
+class NormalisedMuon(Group):
+    """Replaces Muon for a large data set, if a BatchNorm follows every hidden layer."""
+
+    min_images: Annotated[Whole, Field(ge=1)] | None = None
+    lr: Rate = 0.12
+    momentum: Momentum = 0.6
+
+
 class Recipe(Group):
     name: Name = "custom"
     optimizer: Optimizer = "sgd"
     schedule: Literal["steps", "linear", "cosine"] = "steps"
     batch_size: BatchSize | None = None
-    momentum: Annotated[Number, Field(gt=0, lt=1)] = 0.9
+    momentum: Momentum = 0.9
     weight_decay: Share = 5e-4
     warmup: Warmup = 0.0
     clip: Rate | None = None
     hatch_lr: Annotated[Number, Field(gt=0, le=10)] = 0.5
     hatch_epochs: Annotated[Number, Field(gt=0, le=10)] = 0.6
     hatch_clip: Rate | None = None
+    normalised: NormalisedMuon = NormalisedMuon()
     scratch: StartSettings = StartSettings()
     trained: StartSettings = StartSettings()
 
@@ -147,6 +157,7 @@ class TrainSettings(Group):
     lr: Rate | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: bool | None = None
+    cuda_graph: bool = True
 
 
 class ReportSettings(Group):

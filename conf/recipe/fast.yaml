@@ -10,6 +10,8 @@ weight_decay: 0.05
 warmup: 0.05
 clip: 2.0
 hatch_lr: 1.0
+normalised:
+  min_images: 20000
 scratch:
   lr: 0.04
   noise: 1.0

@@ -13,7 +13,6 @@ from hatchrun.data import cache, corruptions, scan
 from hatchrun.data.download import Archive, provide
 from hatchrun.data.imagefiles import examples
 from hatchrun.data.images import Geometry, Images, Splits
-from hatchrun.data.published import published_order
 from hatchrun.data.split import sample
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
@@ -129,6 +128,7 @@ def _read_rows(file: Path, rows: np.ndarray, labels: np.ndarray) -> tuple[np.nda
 
 
 def _tiny_shifts(splits: Splits, data_dir: Path, most: int | None) -> list[Shift]:
+    """Its images are not those of TinyImageNet's val/, so each has only its folder's label."""
     root, extra = data_dir / "Tiny-ImageNet-C", data_dir / "Tiny-ImageNet-C-extra"
     # Fetch the four extra corruptions first, because an existing `root` stops all downloads.
     if not root.exists() or (data_dir / TINY_C_EXTRA.name).exists():
@@ -164,7 +164,6 @@ def _tiny_files(folder: Path, classes: list[str], most: int | None) -> list[tupl
     files = scan.match_classes(scan.files_by_class(folder), classes)
     if not files:
         raise _damaged(folder, "holds no image of TinyImageNet's classes")
-    files.sort(key=published_order)
     return [files[row] for row in sample(np.array([label for _, label in files]), most)]
 
 

@@ -26,7 +26,8 @@ from hatchrun.methods import NetworkSpec
 from hatchrun.models.inspection import fastest_memory_format, without_head
 from hatchrun.runfolder.result import Outputs
 from hatchrun.train.initial import load_network
-from hatchrun.train.kernels.transformer import transformer_kernels
+from hatchrun.train.kernels.inference import for_inference
+from hatchrun.train.kernels.matmul import faster_products
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.utils.checksummed import Tensors, detached
 from hatchrun.utils.errors import HatchrunError, is_out_of_memory, setting
@@ -185,7 +186,8 @@ class Evaluator:
         return [each["outputs"] for each in found.values()]
 
     def _body(self, spec: NetworkSpec) -> nn.Module:
-        return spec.method.body(self.model(spec), self.problem.model_info.head)
+        body = spec.method.body(self.model(spec), self.problem.model_info.head)
+        return for_inference(body, self.problem.example.to(self.device))
 
     def _step(self, spec: NetworkSpec, module: nn.Module) -> Step:
         memory_format = self._models[spec.key][1]
@@ -206,7 +208,7 @@ class Evaluator:
         while done < len(rows):
             try:
                 for x, _ in source.to(self.device).batches(rows[done:], size):
-                    with transformer_kernels(self.problem.model_info.multiply_adds, self.device):
+                    with faster_products(self.problem.model_info.multiply_adds, self.device):
                         outputs = [step(x).cpu() for step in steps]
                     results = results or [y.new_empty(len(rows), y.shape[1]) for y in outputs]
                     for result, y in zip(results, outputs, strict=True):

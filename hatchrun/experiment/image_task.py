@@ -56,6 +56,7 @@ def image_task(settings: Settings) -> Task:
         layers,
         has_head=problem.has_head,
         parameters=problem.trained_parameters,
+        normalised=problem.model_info.normalised,
     )
     named = describe.named(task.model, len(splits.classes), geometry.channels, geometry.size)
     manifest: dict[str, Any] = {

@@ -127,6 +127,7 @@ class _Execution:
             optional=list(jobs({run: run.task for run in optional if not run.planner.origin})),
             workers=settings.workers,
             compiled=settings.train.compile,
+            graphs=settings.train.cuda_graph,
             quiet=self.quiet,
             on_change=finish_ready,
         )

@@ -88,7 +88,7 @@ class Run:
     def _matters(self, key: str) -> bool:
         group = key.partition(".")[0]
         if group in ("task", "recipe", "train", "validation"):
-            return key not in ("task.name", "recipe.name", "train.compile")
+            return key not in ("task.name", "recipe.name", "train.compile", "train.cuda_graph")
         return key in self.planner.used or group in self.planner.used
 
 

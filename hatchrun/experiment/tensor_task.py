@@ -117,6 +117,7 @@ def tensor_task(
         reshapes=bool(settings.task.layers),
         has_head=problem.has_head and not objective.soft,  # a linear probe needs labels
         parameters=problem.trained_parameters,
+        normalised=problem.model_info.normalised,
     )
     return Task(
         problem, info, train, tuning, conformal, test, manifest, restore_units=restore_units

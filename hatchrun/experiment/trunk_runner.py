@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from hatchrun.models.inspection import fastest_memory_format
 from hatchrun.models.reinit import clone
-from hatchrun.train.kernels.transformer import transformer_kernels
+from hatchrun.train.kernels.inference import for_inference
+from hatchrun.train.kernels.matmul import faster_products
 from hatchrun.train.problem import Problem
 from hatchrun.utils.errors import HatchrunError
 
@@ -20,7 +21,7 @@ class TrunkRunner:
 
     def __call__(self, x: Tensor) -> Tensor:
         trunk, memory_format = self._ready = self._ready or self._prepared(x.device)
-        kernels = transformer_kernels(self.multiply_adds, x.device)
+        kernels = faster_products(self.multiply_adds, x.device)
         with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, self.bf16), kernels:
             outputs = trunk(x.contiguous(memory_format=memory_format))
         if not torch.stack(outputs.aminmax()).isfinite().all():
@@ -34,4 +35,4 @@ class TrunkRunner:
             if not getattr(module, "track_running_stats", False):
                 for parameter in module.parameters(recurse=False):
                     parameter.data = parameter.data.bfloat16()
-        return trunk.to(device), memory_format
+        return for_inference(trunk.to(device), self.example.to(device), self.bf16), memory_format

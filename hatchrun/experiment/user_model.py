@@ -12,6 +12,7 @@ from hatchrun.data import samples
 from hatchrun.data.batches import BatchSource, in_order
 from hatchrun.models.adapter import Adapter
 from hatchrun.models.inspection import embeddings, evaluating, outputs_on, run_model
+from hatchrun.models.named_device import on_cpu
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.utils.errors import HatchrunError
 
@@ -43,7 +44,7 @@ def prepared(model: Any, seed: int = 0) -> nn.Module:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.layout != torch.strided:
             raise HatchrunError(f"The model's {name} is a sparse tensor. Store it with to_dense().")
-    copy = Adapter().install(clone(model).cpu())  # an ensemble's member may have an adapter
+    copy = Adapter().install(on_cpu(model))  # an ensemble's member may have an adapter
     for table in embeddings(copy).values():
         table.sparse = False  # the optimisers take dense gradients
     return copy if next(model.parameters()).dtype == torch.float64 else copy.float()

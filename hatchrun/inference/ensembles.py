@@ -23,7 +23,8 @@ from hatchrun.models.inspection import (
     index_hint,
     inspect_model,
 )
-from hatchrun.train.kernels.transformer import transformer_kernels
+from hatchrun.train.kernels.inference import Form, InferenceViews, as_it_is
+from hatchrun.train.kernels.matmul import faster_products
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
@@ -130,9 +131,11 @@ class Ensemble(nn.Module):
         """Probabilities, entropy and mutual information; or the members' mean and variance."""
         return self._pool(self.member_outputs(x), temperature)
 
-    def outputs(self, x: Tensor, calibrated: bool = True) -> dict[str, Tensor]:
+    def outputs(
+        self, x: Tensor, calibrated: bool = True, form: Form = as_it_is
+    ) -> dict[str, Tensor]:
         """What `predict` computes on the device, by name. The ONNX file is made of this."""
-        members, features = self.run(x, self.manifest.feature_layers)
+        members, features = self.run(x, self.manifest.feature_layers, form)
         if self.calibration:
             pooled = self._pool(members, self.calibration.temperature if calibrated else 1.0)
             found = dict(zip(("probs", "entropy", "mutual_information"), pooled, strict=True))
@@ -142,7 +145,9 @@ class Ensemble(nn.Module):
             found = {"mean": mean, "variance": disagreement + noise, "disagreement": disagreement}
         return found | ({"distance": self.distance(features)} if self.distance else {})
 
-    def run(self, x: Tensor, layers: list[str]) -> tuple[Tensor, list[Tensor]]:
+    def run(
+        self, x: Tensor, layers: list[str], form: Form = as_it_is
+    ) -> tuple[Tensor, list[Tensor]]:
         """The members' outputs, and the inputs of these layers of the first member."""
         count, name, bodies = x.shape[0], self.manifest.sampled_head, list(self._bodies)
         if self.manifest.scaling:
@@ -150,9 +155,10 @@ class Ensemble(nn.Module):
         if not torch.compiler.is_exporting():
             x = x.contiguous(memory_format=self._memory_format)
         if self._trunk and list(x.shape[1:]) == self.manifest.input_shape:
-            x = self._trunk(x)
+            x = form(self._trunk, x)(x)
         elif self._trunk:  # the tops were made for one input size
             bodies = [self.method.body(member, name) for member in self.members]
+        bodies = [form(body, x) for body in bodies]
         with tapped(bodies[0], layers, count) as features:
             first = bodies[0](x)
         outputs = torch.stack([first, *(body(x) for body in bodies[1:])])
@@ -202,7 +208,8 @@ class Ensemble(nn.Module):
         arguments = max(1, len(manifest.adapter.inputs)) if manifest.adapter else 1
         with evaluating(self):
             batches = inputs.batches(x, size, manifest.geometry, arguments, manifest.input_dtype)
-            parts = [self._predict_batch(batch, calibrated) for batch in batches]
+            form = InferenceViews(self.batch_size)
+            parts = [self._predict_batch(batch, calibrated, form) for batch in batches]
         if not parts:
             raise HatchrunError("There is nothing to predict on.")
         found: dict[str, Any] = {name: torch.cat([x[name] for x in parts]) for name in parts[0]}
@@ -244,7 +251,7 @@ class Ensemble(nn.Module):
         manifest = self.manifest.with_mark(self.members)
         saving.write_ensemble(Path(path).expanduser(), manifest, members, parts)
 
-    def _predict_batch(self, batch: Tensor, calibrated: bool) -> dict[str, Tensor]:
+    def _predict_batch(self, batch: Tensor, calibrated: bool, form: Form) -> dict[str, Tensor]:
         manifest, shape = self.manifest, self.manifest.input_shape
         batch = batch.to(self.device)
         if batch.dtype == torch.uint8 and manifest.input_dtype.startswith("float"):
@@ -257,8 +264,10 @@ class Ensemble(nn.Module):
         if batch.ndim != len(shape) + 1:
             raise HatchrunError(expected)
         try:
-            with transformer_kernels(self._model_info.multiply_adds, batch.device):
-                outputs = self.outputs(batch.to(getattr(torch, manifest.input_dtype)), calibrated)
+            with faster_products(self._model_info.multiply_adds, batch.device):
+                outputs = self.outputs(
+                    batch.to(getattr(torch, manifest.input_dtype)), calibrated, form
+                )
         except (RuntimeError, IndexError) as error:
             if hint := index_hint(self.members[0], error):
                 raise HatchrunError(f"x has an index that is out of range.{hint}") from error

@@ -15,6 +15,7 @@ from hatchrun.models.checkpoint import load_exactly
 from hatchrun.models.cut import Cut, find_cuts
 from hatchrun.models.describe import rebuild
 from hatchrun.models.inspection import evaluating, inspect_model
+from hatchrun.models.named_device import on_cpu
 from hatchrun.models.reinit import clone
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
@@ -69,7 +70,7 @@ def _template(folder: Path, manifest: Manifest, saved: Model, given: object) -> 
     if given is not None and not isinstance(given, nn.Module):
         raise HatchrunError("model must be an nn.Module: pass Net(), not Net.")
     try:
-        template = rebuild(saved.architecture) if given is None else clone(given).cpu()
+        template = rebuild(saved.architecture) if given is None else on_cpu(given)
     except (KeyError, TypeError, AttributeError) as error:
         raise HatchrunError(f"The architecture in {folder} is damaged: {error!r}.") from error
     if manifest.input_dtype == "float64":

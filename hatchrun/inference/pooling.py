@@ -20,6 +20,10 @@ def entropy(log_probs: Tensor) -> Tensor:
 
 
 def batch_size(model: ModelInfo, device: torch.device) -> int:
-    """How many inputs to predict at once. On a CPU, few enough that a layer stays in cache."""
-    values = 2**25 if device.type == "cpu" else 2**29
+    """How many inputs to predict at once.
+
+    On a CPU, few enough that a layer stays in cache. But each batch transforms the convolutions'
+    weights for Winograd's method, so a network with many of those needs more.
+    """
+    values = min(2**28, max(2**25, 16 * model.kernel_weights)) if device.type == "cpu" else 2**29
     return max(8, min(256, values // max(1, model.activations)))

@@ -15,7 +15,7 @@ BUDGET_MEMBERS = 5  # `budget` is the cost of this many members; other sizes kee
 USUAL_BATCH = 128
 ADAMW_RATE, TUNING_RATE = 1e-3, 2e-4  # from scratch, and for a million trained weights
 TOP_STEP = 12  # the most units that a top's layers gain from one member to the next
-EPOCH_STEPS, MEMBER_STEPS = 32, 1500  # a batch size should leave at least this many
+EPOCH_STEPS, MEMBER_STEPS = 32, 1400  # a batch size should leave at least this many
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class TaskInfo:
     share: str | None = None  # as in `NetworkSpec`, for the networks that have a parent
     per_batch: bool = False
     parameters: int = 10**6  # that are trained
+    normalised: bool = False  # as in `ModelInfo`
 
 
 @dataclass
@@ -228,7 +229,7 @@ class Planner:
         task, recipe, train = self.settings.task, self.settings.recipe, self.settings.train
         start = self._start
         optimizer = start.optimizer or recipe.optimizer
-        return Training(
+        training = Training(
             epochs=round(epochs, 9),
             batch_size=train.batch_size or self._batch_size(),
             optimizer=optimizer,
@@ -241,6 +242,12 @@ class Planner:
             precision=train.precision,
             frozen_statistics=self._tunes_with_adamw,
         )
+        normalised = recipe.normalised
+        large = self.info.train_size >= (normalised.min_images or math.inf)
+        if optimizer != "muon" or not (large and self.info.normalised):
+            return training
+        rate, momentum = train.lr or normalised.lr, normalised.momentum
+        return replace(training, lr=rate, momentum=momentum, weight_decay=0.0, normalised=True)
 
 
 def _power_of_two(at_most: float) -> int:

@@ -25,6 +25,7 @@ class Training:
     precision: str
     _: KW_ONLY
     frozen_statistics: bool = False  # BatchNorm keeps the statistics that it was trained with
+    normalised: bool = False  # Muon rescales each matrix before a step, in place of weight decay
 
 
 # A linear probe: only the last layer is fitted, to convergence, after one forward pass.

@@ -10,6 +10,7 @@ from torch import nn
 from hatchrun.models import dinov2
 from hatchrun.models.builtin import BUILTIN
 from hatchrun.models.custom import call_builder
+from hatchrun.models.named_device import on_cpu
 from hatchrun.utils.errors import HatchrunError, suggest
 
 TIMM = "timm/"
@@ -49,15 +50,15 @@ def build(name: str, classes: int, channels: int, size: int) -> nn.Module:
     if name in BUILTIN:
         return BUILTIN[name](classes, channels, size)
     if is_custom(name):
-        return call_builder(name, classes)
+        return on_cpu(call_builder(name, classes))
     if name == DINOV2 or name.startswith(TIMM):
         return _from_timm(name, classes, size, pretrained=False)
     architecture = name.partition(".")[0]
     options: dict[str, Any] = {"num_classes": classes}
     if architecture in INCEPTIONS:
         options |= {"aux_logits": False, "init_weights": False}
-    if architecture.startswith("vit_") and size:
-        options["image_size"] = size
+    if architecture.startswith("vit_"):  # its position embeddings are for one size
+        options["image_size"] = size or preprocessing(name).size
     return _torchvision(name).get_model(architecture, **options)
 
 

@@ -75,7 +75,8 @@ def _guesses(model: nn.Module, classes: int) -> Iterator[Description]:
         def mismatch(name: str) -> int:
             return abs(zoo.get_model_weights(name).DEFAULT.meta["num_params"] - size)
 
-        yield from (named(name, classes, 3, 0) for name in sorted(family, key=mismatch)[:3])
+        side = getattr(model, "image_size", 0)  # a vision transformer's
+        yield from (named(name, classes, 3, side) for name in sorted(family, key=mismatch)[:3])
 
 
 def _layers(module: nn.Module) -> Description:

@@ -4,27 +4,32 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 
 from hatchrun.models.reinit import with_module
 from hatchrun.utils.errors import HatchrunError
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 WEIGHTED = (*CONVOLUTIONS, nn.Linear)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @dataclass(frozen=True)
 class ModelInfo:
     output_shape: tuple[int, ...]  # for one input
-    multiply_adds: int  # in convolutions and linear layers, for one input
+    multiply_adds: int  # for one input
     activations: int  # the values of one input, and those that the layers put out for it
     parameters: int
+    kernel_weights: int  # those of them that are in convolutions
     layers: list[str]  # the convolutions and linear layers, in the order they run
     head: str | None  # the linear layer whose output is the network's
     gives_probabilities: bool
+    normalised: bool  # a BatchNorm follows every layer but the last, so their scale has no effect
 
     @property
     def output_size(self) -> int:
@@ -92,15 +97,41 @@ def inspect_model(model: nn.Module, example: Tensor) -> ModelInfo:
         raise HatchrunError(f"The model must return a tensor, not a {type(output).__name__}.")
     weighted = [(module, out) for module, out in calls if isinstance(module, WEIGHTED)]
     head = [names[m] for m, out in weighted if isinstance(m, nn.Linear) and is_final(out)]
+    following = [b for (a, _), (b, _) in pairwise(calls) if isinstance(a, WEIGHTED)]
+    norms = sum(isinstance(module, BATCH_NORMS) for module in following)
     return ModelInfo(
         output_shape=tuple(output.shape[1:]),
-        multiply_adds=sum(m.weight[0].numel() * out.numel() for m, out in weighted) // len(example),
+        multiply_adds=_multiply_adds(model, example, weighted) // len(example),
         activations=(example.numel() + sum(out.numel() for _, out in calls)) // len(example),
         parameters=sum(parameter.numel() for parameter in model.parameters()),
+        kernel_weights=sum(m.weight.numel() for m in names if isinstance(m, CONVOLUTIONS)),
         layers=list(dict.fromkeys(names[module] for module, _ in weighted)),
         head=head[0] if head else None,
         gives_probabilities=bool(output.min() >= 0 and (output.sum(-1) - 1).abs().max() < 1e-5),
+        normalised=0 < norms == len(weighted) - 1,
     )
+
+
+def _multiply_adds(model: nn.Module, x: Tensor, weighted: list[tuple[Any, Tensor]]) -> int:
+    """Of a forward pass. `weighted` has the calls of convolutions and linear layers."""
+    counted = sum(layer.weight[0].numel() * out.numel() for layer, out in weighted)
+    seen = {id(parameter) for layer, _ in weighted for parameter in layer.parameters()}
+    others = any(each.ndim > 1 and id(each) not in seen for each in model.parameters())
+    on_tokens = any(isinstance(layer, nn.Linear) and out.ndim > 2 for layer, out in weighted)
+    if not (others or on_tokens):  # then that is all, and the counter takes a second to load
+        return counted
+    from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    on_cpu = {attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
+    # Under a function mode, PyTorch's transformer layers take no fused path that hides products.
+    with (
+        evaluating(model),
+        BaseTorchFunctionMode(),
+        FlopCounterMode(display=False, custom_mapping=on_cpu) as counter,
+    ):
+        model(x)
+    return max(counted, counter.get_total_flops() // 2)
 
 
 def fastest_memory_format(model: nn.Module, example: Tensor) -> torch.memory_format:

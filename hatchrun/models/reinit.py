@@ -4,6 +4,8 @@ import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +47,22 @@ def with_module(model: nn.Module, name: str, module: nn.Module) -> nn.Module:
     view = copy.copy(model)
     view._modules = model._modules | {child: with_module(model.get_submodule(child), rest, module)}
     return view
+
+
+def view_of(model: nn.Module) -> nn.Module:
+    """A model whose modules and their hooks are its own, but whose tensors are those of `model`."""
+
+    @cache
+    def view(module: nn.Module | None) -> Any:
+        if module is None or isinstance(module, torch.jit.ScriptModule):
+            return module
+        made, values = object.__new__(type(module)), vars(module)
+        hooks = {k: x.copy() for k, x in values.items() if "_hooks" in k and isinstance(x, dict)}
+        children = {name: view(child) for name, child in module._modules.items()}
+        vars(made).update(values | hooks, _modules=children)
+        return made
+
+    return view(model)
 
 
 def check_shaped(model: nn.Module) -> None:

@@ -7,9 +7,10 @@ from pathlib import Path
 import torch
 
 from hatchrun.methods.spec import NetworkSpec, Training
+from hatchrun.train.kernels.layers import products_pay
 from hatchrun.train.problem import Problem
 from hatchrun.utils.errors import ARGUMENTS
-from hatchrun.utils.machine import cores, has_amx, has_bf16
+from hatchrun.utils.machine import cores, has_bf16
 
 # Each of these pays off from this many multiply-adds in a forward pass on one batch.
 BF16_FROM = {"cpu": 2e7, "cuda": 1e9}
@@ -32,7 +33,8 @@ class Execution:
     def resuming(self, begun: "Execution") -> "Execution":
         """The choices that training began with. On another kind of device, only their shapes."""
         if begun.pad_all == self.pad_all:
-            return replace(begun, threads=min(begun.threads, cores()))
+            threads = min(begun.threads, cores())
+            return replace(begun, threads=threads, bf16=begun.bf16 and self.bf16)
         return replace(self, pad_to=begun.pad_to, pad_all=begun.pad_all, products=begun.products)
 
 
@@ -88,8 +90,7 @@ class Job:
             threads = min(MAX_THREADS, cores() if alone else max(1, cores() // 5))
         if compiled is None:
             compiled = gpu and self.step_work * self.steps >= COMPILE_FROM
-        # Matrix products were measured to pay in AVX-512's bfloat16. AMX leaves less to save.
-        products = bf16 and not (gpu or compiled or has_amx()) and has_bf16(device)
+        products = products_pay(device, bf16) and not compiled
         return Execution(threads, bf16, compiled, 16 if gpu and bf16 else 8, gpu, products)
 
 
@@ -101,13 +102,14 @@ class JobRequest:
     execution: Execution
     parent_weights: bytes | None  # in the safetensors format
     checkpoint: Path | None
+    graphs: bool = True  # whether its steps may be replayed as a CUDA graph
     arguments: tuple[str, ...] = field(default_factory=ARGUMENTS.get)  # for its messages
 
 
 def uses_bf16(precision: str, problem: Problem, work: int, device: torch.device) -> bool:
     """`work` is the multiply-adds of a forward pass on one batch."""
     if precision != "auto":
-        return precision == "bf16"
+        return precision == "bf16" and (device.type == "cpu" or has_bf16(device))
     # A regression's outputs need more than bfloat16's three digits.
     helps = work >= BF16_FROM[device.type] and problem.classifies
     return helps and has_bf16(device) and problem.example.dtype != torch.float64

@@ -43,28 +43,28 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     return x.T if tall else x
 
 
-def muon_factor(weight: Tensor) -> float:
-    """Muon's step is larger on a matrix with more rows than columns, as in PyTorch's."""
-    return math.sqrt(max(1, len(weight) / weight[0].numel()))
-
-
 class Optimiser:
     """SGD with momentum; AdamW; or Muon for the hidden weights, with SGD for the rest.
 
-    `hidden` gives the `muon_factor` of each hidden layer, by name.
+    `hidden` gives the shape of each hidden layer's weight, by the layer's name. These are the true
+    shapes, so that padding does not change a step.
 
     `torch.optim.Muon` is the tests' reference but cannot serve here: it takes no convolutions,
     reads its rate back from the GPU at each step, and uses bfloat16 on CPUs that emulate it.
     """
 
     def __init__(
-        self, model: nn.Module, training: Training, hidden: Mapping[str, float], dtype: torch.dtype
+        self,
+        model: nn.Module,
+        training: Training,
+        hidden: Mapping[str, torch.Size],
+        dtype: torch.dtype,
     ) -> None:
         self.training, self.dtype = training, dtype
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.muon = training.optimizer == "muon"
-        factors = {getattr(model.get_submodule(x), "weight", None): hidden[x] for x in hidden}
-        self.hidden = {p: factors[p] for p in self.parameters if self.muon and p in factors}
+        shapes = {getattr(model.get_submodule(x), "weight", None): hidden[x] for x in hidden}
+        self.hidden = {p: shapes[p] for p in self.parameters if self.muon and p in shapes}
         self.momenta = {p: torch.zeros_like(p) for p in self.parameters}
         self.rate = torch.zeros((), device=self.parameters[0].device)
         adam = self.parameters if training.optimizer == "adamw" else []
@@ -125,5 +125,10 @@ class Optimiser:
         update = (
             orthogonalise(nesterov.flatten(1), self.dtype).reshape(nesterov.shape).movedim(-1, 1)
         )
-        weight.mul_(1 - self.rate * self.training.weight_decay)
-        weight.addcmul_(update.to(weight.dtype), self.rate, value=-self.hidden[weight])
+        rows, columns = self.hidden[weight][0], self.hidden[weight][1:].numel()
+        if self.training.normalised:  # to rows of norm 1, on average (Jordan's airbench)
+            weight.mul_(math.sqrt(rows) / weight.norm().clamp(min=1e-7))
+        else:
+            weight.mul_(1 - self.rate * self.training.weight_decay)
+        factor = math.sqrt(max(1, rows / columns))  # for a tall matrix, as in PyTorch's Muon
+        weight.addcmul_(update.to(weight.dtype), self.rate, value=-factor)

@@ -10,7 +10,7 @@ from hatchrun.methods import Plan
 from hatchrun.models.inspection import fastest_memory_format, head_of, outputs_on, without_head
 from hatchrun.models.reinit import clone
 from hatchrun.train.job import Job
-from hatchrun.train.kernels.transformer import transformer_kernels
+from hatchrun.train.kernels.matmul import faster_products
 from hatchrun.train.linear_probe import fit_probe
 from hatchrun.train.margins import MARGINS, margins
 from hatchrun.train.problem import Problem, trunk_record
@@ -58,7 +58,7 @@ def train_probe(job: Job, store: MemoryStore, device: torch.device) -> None:
     batches = in_order(problem.train.to(device), job.batch_size)
     shown = tqdm(batches, "Probe", job.epoch_steps, leave=False, disable=None)
     lower = torch.autocast(device.type, torch.bfloat16, job.execution(device, False).bf16)
-    with lower, transformer_kernels(info.multiply_adds, device):
+    with lower, faster_products(info.multiply_adds, device):
         features, labels = outputs_on(
             without_head(model.to(device), info.head), memory_format, shown
         )

@@ -1,9 +1,10 @@
 """One optimiser step, on a copy of the network that is optimised for the device."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +14,16 @@ from hatchrun.methods.base import Loss, Method
 from hatchrun.models.inspection import fastest_memory_format
 from hatchrun.models.reinit import clone, is_frozen
 from hatchrun.train.job import Execution, Job
+from hatchrun.train.kernels.matmul import faster_products
 from hatchrun.train.kernels.optimise import optimised
-from hatchrun.train.kernels.transformer import transformer_kernels
 from hatchrun.train.margins import TrainingMargins
-from hatchrun.train.optim import Optimiser, muon_factor
+from hatchrun.train.optim import Optimiser
 from hatchrun.utils.checksummed import Tensors
-from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError, is_out_of_memory, warn_once
 from hatchrun.utils.machine import has_bf16
 from hatchrun.widening import unpad
+
+log = logging.getLogger(__name__)
 
 
 class TrainStep:
@@ -37,35 +40,59 @@ class TrainStep:
         self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
         self.memory_format = fastest_memory_format(self.model, problem.example.to(device))
         low = has_bf16(device) and job.training.precision != "fp32"
-        # From the true shapes, so that padding does not change the step.
         layers = {name: model.get_submodule(name) for name in problem.model_info.layers[1:-1]}
-        hidden = {name: muon_factor(cast(Tensor, x.weight)) for name, x in layers.items()}
+        hidden = {name: cast(Tensor, layer.weight).shape for name, layer in layers.items()}
         dtype = torch.bfloat16 if low else torch.float32
         self.optimiser = Optimiser(self.model, job.training, hidden, dtype)
         self._kernel_work = problem.model_info.multiply_adds if execution.products else 0
         self.margins = None
         if problem.tracks_margins and type(job.network.method).loss is Method.loss:
             self.margins = TrainingMargins(len(problem.train), device)
-        self.outputs = torch.empty(0)  # of the last step; a CUDA graph writes to the same tensor
+        self.outputs = torch.empty(0)  # of the last step, if there are margins
         self.total_loss = torch.zeros((), device=device)
         self.method = job.network.method
         self.forward = _compiled_forward() if execution.compiled else _forward
 
     def __call__(self, x: Tensor, y: Tensor) -> None:
+        x = x.contiguous(memory_format=self.memory_format)
+        with faster_products(self._kernel_work, self.device):
+            loss, outputs = self._gradients(x, y)
+            self.optimiser.step()
+        self.total_loss += loss
+        if self.margins:  # into the same tensor, which a CUDA graph writes to as well
+            self.outputs = self.outputs.copy_(outputs) if len(self.outputs) else outputs.clone()
+
+    def _gradients(self, x: Tensor, y: Tensor) -> Batch:
         for parameter in self.optimiser.parameters:
             parameter.grad = None
-        x = x.contiguous(memory_format=self.memory_format)
-        with self.autocast():
-            loss, self.outputs = self.forward(self.method, self.model, self.loss, x, y)
-        loss.backward()
-        self.optimiser.step()
-        self.total_loss += loss.detach()
+        try:
+            with self.autocast():
+                loss, outputs = self.forward(self.method, self.model, self.loss, x, y)
+            loss.backward()
+        except Exception as error:  # as without a compiler, or on code that it cannot take
+            if self.forward is _forward or is_out_of_memory(error):
+                raise
+            self.forward, cause = _forward, str(error).strip().partition("\n")[0]
+            result = self._gradients(x, y)  # which raises if the fault is the model's own
+            warn_once(log, f"Training without torch.compile, which failed: {cause}")
+            return result
+        return loss.detach(), outputs
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
     @contextmanager
-    def autocast(self) -> Iterator[None]:
-        lower = torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
-        with lower, transformer_kernels(self._kernel_work, self.device):
+    def validating(self) -> Iterator[None]:
+        with self.autocast(), faster_products(self._kernel_work, self.device):
             yield
+
+    def written(self) -> list[Tensor]:
+        """Every tensor that a step writes to and a later one reads."""
+        weights = [x.detach() for x in (*self.model.parameters(), *self.model.buffers())]
+        return [*weights, *self.optimiser.state, self.total_loss]
+
+    def python_objects(self) -> list[Any]:
+        return [self.model, self.loss, self.method]
 
     def state(self) -> Tensors:
         """The model's tensors and the optimiser's."""
@@ -107,5 +134,5 @@ def _compiled_forward() -> Callable[..., Batch]:
     # At the limit PyTorch would stop compiling, and a result would depend on what came before.
     config.recompile_limit = config.accumulated_recompile_limit
     config.skip_nnmodule_hook_guards = False  # a method may add hooks to a network
-    config.suppress_errors = True  # without a compiler, or on code it cannot take, run uncompiled
-    return torch.compile(_forward, dynamic=False)
+    # Otherwise it times several kernels for a sum, which round differently, and takes the fastest.
+    return torch.compile(_forward, dynamic=False, options={"deterministic": True})

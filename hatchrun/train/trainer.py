@@ -57,7 +57,7 @@ class Trainer:
             parent = load_network(
                 problem, network.parent, safetensors.torch.load(request.parent_weights)
             )
-        self.runner = runner_for(device)
+        self.runner = runner_for(device, request.graphs)
         with self.runner.active():
             if network.match and parent:
                 seednet = copy.deepcopy(parent).to(device)
@@ -117,6 +117,7 @@ class Trainer:
         # Every draw follows from the network and the epoch, so a checkpoint needs no random state.
         network, epoch = self.job.network, self.step // self.job.epoch_steps
         self.runner.seed(network.stream("layers", epoch))
+        self.runner.begin_epoch(self.train_step)
         if network.per_batch:
             network = replace(network, index=0)
         order = np.random.default_rng(network.stream("order", epoch)).permutation(
@@ -140,7 +141,7 @@ class Trainer:
         if not math.isfinite(loss):
             raise self._diverged()
         row = {"epoch": self.step / self.job.epoch_steps, "loss": loss, "seconds": self.seconds}
-        with self.train_step.autocast():
+        with self.train_step.validating():
             self.history.append(
                 row | self._validate(self.train_step.model, self.train_step.memory_format)
             )

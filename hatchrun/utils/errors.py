@@ -1,11 +1,19 @@
 """The error that users are meant to read."""
 
 import difflib
+import logging
 from collections.abc import Iterable
 from contextvars import ContextVar
+from functools import cache
 
 # The settings that the present caller gives as Python arguments.
 ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("ARGUMENTS", default=())
+# PyTorch's CPU allocator, cuBLAS and cuDNN have no exception class for it, only these words.
+OUT_OF_MEMORY = (
+    *("can't allocate memory", "out of memory", "not enough memory", "bad_alloc"),
+    *("STATUS_ALLOC_FAILED", "ALLOCATION_FAILED", "STATUS_NOT_INITIALIZED"),
+    *("unable to find an engine", "Unable to find a valid cuDNN algorithm"),
+)
 
 
 class HatchrunError(ValueError):
@@ -28,9 +36,13 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's CPU allocator has no exception class of its own, only these words."""
-    words = ("can't allocate memory", "out of memory", "not enough memory", "bad_alloc")
-    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
+    return isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)
+
+
+@cache
+def warn_once(log: logging.Logger, message: str) -> None:
+    """For what would otherwise be said again for every network."""
+    log.warning(message)
 
 
 def setting(key: str) -> str:

@@ -1,6 +1,7 @@
 """What this machine offers: cores, memory, GPUs."""
 
 import ctypes
+import logging
 import math
 import platform
 import re
@@ -12,11 +13,15 @@ from pathlib import Path
 import joblib
 import psutil
 import torch
+from torch.backends.cpu import get_cpu_capability
 
 from hatchrun import __version__
-from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError, is_out_of_memory, warn_once
+
+log = logging.getLogger(__name__)
 
 CGROUP = Path("/sys/fs/cgroup")
+ENOUGH_GPU_MEMORY = 2**32  # bytes; a GPU with less is left out if another has twice as much
 
 
 def cores() -> int:
@@ -44,24 +49,52 @@ def limit_threads() -> None:
 
 
 def devices(name: str) -> list[torch.device]:
-    """The devices that `device=name` stands for. `auto` and `cuda` mean every GPU."""
+    """The devices that `device=name` stands for. `auto` and `cuda` mean every GPU with room.
+
+    The one with most free memory comes first, and does the scoring.
+    """
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise HatchrunError(f"device={name} is not allowed: use auto, cpu, cuda or cuda:N.")
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     found = [torch.device("cuda", index) for index in range(count)]
-    if name in ("auto", "cpu"):
-        return found or [torch.device("cpu")]
-    chosen = [device for device in found if name in ("cuda", str(device))]
-    if not chosen:
-        raise HatchrunError(f"device={name}, but PyTorch finds {count} GPUs. Use device=auto.")
-    return chosen
+    free, faults = {}, []
+    for device in [x for x in found if name in ("auto", "cuda", str(x))]:
+        try:
+            free[device] = _free_gpu_memory(device)
+        except RuntimeError as error:
+            cause = "it is full" if is_out_of_memory(error) else str(error).partition("\n")[0]
+            if "no kernel image" in cause:
+                cause = f"PyTorch {torch.__version__} has no kernels for it"
+            faults.append(f"{device} cannot be used: {cause}.")
+    if not free and name.startswith("cuda"):
+        cause = " ".join(faults) or f"PyTorch finds {count} GPUs."
+        raise HatchrunError(f"device={name}, but {cause} Use device=auto.")
+    enough = min(ENOUGH_GPU_MEMORY, max(free.values(), default=0) / 2)
+    faults += [
+        f"{device} is nearly full, and is not used." for device in free if free[device] < enough
+    ]
+    if faults:
+        warn_once(log, " ".join(faults) + ("" if free else " Using the CPU."))
+    roomy = sorted((x for x in free if free[x] >= enough), key=lambda x: -free[x])
+    return roomy or [torch.device("cpu")]
+
+
+def _free_gpu_memory(device: torch.device) -> int:
+    """With what this process holds already. Raises if a kernel cannot run there."""
+    torch.ones(1, device=device).sum().item()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def has_bf16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Emulating it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.cpu._is_avx512_bf16_supported()
+    # ATEN_CPU_CAPABILITY can hold a CPU to older instructions.
+    return torch.cpu._is_avx512_bf16_supported() and get_cpu_capability() == "AVX512"
+
+
+def has_avx2() -> bool:
+    return get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def has_amx() -> bool:

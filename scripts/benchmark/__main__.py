@@ -1,9 +1,18 @@
 import argparse
+import os
+import sys
 from pathlib import Path
 
 from benchmark import photos, quality, throughput, waits
 from benchmark.contenders import PEERS
 from hatchrun.utils import machine
+
+SETUPS = ("tutorial", "best")
+AVX2 = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+}
 
 parser = argparse.ArgumentParser("scripts/bench", description="Time hatchrun on an idle machine.")
 parser.add_argument(
@@ -17,7 +26,9 @@ parser.add_argument(
 parser.add_argument("--tasks", nargs="+", default=[*throughput.WORK], choices=[*throughput.WORK])
 parser.add_argument("--rounds", type=int, default=2, help="how often the tools take turns")
 parser.add_argument("--scale", type=float, default=1.0, help="multiplies the images trained on")
-parser.add_argument("--against", choices=PEERS, help="only this peer, in its tutorial set-up")
+parser.add_argument("--against", nargs="*", default=PEERS, choices=PEERS, help="only these peers")
+parser.add_argument("--setups", nargs="+", default=SETUPS, choices=SETUPS, help="of the peers")
+parser.add_argument("--avx2", action="store_true", help="hold every tool to AVX2 and float32")
 parser.add_argument("--loader-workers", type=int, default=min(12, max(0, machine.cores() - 4)))
 parser.add_argument("--photos", metavar="DIR", nargs="+", type=Path, help="for `photos`")
 parser.add_argument("--rivals", nargs="*", default=photos.RIVALS, choices=photos.RIVALS)
@@ -27,6 +38,9 @@ parser.add_argument("--device", default="auto")
 options = parser.parse_args()
 if options.part == "photos" and not options.photos:
     parser.error("`photos` needs --photos DIR, with a folder for each class")
+if options.avx2 and not AVX2.items() <= os.environ.items():  # PyTorch reads them as it loads
+    os.execve(sys.executable, sys.orig_argv, os.environ | AVX2)
+options.precision = "fp32" if options.avx2 else "auto"
 
 device = machine.devices(options.device)[0]
 options.device = str(device)

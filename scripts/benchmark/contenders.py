@@ -45,6 +45,7 @@ class Trial:
     loader_workers: int
     data_dir: str
     device: str
+    precision: str
     target_nll: float | None = None  # stop on reaching it, under the paper's schedule
 
     def __post_init__(self) -> None:
@@ -52,7 +53,7 @@ class Trial:
             "task": preset("task", self.task)[0] | {"subset": self.images},
             "recipe": preset("recipe", "paper")[0],
             "method": {"name": "deep_ens"},
-            "train": {"epochs": self.epochs},
+            "train": {"epochs": self.epochs, "precision": self.precision},
             "validation": None if self.target_nll else 0,
             "data_dir": self.data_dir,
         }

@@ -26,6 +26,7 @@ def main(options: Namespace) -> None:
         loader_workers=options.loader_workers,
         data_dir=options.data_dir,
         device=options.device,
+        precision=options.precision,
         target_nll=TARGET_NLL,
     )
     name = f"torch-uncertainty, the paper's recipe, {peer['epochs']} of its 40 epochs"

@@ -23,13 +23,9 @@ def main(options: Namespace) -> None:
     device = torch.device(options.device)
     for task in options.tasks:
         images, epochs = WORK[task][device.type]
-        entries = [
-            ("hatchrun", True),
-            *((peer, tuned) for tuned in (False, True) for peer in PEERS),
-        ]
-        if options.against:
-            entries[1:] = [(options.against, False)]
-        elif task == "cifar_resnet":
+        setups = [setup == "best" for setup in options.setups]
+        entries = [("hatchrun", True), *((peer, x) for x in setups for peer in options.against)]
+        if task == "cifar_resnet" and not all(setups):
             entries.insert(1, ("hatchrun at hatch_b's widths", True))
         results = defaultdict(list)
         for _ in range(options.rounds):
@@ -43,6 +39,7 @@ def main(options: Namespace) -> None:
                     loader_workers=options.loader_workers,
                     data_dir=options.data_dir,
                     device=options.device,
+                    precision=options.precision,
                 )
                 results[tool, tuned].append(result)
         _report(task, results, device)
@@ -67,9 +64,10 @@ def _report(task: str, results: dict[tuple[str, bool], list[Any]], device: torch
     show(f"{task}: {first['images']:,} images a trial", rows)
     dtype = torch.bfloat16 if first["bf16"] else torch.float32
     peak, reached = _matmul_rate(device, dtype), 6 * first["multiply_adds"] * ours
-    fastest = max(rate for (_, tuned), rate in median.items() if not tuned)
+    for best, name in ((True, "tool at its best"), (False, "tutorial set-up")):
+        if rivals := [x for (tool, tuned), x in median.items() if tool in PEERS and tuned == best]:
+            print(f"Against the fastest {name}: {ours / max(rivals):.2f}×.")
     print(
-        f"Against the fastest tutorial set-up: {ours / fastest:.2f}×. "
         f"hatchrun reaches {reached / peak:.0%} of the {peak / 1e9:,.0f} GFLOP/s at which this "
         f"device multiplies large {dtype} matrices."
     )

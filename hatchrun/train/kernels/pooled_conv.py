@@ -10,18 +10,46 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hatchrun.train.kernels import winograd
+
+MAX_TILE = 6  # larger ones would round too much
+
 
 def convolve_and_pool(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
     """`max_pool2d(conv2d(x, weight, bias, padding=padding), 2)` in the type of `x`."""
-    side = weight.shape[-1] + 1
+    side, product = weight.shape[-1] + 1, _winograd if is_one_tile(x, weight, padding) else _direct
     x = x.permute(1, 2, 3, 0)
-    patches = _Patches.apply(pad(x, (0, 0, *[padding] * 4)) if padding else x.contiguous(), side)
+    x = pad(x, (0, 0, *[padding] * 4)) if padding else x.contiguous()
     # `unfold` gives the corners in reverse. Comparing columns first breaks ties like max_pool2d.
     corners = pad(weight, [1] * 4).unfold(2, side, 1).unfold(3, side, 1).permute(3, 2, 0, 1, 4, 5)
-    y = corners.reshape(4 * len(weight), -1).to(x.dtype) @ patches.flatten(3).flatten(0, 2)
-    y = _Larger.apply(_Larger.apply(y))
-    y = y if bias is None else y + bias.to(y.dtype)[:, None]
-    return y.view(-1, *patches.shape[3:]).permute(3, 0, 1, 2)
+    y = _Larger.apply(_Larger.apply(product(x, corners.flatten(0, 2).to(x.dtype))))
+    y = y if bias is None else y + bias.to(y.dtype).view(-1, 1, 1, 1)
+    return y.permute(3, 0, 1, 2)
+
+
+def is_one_tile(x: Tensor, weight: Tensor, padding: int) -> bool:
+    """Whether Winograd's method can take the whole map at once, and has channels to gain from."""
+    side = x.shape[2] + 2 * padding
+    small = x.shape[2] == x.shape[3] and side % 2 == 0 and side <= 2 * MAX_TILE + 4
+    return small and weight.shape[-1] == 5 and x.shape[1] > 3 and x.dtype != torch.bfloat16
+
+
+def _direct(x: Tensor, corners: Tensor) -> Tensor:
+    patches = _Patches.apply(x, corners.shape[-1])
+    y = corners.flatten(1) @ patches.flatten(3).flatten(0, 2)
+    return y.view(-1, *patches.shape[3:])
+
+
+def _winograd(x: Tensor, corners: Tensor) -> Tensor:
+    """With each 2×2 block of pixels as four channels, the 6×6 kernel at stride 2 is a 3×3 one."""
+    channels, side, count = len(x), x.shape[1] // 2, x.shape[3]
+    to_points, kernel_to_points, from_points = winograd.transforms(side - 2, x.dtype)
+    blocks = x.view(channels, side, 2, side, 2, count).permute(1, 3, 2, 4, 0, 5).contiguous()
+    taps = corners.reshape(-1, channels, 3, 2, 3, 2).permute(2, 4, 0, 3, 5, 1).reshape(9, -1)
+    kernel = (kernel_to_points @ taps).view(side**2, -1, 4 * channels)
+    points = kernel @ winograd.along_both_axes(to_points, blocks).view(side**2, -1, count)
+    y = winograd.along_both_axes(from_points.T, points)
+    return y.view(side - 2, side - 2, -1, count).permute(2, 0, 1, 3)
 
 
 class _Patches(torch.autograd.Function):
@@ -45,17 +73,23 @@ class _Patches(torch.autograd.Function):
 
 
 class _Larger(torch.autograd.Function):
-    """The larger of a matrix's upper and lower half. The lower takes a tie's gradient."""
+    """The larger of the two halves of the first axis. The second takes a tie's gradient."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor) -> Tensor:
         upper, lower = y.chunk(2)
-        ctx.save_for_backward(upper - lower)
+        if any(ctx.needs_input_grad):
+            ctx.save_for_backward(upper - lower)
+            ctx.like = torch.empty_like(y, device="meta")  # for its memory layout
         return torch.maximum(upper, lower)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        both = grad.new_empty(2, *grad.shape)
-        torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0, grad_input=both[0])
-        torch.sub(grad, both[0], out=both[1])
-        return both.flatten(0, 1)
+        if torch.is_grad_enabled():  # the gradient is to be differentiated too
+            upper = grad * (ctx.saved_tensors[0] > 0)
+            return torch.cat([upper, grad - upper])
+        both = torch.empty_like(ctx.like, device=grad.device)
+        upper, lower = both.chunk(2)
+        torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0, grad_input=upper)
+        torch.sub(grad, upper, out=lower)
+        return both

@@ -1,65 +1,128 @@
-"""3×3 convolutions in 16 multiplications for every 2×2 outputs, where the direct way takes 36.
+"""3×3 convolutions by Winograd's F(2×2, 3×3) and F(4×4, 3×3), as in Lavin and Gray 2016.
 
-This is Winograd's F(2×2, 3×3), as in Lavin and Gray 2016. Each of its transforms is one matrix
-product over a whole feature map, which is cheap for the small, deep maps at a network's end.
+A map is cut into tiles. A tile of m×m outputs takes (m + 2)² multiplications for each pair of
+channels, where the direct way takes 9m². The transforms are matrix products too. A few images go
+through all the steps together, so that their tiles stay in the cache.
 """
 
+import math
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.grad import conv2d_input, conv2d_weight
 
-INPUT = [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]]
-KERNEL = [[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]]
-OUTPUT = [[1, 0], [1, 1], [1, -1], [0, -1]]
+from hatchrun.train.kernels.matmul import uses_onednn
+
+POINTS = [0, 1, -1, 0.5, -2, -0.5, 2]  # where the polynomials are evaluated; these round little
+TILES_AT_ONCE = 128  # or more, for many channels, whose kernel each group has to read
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Tensor:
     """`conv2d(x, weight, bias, padding=1)` in `x`'s dtype and `weight`'s memory format."""
-    count, channels, height, width = x.shape
-    to_tiles, to_points, from_tiles = _transforms(height, width, x.dtype, x.device)
-    taps = weight.permute(2, 3, 0, 1).to(x.dtype, memory_format=torch.contiguous_format)
-    points = to_points @ taps.reshape(9, -1)
-    tiles = to_tiles @ x.permute(2, 3, 0, 1).reshape(height * width, -1)
-    products = _Mix.apply(tiles.view(16, -1, channels), points.view(16, -1, channels))
-    y = (from_tiles @ products.view(len(tiles), -1)).view(height, width, count, -1)
-    y = y if bias is None else y + bias.to(y.dtype)
-    memory_format = torch.contiguous_format if weight.is_contiguous() else torch.channels_last
-    return y.permute(2, 3, 0, 1).contiguous(memory_format=memory_format)
+    y = _Convolution.apply(x, weight, bias, tile)
+    return y.contiguous() if weight.is_contiguous() else y
 
 
-class _Mix(torch.autograd.Function):
-    """`a @ b.mT`. Autograd's own gradient for `b` comes out transposed, and costs a copy."""
+def tile_count(x: Tensor, tile: int) -> int:
+    """In one image."""
+    return math.ceil(x.shape[2] / tile) * math.ceil(x.shape[3] / tile)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Tensor:
+        to_points, kernel_to_points, from_points = transforms(tile, x.dtype)
+        taps = weight.permute(2, 3, 0, 1).to(x.dtype, memory_format=torch.contiguous_format)
+        kernel = (kernel_to_points @ taps.reshape(9, -1)).view(-1, *weight.shape[:2])
+        y = _empty_like(x, len(weight))
+        for images in _groups(x, tile):
+            points = _transform(x[images], to_points, tile) @ kernel.mT
+            if bias is not None:  # the point (1, 1) is added to each of a tile's outputs
+                points[tile + 3] += bias
+            _transform_back(points, from_points, y[images])
+        ctx.save_for_backward(x, weight, kernel)
+        ctx.tile = tile
+        return y
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
-        ctx.save_for_backward(a, b)
-        return a @ b.mT
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """The input's gradient is the same convolution, of the mirrored output gradient."""
+        (x, weight, kernel), tile = ctx.saved_tensors, ctx.tile
+        grad_bias = grad.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        if torch.is_grad_enabled():  # the gradients are to be differentiated too
+            grad_x = conv2d_input(x.shape, weight.to(x.dtype), grad, padding=1)
+            return grad_x, conv2d_weight(x, weight.shape, grad, padding=1), grad_bias, None
+        to_points, kernel_to_points, from_points = transforms(tile, x.dtype)
+        to_points, from_points = to_points.flip(1), from_points.flip(1)
+        grad_x, grad_kernel = _empty_like(x, x.shape[1]), torch.empty_like(kernel)
+        for images in _groups(x, tile):
+            points = _transform(grad[images], to_points, tile)
+            _transform_back(points @ kernel, from_points, grad_x[images])
+            inputs = _transform(x[images], from_points, tile)
+            grad_kernel.baddbmm_(points.mT, inputs, beta=min(images.start, 1))
+        taps = (kernel_to_points.T @ grad_kernel.flatten(1)).view(3, 3, *kernel.shape[1:])
+        return grad_x, torch.empty_like(weight).copy_(taps.permute(2, 3, 0, 1)), grad_bias, None
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        a, b = ctx.saved_tensors
-        return grad @ b, grad.mT @ a
+
+def _empty_like(x: Tensor, channels: int) -> Tensor:
+    shape = len(x), channels, *x.shape[2:]
+    return torch.empty(shape, dtype=x.dtype, memory_format=torch.channels_last)
+
+
+def _groups(x: Tensor, tile: int) -> Iterator[slice]:
+    tiles = max(TILES_AT_ONCE, 4 * x.shape[1] // x.itemsize)
+    size = max(1, tiles // tile_count(x, tile))
+    return (slice(start, start + size) for start in range(0, len(x), size))
+
+
+def _transform(x: Tensor, matrix: Tensor, tile: int) -> Tensor:
+    """[points, tiles, C]. A matrix that is wider than a tile also reads the pixels around it."""
+    _, channels, height, width = x.shape
+    if matrix.shape[1] > tile == height == width:  # those would all be zeros
+        matrix = matrix[:, 1:-1]
+    side, x = matrix.shape[1], x.permute(0, 2, 3, 1)
+    margin = (side - tile) // 2
+    edges = margin, margin + -width % tile, margin, margin + -height % tile
+    x = pad(x, (0, 0, *edges)) if any(edges) else x
+    tiles = x.unfold(1, side, tile).unfold(2, side, tile).permute(4, 5, 0, 1, 2, 3)
+    return along_both_axes(matrix, tiles.contiguous()).view(len(matrix) ** 2, -1, channels)
+
+
+def _transform_back(points: Tensor, matrix: Tensor, out: Tensor) -> None:
+    (count, channels, height, width), tile = out.shape, matrix.shape[1]
+    shape = tile, tile, count, math.ceil(height / tile), math.ceil(width / tile), channels
+    pixels = along_both_axes(matrix.T, points).view(shape).permute(2, 5, 3, 0, 4, 1)
+    if height % tile or width % tile:
+        out.copy_(pixels.flatten(4, 5).flatten(2, 3)[..., :height, :width])
+    else:
+        out.view(pixels.shape).copy_(pixels)
+
+
+def along_both_axes(matrix: Tensor, tiles: Tensor) -> Tensor:
+    """`matrix @ tile @ matrix.T` for each tile. A tile's two axes come first."""
+    points, side = matrix.shape
+    if uses_onednn(tiles.dtype):  # which is slow on the smaller products below
+        return torch.kron(matrix.contiguous(), matrix.contiguous()) @ tiles.view(side**2, -1)
+    rows = (matrix @ tiles.view(side, -1)).view(points, side, -1)
+    return matrix.expand(points, -1, -1) @ rows
 
 
 @cache
-def _transforms(height: int, width: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """From pixels to (16 points, tiles); from 9 taps to 16 points; and from the first back."""
+def transforms(tile: int, dtype: torch.dtype) -> list[Tensor]:
+    """The input's and the output's along one axis, with the kernel's along both between them.
 
-    def both_axes(block: list[list[int]], padding: int) -> Tensor:
-        axes = (_along(size, torch.tensor(block).float(), padding) for size in (height, width))
-        return torch.einsum("ath,buw->abtuhw", *axes).reshape(-1, height * width)
+    Each is [points, pixels]. They are Toom-Cook's, with infinity as the last point.
+    """
+    points = torch.tensor(POINTS[: tile + 1], dtype=torch.float64)
 
-    kernel = torch.tensor(KERNEL)
-    matrices = both_axes(INPUT, 1), torch.kron(kernel, kernel), both_axes(OUTPUT, 0).T
-    return [matrix.contiguous().to(device, dtype) for matrix in matrices]
+    def powers(count: int) -> Tensor:
+        return torch.cat([torch.vander(points, count, True), torch.eye(count)[-1:]])
 
-
-def _along(size: int, block: Tensor, padding: int) -> Tensor:
-    """[4, tiles, size]: the block at every second pixel, cut off where it overhangs the map."""
-    tiles = (size + 1) // 2
-    placed = block.new_zeros(4, tiles, 2 * tiles + 2)
-    for tile in range(tiles):
-        placed[:, tile, 2 * tile : 2 * tile + block.shape[1]] = block
-    return placed[..., padding : padding + size]
+    inverse = powers(tile + 2).inverse().T.contiguous()
+    scale = inverse.abs().amax(1, keepdim=True)  # so that bfloat16 holds F(2×2, 3×3)'s exactly
+    kernel = powers(3) * scale
+    return [x.to(dtype) for x in (inverse / scale, torch.kron(kernel, kernel), powers(tile))]

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -43,7 +44,7 @@ class DeviceWorker:
         """Take on new networks, then step them all in rotation for a moment."""
         ended: list[JobStatus] = []
         gpu = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-        with gpu, _repeatable(), torch.enable_grad():
+        with gpu, _repeatable(self.device), torch.enable_grad():
             for request in requests:
                 with self._catching(request.job.network.key, ended):
                     self._start(request)
@@ -112,15 +113,23 @@ def _shares(trainers: list[Trainer]) -> list[float]:
 
 
 @contextmanager
-def _repeatable() -> Iterator[None]:
-    """cuDNN's autotuner may choose another algorithm each run, and so another result."""
-    cudnn = torch.backends.cudnn  # its `flags` would also reset the caller's choice of TF32
-    before = cudnn.deterministic, cudnn.benchmark
-    cudnn.deterministic, cudnn.benchmark = True, False
+def _repeatable(device: torch.device) -> Iterator[None]:
+    """On a GPU, autotuning and atomic sums would give another result each run."""
+    if device.type != "cuda":
+        yield
+        return
+    cudnn: Any = torch.backends.cudnn  # its `flags` would also reset the caller's choice of TF32
+    memory: Any = torch.utils.deterministic
+    before = cudnn.deterministic, cudnn.benchmark, memory.fill_uninitialized_memory
+    required = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    cudnn.deterministic, cudnn.benchmark, memory.fill_uninitialized_memory = True, False, False
+    torch.use_deterministic_algorithms(True, warn_only=warn_only or not required)
     try:
         yield
     finally:
-        cudnn.deterministic, cudnn.benchmark = before
+        cudnn.deterministic, cudnn.benchmark, memory.fill_uninitialized_memory = before
+        torch.use_deterministic_algorithms(required, warn_only=warn_only)
 
 
 @contextmanager

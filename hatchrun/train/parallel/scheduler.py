@@ -46,6 +46,7 @@ def train(
     optional: Sequence[Job] = (),
     workers: int | None = None,
     compiled: bool | None = None,
+    graphs: bool = True,
     quiet: bool = False,
     on_change: Callable[[set[str], dict[str, str]], None] = lambda unfinished, failures: None,
 ) -> dict[str, str]:
@@ -65,7 +66,7 @@ def train(
     }
     if not any(pending.required for pending in queue.values()):
         return {}
-    scheduler = Scheduler(queue, store, devices, workers)
+    scheduler = Scheduler(queue, store, devices, workers, graphs)
     progress = Progress(list(queue.values()), scheduler.capacity, quiet)
     with restoring_process_state(), progress:
         try:
@@ -87,8 +88,9 @@ class Scheduler:
         store: MemoryStore,
         devices: list[torch.device],
         workers: int | None,
+        graphs: bool,
     ) -> None:
-        self.store, self.devices = store, devices
+        self.store, self.devices, self.graphs = store, list(devices), graphs
         self.waiting = dict(queue)
         self.failures: dict[str, str] = {}
         self.slots: list[WorkerSlot] = []
@@ -178,14 +180,21 @@ class Scheduler:
         checkpoint = self.store.checkpoint(network)
         # Before a worker is chosen, since one that was forked cannot have more threads.
         if saved := checkpoint and read_or_discard(checkpoint):
-            pending.execution = pending.execution.resuming(Execution(**saved[1]["execution"]))
+            begun = Execution(**saved[1]["execution"])
+            pending.execution = pending.execution.resuming(begun)
+            if begun.bf16 and not pending.execution.bf16:
+                _log_job(
+                    pending, "began in bf16, and goes on in fp32 on this device.", logging.WARNING
+                )
         slot = self._free_slot(pending)
         slot.jobs[pending.key] = self.waiting.pop(pending.key)
         pending.running = True
         parent = (
             safetensors.torch.save(self.store.weights(network.parent)) if network.parent else None
         )
-        slot.requests.append(JobRequest(pending.job, pending.execution, parent, checkpoint))
+        # Checking a graph takes memory too, so a network that failed for that alone has none.
+        graphs = self.graphs and not pending.failed_alone
+        slot.requests.append(JobRequest(pending.job, pending.execution, parent, checkpoint, graphs))
         _log_job(pending, "resumes" if saved else "starts", logging.DEBUG)
 
     def _companions(self, pending: PendingJob) -> list[WorkerSlot]:
@@ -225,7 +234,7 @@ class Scheduler:
             message = f"Its worker died ({error}), perhaps for lack of memory."
             statuses = [JobStatus(key, error=message, out_of_memory=True) for key in slot.jobs]
             dead = True
-        concurrent = len(self._running())
+        concurrent, alone = len(self._running()), len(slot.jobs) == 1
         for status in statuses:
             pending = slot.jobs[status.key]
             if status.error is None:
@@ -242,10 +251,22 @@ class Scheduler:
             if status.result or status.error:
                 del slot.jobs[status.key]
                 self.store.release(status.key)
-                self._end(pending, status, concurrent)
+                if status.out_of_memory and alone and self._gives_up_gpu(slot):
+                    pending.running, self.waiting[pending.key] = False, pending
+                    dead = True
+                else:
+                    self._end(pending, status, concurrent)
         if dead or not (self.gpu or slot.jobs):
             slot.worker.close()
             self.slots.remove(slot)
+
+    def _gives_up_gpu(self, slot: WorkerSlot) -> bool:
+        """Leave a GPU that had no room for even one network, if there are others."""
+        if not self.gpu or len(self.devices) == 1 or self.inline:
+            return False
+        self.devices.remove(slot.worker.device)
+        log.warning(f"{slot.worker.device} is full. The other GPUs take its networks.")
+        return True
 
     def _end(self, pending: PendingJob, status: JobStatus, concurrent: int) -> None:
         pending.running = False

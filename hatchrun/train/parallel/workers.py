@@ -18,6 +18,7 @@ import torch
 
 from hatchrun.train.job import JobRequest
 from hatchrun.train.parallel.device_worker import DeviceWorker, JobStatus
+from hatchrun.utils.errors import warn_once
 from hatchrun.utils.machine import keep_freed_memory
 
 log = logging.getLogger("hatchrun")
@@ -57,9 +58,9 @@ class ProcessWorker(Worker):
             return
         context = self._context()
         self.connection, theirs = context.Pipe()
-        self._process = context.Process(
-            target=_serve, args=(theirs, self.device, requests), daemon=True
-        )
+        # No daemon, since that could not start a Dataset's readers. It ends with its parent anyway.
+        forks = context.get_start_method() != "spawn"
+        self._process = context.Process(target=_serve, args=(theirs, self.device, requests, forks))
         with _starting_worker():
             self._process.start()
         theirs.close()
@@ -73,7 +74,10 @@ class ProcessWorker(Worker):
             self._process.join()
             raise ChildProcessError(f"exit code {self._process.exitcode}") from error
         for level, message in messages:
-            log.log(level, message)
+            if level == logging.WARNING:  # every worker may have the same one
+                warn_once(log, message)
+            else:
+                log.log(level, message)
         return statuses
 
     def close(self) -> None:
@@ -122,7 +126,11 @@ def _starting_worker() -> Iterator[None]:
             del os.environ["GOMP_SPINCOUNT"]
 
 
-def _serve(connection: Connection, device: torch.device, requests: list[JobRequest]) -> None:
+def _serve(
+    connection: Connection, device: torch.device, requests: list[JobRequest], forks: bool
+) -> None:
+    if forks:  # for the readers
+        multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     # Ctrl-C and Slurm's warning reach every process. They are the parent's to act on.
     for name in ("SIGINT", "SIGUSR2"):

@@ -1,0 +1,138 @@
+"""Layers that use the faster convolutions where they pay, and PyTorch's own elsewhere."""
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.train.kernels import pooled_conv, winograd
+from hatchrun.utils.machine import has_amx, has_avx2, has_bf16
+
+# Winograd's method pays from this many channels, and from this many tiles in a batch.
+MIN_CHANNELS, MIN_BF16_CHANNELS, MIN_TILES = 32, 128, 32
+
+
+def products_pay(device: torch.device, bf16: bool) -> bool:
+    """Whether these layers help here. AMX's bfloat16 leaves too little to save."""
+    return device.type == "cpu" and ((has_bf16(device) and not has_amx()) if bf16 else has_avx2())
+
+
+def use_products(model: nn.Module, bf16: bool) -> None:
+    """Change the classes of the model's layers. Its parameters and their names stay."""
+    pooled = pooled_convolutions(model, bf16)
+    for module in model.modules():
+        if module in pooled:
+            module.__class__ = _PooledConv2d
+        elif type(module) is nn.Sequential and pooled:
+            module.__class__ = PoolingSequential
+        elif type(module) is nn.Conv2d and _suits_winograd(module):
+            module.__class__ = FastConv2d
+
+
+def pooled_convolutions(model: nn.Module, bf16: bool) -> set[nn.Module]:
+    """Those that are faster together with the pool after them."""
+    sequences = [list(module) for module in model.modules() if type(module) is nn.Sequential]
+    return {
+        layer
+        for each in sequences
+        for i, layer in enumerate(each)
+        if type(layer) is nn.Conv2d and _is_narrow(layer, bf16) and _pool_after(each[i:])
+    }
+
+
+def _is_narrow(conv: nn.Conv2d, bf16: bool) -> bool:
+    """Whether it has too few channels to fill the vectors of PyTorch's own convolution."""
+    outputs, inputs = conv.weight.shape[:2]
+    narrow = inputs * outputs < 256 if bf16 else inputs < 32 and conv.kernel_size == (5, 5)
+    narrow = outputs < 16 if inputs <= 3 else narrow
+    shaped = conv.kernel_size in ((3, 3), (5, 5)) and len(set(conv.padding)) == 1
+    return narrow and shaped and _is_plain(conv)
+
+
+class FastConv2d(nn.Conv2d):
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if input.ndim == 4 and input.is_cpu and _suits_winograd(self):
+            input = _as_autocast(input)
+            if tile := _tile(input, min(weight.shape[:2])):
+                return winograd.convolve(input, weight, bias, tile)
+        return super()._conv_forward(input, weight, bias)
+
+
+def _tile(x: Tensor, channels: int) -> int | None:
+    """The side of Winograd's tiles, or None where a direct convolution is faster."""
+    pixels, tile = x.shape[2] * x.shape[3], 4 if min(x.shape[2:]) > 2 else 2
+    if x.dtype == torch.bfloat16:
+        # Larger tiles would round too much. Products are cheap here, and the transforms cost in
+        # proportion to the pixels, so only small, deep maps gain.
+        if channels < max(MIN_BF16_CHANNELS, 4 * pixels):
+            return None
+        tile = 2
+    return tile if pixels >= 4 and len(x) * winograd.tile_count(x, tile) >= MIN_TILES else None
+
+
+class _PooledConv2d(nn.Conv2d):
+    def with_pool(self, x: Tensor) -> Tensor | None:
+        """None where the 44 % more products that this may take cost more than it saves."""
+        x, padding = _as_autocast(x), int(self.padding[0])
+        cheap = x.dtype == torch.bfloat16 or self.weight.shape[1] <= 3
+        if (
+            x.ndim != 4
+            or not x.is_cpu
+            or not (cheap or pooled_conv.is_one_tile(x, self.weight, padding))
+        ):
+            return None
+        return pooled_conv.convolve_and_pool(x, self.weight, self.bias, padding)
+
+
+class PoolingSequential(nn.Sequential):
+    """Runs each narrow convolution together with its pool. A slice of it stays right."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        layers = list(self)
+        while layers:
+            place, layer = _pool_after(layers), layers.pop(0)
+            pooled = layer.with_pool(x) if place and isinstance(layer, _PooledConv2d) else None
+            if not place or pooled is None:
+                x = layer(x)
+                continue
+            del layers[place - 1]
+            # Its batch is the innermost axis, which suits only ReLU and another such convolution.
+            x, following = pooled, next((y for y in layers if type(y) is not nn.ReLU), None)
+            if not isinstance(following, _PooledConv2d):
+                x = x.contiguous(memory_format=_memory_format(following))
+        return x
+
+
+def _pool_after(layers: list[nn.Module]) -> int | None:
+    """The index of the 2×2 max-pool that follows the first layer, if there is one."""
+    place = 2 if [type(x) for x in layers[1:2]] == [nn.ReLU] else 1  # pooling commutes with ReLU
+    if place >= len(layers) or type(pool := layers[place]) is not nn.MaxPool2d:
+        return None
+    halves = all(size in (2, (2, 2)) for size in (pool.kernel_size, pool.stride))
+    plain = (pool.padding, pool.dilation, pool.ceil_mode, pool.return_indices) == (0, 1, 0, 0)
+    return place if halves and plain and not any(map(is_hooked, layers[: place + 1])) else None
+
+
+def _memory_format(layer: nn.Module | None) -> torch.memory_format:
+    """The one that a layer would convert its input to."""
+    last = isinstance(layer, nn.Conv2d) and not layer.weight.is_contiguous()
+    return torch.channels_last if last else torch.contiguous_format
+
+
+def _suits_winograd(conv: nn.Conv2d) -> bool:
+    shaped = (conv.kernel_size, conv.padding) == ((3, 3), (1, 1)) and _is_plain(conv)
+    return shaped and min(conv.weight.shape[:2]) >= MIN_CHANNELS
+
+
+def _is_plain(conv: nn.Conv2d) -> bool:
+    return (
+        (conv.stride, conv.dilation, conv.groups) == ((1, 1), (1, 1), 1)
+        and conv.padding_mode == "zeros"
+        and not isinstance(conv.padding, str)
+    )
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _as_autocast(x: Tensor) -> Tensor:
+    return x.bfloat16() if torch.is_autocast_enabled(x.device.type) else x
