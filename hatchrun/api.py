@@ -54,7 +54,8 @@ def fit(
             initialisation or trained weights are kept. Or a name, as for `task.model`.
         train_data: An (x, y) pair, a Dataset or a DataLoader. What is learnt follows from the
             targets and the model's outputs. For a name, a folder of images, as for `task.path`.
-        method: "hatch_b", "hatch_a", "deep_ens", "snapshot", "mc_dropout" or "vanilla".
+        method: "hatch_b", "hatch_a", "deep_ens", "snapshot", "mc_dropout", "batch_ensemble",
+            "mimo", "swag", "laplace", "vanilla", or your own as "mine.py:MyMethod".
         ensemble_size: The number of members, up to 100.
         epochs: How long each member trains: by default 10, or for a folder as on the command line.
             A SeedNet's training comes on top.
@@ -127,7 +128,7 @@ def hatch(
         train_data: An (x, y) pair, a Dataset or a DataLoader, as for `fit`.
         ensemble_size: The number of members, up to 100.
         epochs: How long each member trains.
-        method: As for `fit`. Every method starts from the model's weights.
+        method: As for `fit`, except mimo. Each starts from the model's weights.
         validation_data: Calibrates the ensemble. The model must not have been trained on it.
         validation: Only 0 or None, since the model may have seen all of `train_data`.
         groups: Each sample's patient, site or video, as a dict by argument name. Validation and

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import resources
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -66,7 +66,9 @@ class Columns(Group):
 
 class TaskSettings(Group):
     name: Name = "custom"
-    dataset: Literal["digits", "mnist", "fashion", "cifar10", "tiny_imagenet"] | None = None
+    dataset: (
+        Literal["digits", "mnist", "fashion", "cifar10", "cifar100", "svhn", "tiny_imagenet"] | None
+    ) = None
     path: Location | None = None
     labels: Location | None = None
     columns: Columns = Columns()
@@ -91,6 +93,8 @@ class TaskSettings(Group):
 
 
 class MethodSettings(Group):
+    model_config = ConfigDict(extra="allow")  # a user's own method brings settings of its own
+
     name: Name = "hatch_b"
     dropout: OpenShare = 0.2
     samples: Annotated[Whole, Field(ge=1, le=4096)] = 256
@@ -99,6 +103,16 @@ class MethodSettings(Group):
     stop: Literal["budget", "match"] = "budget"
     seednet: Literal["new", "paper"] = "new"
     share: Name = "auto"
+    models: Annotated[list[Name], Field(min_length=1, max_length=MAX_MEMBERS)] | None = None
+    spread: Annotated[Number, Field(gt=0, le=10)] | None = None
+    input_repetition: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    swa_rate: Annotated[Number, Field(gt=0, le=10)] = 0.25
+    variance_scale: Annotated[Number, Field(ge=0, le=100)] = 0.5
+    prior_precision: Rate | None = None
+
+
+def is_own_method(name: object) -> bool:
+    return ":" in str(name)
 
 
 class Widening(Group):
@@ -124,6 +138,7 @@ class StartSettings(Group):
     batch_size: BatchSize | None = None
     warmup: Warmup | None = None
     clip: Rate | None = None
+    hatch_clip: Rate | None = None
 
 
 class NormalisedMuon(Group):
@@ -146,6 +161,7 @@ class Recipe(Group):
     hatch_lr: Annotated[Number, Field(gt=0, le=10)] = 0.5
     hatch_epochs: Annotated[Number, Field(gt=0, le=10)] = 0.6
     hatch_clip: Rate | None = None
+    muon_lr: Rate | None = None
     normalised: NormalisedMuon = NormalisedMuon()
     scratch: StartSettings = StartSettings()
     trained: StartSettings = StartSettings()
@@ -158,6 +174,8 @@ class TrainSettings(Group):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: bool | None = None
     cuda_graph: bool = True
+    label_smoothing: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    mixup: Annotated[Number, Field(ge=0, le=100)] = 0.0
 
 
 class ReportSettings(Group):
@@ -165,6 +183,7 @@ class ReportSettings(Group):
     coverage: OpenShare = 0.9
     images: bool | None = None
     tsne: bool = False
+    tensorboard: bool = False
 
 
 class Settings(Group):
@@ -189,6 +208,8 @@ class Settings(Group):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
+        for key in {} if is_own_method(self.method.name) else self.method.model_extra or {}:
+            raise unknown_key(f"method.{key}")
         for key in ("path", "labels", "group_pattern", "resize"):
             if self.task.dataset and getattr(self.task, key):
                 raise ValueError(
@@ -219,8 +240,9 @@ def validate(kind: type[G], values: dict[str, Any]) -> G:
     raise HatchrunError(named if key else reason)
 
 
-def unknown_key(key: str) -> HatchrunError:
+def unknown_key(key: str, others: Iterable[str] = ()) -> HatchrunError:
     known = [*dict(flatten(Settings().model_dump())), "task", "method", "widening", "recipe"]
+    known += others
     # `epochs=3` is nearer to `train.epochs` than any count of letters would say.
     alike = [name for name in known if name.endswith(f".{key}")]
     return HatchrunError(

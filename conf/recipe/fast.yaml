@@ -10,10 +10,10 @@ weight_decay: 0.05
 warmup: 0.05
 clip: 2.0
 hatch_lr: 1.0
+muon_lr: 0.04
 normalised:
   min_images: 20000
 scratch:
-  lr: 0.04
   noise: 1.0
   keep: 0.5
   seednet_share: 0.125

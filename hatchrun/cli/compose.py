@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hatchrun.cli.configs import GROUPS, ConfigFolder
 from hatchrun.cli.overrides import AS_TYPED, FOLDERS, MAX_RUNS, parse
-from hatchrun.settings import Settings, validate
+from hatchrun.settings import MethodSettings, Settings, is_own_method, validate
 from hatchrun.utils.errors import HatchrunError
 
 Grid = dict[str, list[Any]]
@@ -59,16 +59,16 @@ class _Composer:
         self._files = cache(self._compose_files)
 
     def sweep(self, typed: Grid) -> Sweep:
-        settings: list[Settings] = []
+        runs: list[dict[str, Any]] = []
         for experiment in typed.pop("experiment", [None]):
             chosen = {"experiment": [experiment]} if experiment else {}
             first = next(_points(chosen | typed))
             config, hydras = self._files(_choices(first))
             grids = config.get("grids") or [hydras.sweeper.get("params") or {}]
             for grid in grids:  # what is typed narrows an experiment's grid
-                settings += map(self._settings, _points(chosen | _grid(grid) | typed))
+                runs += map(self._values, _points(chosen | _grid(grid) | typed))
         basic = hydras.runtime.choices["hydra/launcher"] == "basic"
-        return Sweep(settings, None if basic else hydras.launcher)
+        return Sweep(_checked(runs), None if basic else hydras.launcher)
 
     def _compose_files(self, choices: tuple[tuple[str, Any], ...]) -> tuple[DictConfig, DictConfig]:
         overrides = [f"{group}={self.folder.choose(group, str(x))}" for group, x in choices]
@@ -80,7 +80,7 @@ class _Composer:
                 config[group].name = self.folder.title(group, hydras.runtime.choices.get(group))
         return config, hydras
 
-    def _settings(self, point: dict[str, Any]) -> Settings:
+    def _values(self, point: dict[str, Any]) -> Any:
         config = self._files(_choices(point))[0].copy()
         config.pop("grids", None)
         for key, value in point.items():
@@ -88,8 +88,17 @@ class _Composer:
                 literal = key in AS_TYPED and isinstance(value, str)
                 value = value.replace("${", r"\${") if literal else value
                 OmegaConf.update(config, key, value, force_add=True)
-        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        return validate(Settings, values)
+        return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+
+
+def _checked(runs: list[dict[str, Any]]) -> list[Settings]:
+    """In a sweep, the settings of a user's own method do not apply to the built-in methods."""
+    methods = [run["method"] for run in runs if isinstance(run.get("method"), dict)]
+    own = {key for method in methods if is_own_method(method.get("name")) for key in method}
+    for method in (method for method in methods if not is_own_method(method.get("name"))):
+        for key in own - MethodSettings.model_fields.keys():
+            method.pop(key, None)
+    return [validate(Settings, run) for run in runs]
 
 
 def _choices(point: dict[str, Any]) -> tuple[tuple[str, Any], ...]:

@@ -20,6 +20,7 @@ AS_TYPED: tuple[str, ...] = (
     "task.path",
     "task.checkpoint",
     "task.model",
+    "method.name",
     "ood",
 )
 AS_TYPED += (

@@ -14,7 +14,15 @@ log = logging.getLogger(__name__)
 def parser_for(command: str, description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"hatchrun {command}", description=description)
     parser.add_argument("ensemble", metavar="ENSEMBLE_DIR", type=Path)
-    parser.add_argument("--model", metavar="module:function", help="builds a custom class")
+    parser.add_argument(
+        "--model",
+        metavar="module:function",
+        action="append",
+        help="builds a custom class; repeat it for each of several",
+    )
+    parser.add_argument(
+        "--method", metavar="FILE.py:Class", help="your own method, if it is needed"
+    )
     parser.add_argument(
         "--max-error",
         type=float,
@@ -30,15 +38,11 @@ def open_ensemble(options: argparse.Namespace, device: str) -> "Ensemble":
     from hatchrun.inference.saving import read_manifest
     from hatchrun.models.catalog import build
 
-    manifest, model = read_manifest(options.ensemble), None
-    if options.model:
-        model = build(
-            options.model,
-            manifest.output_shape[-1] if manifest.output_shape else 1,
-            manifest.input_shape[0],
-            manifest.input_shape[-1],
-        )
-    ensemble = load(options.ensemble, model, device)
+    manifest = read_manifest(options.ensemble)
+    classes, shape = manifest.output_shape[-1] if manifest.output_shape else 1, manifest.input_shape
+    models = [build(name, classes, shape[0], shape[-1]) for name in options.model or []]
+    model = models[0] if len(models) == 1 else models or None
+    ensemble = load(options.ensemble, model, device, options.method)
     ensemble.check(None, options.max_error)
     calibration = ensemble.calibration
     if calibration and options.max_error and calibration.accept_from(options.max_error) > 1:

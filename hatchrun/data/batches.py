@@ -84,7 +84,7 @@ class ArraySource:
             if augmenting:
                 x = augment(x, offsets[part], flips[part], self.padding)
             if self.scaling:
-                x = unit_range(x).sub_(mean).div_(std)
+                x = self.scaling.resized(unit_range(x)).sub_(mean).div_(std)
             yield from zip(x.split(size), self.targets[rows[part]].split(size), strict=True)
 
     def _here(self, values: Tensor | np.ndarray) -> Tensor:
@@ -176,3 +176,7 @@ class BatchSource(Protocol):
 
 def in_order(source: BatchSource, size: int) -> Iterator[Batch]:
     return source.batches(torch.arange(len(source)), size)
+
+
+def is_augmented(source: BatchSource) -> bool:
+    return any(getattr(source, name, False) for name in ("padding", "flip", "is_random"))

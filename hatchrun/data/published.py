@@ -5,14 +5,15 @@ import os
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from hatchrun.data import scan
 from hatchrun.data.cache import cached, stamp
-from hatchrun.data.download import Archive, provide, verify
+from hatchrun.data.download import Archive, fetch, provide, verify
 from hatchrun.data.imagefiles import decode_files
 from hatchrun.data.images import Geometry, Splits
 from hatchrun.data.pool import Pool
@@ -27,6 +28,7 @@ from hatchrun.utils.errors import HatchrunError
 
 Part = Literal["train", "test"]
 NUMERALS = tuple("0123456789")
+SVHN = "http://ufldl.stanford.edu/housenumbers/"
 
 
 class Source(Protocol):
@@ -77,27 +79,53 @@ class Idx:
 
 @dataclass(frozen=True)
 class Cifar:
+    folder: str
     archive: Archive
-    classes: tuple[str, ...]
-    md5s: dict[Part, dict[str, str]]
-    batch_size: int = 10_000
+    files: dict[Part, dict[str, str]]  # each with its md5
+    sizes: dict[Part, int]
+    meta: tuple[str, str]  # the file that names the classes, and its md5
+    prefix: str = ""  # of the keys that hold the labels and their names
 
     def load(self, data_dir: Path, part: Part) -> tuple[list[str], Pool]:
-        root = data_dir / "cifar-10-batches-py"
+        root = data_dir / self.folder
         provide(root, self.archive)
-        md5s = self.md5s[part]
+
+        def read(name: str, md5: str) -> dict[str, Any]:
+            # Unpickling can run code, so the checksum comes first.
+            verify(root / name, md5, f"Delete {root}, and it is fetched again.")
+            return pickle.loads((root / name).read_bytes(), encoding="latin1")
 
         def examples() -> Iterator[tuple[np.ndarray, int]]:
-            for name, md5 in md5s.items():
-                # Unpickling can run code, so the checksum comes first.
-                verify(root / name, md5, f"Delete {root}, and it is fetched again.")
-                batch = pickle.loads((root / name).read_bytes(), encoding="latin1")
+            for batch in starmap(read, self.files[part].items()):
                 pixels = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-                yield from zip(np.ascontiguousarray(pixels), batch["labels"], strict=True)
+                labels = batch[f"{self.prefix}labels"]
+                yield from zip(np.ascontiguousarray(pixels), labels, strict=True)
 
-        shape = (len(md5s) * self.batch_size, 32, 32, 3)
-        source = stamp(root, (str(root / name) for name in md5s))
-        return list(self.classes), cached(data_dir, f"CIFAR10-{part}", source, shape, examples())
+        classes = read(*self.meta)[f"{self.prefix}label_names"]
+        source = stamp(root, (str(root / name) for name in self.files[part]))
+        name, shape = f"CIFAR{len(classes)}-{part}", (self.sizes[part], 32, 32, 3)
+        return classes, cached(data_dir, name, source, shape, examples())
+
+
+@dataclass(frozen=True)
+class Svhn:
+    """The cropped digits, in MATLAB's format."""
+
+    archives: dict[Part, Archive]
+    sizes: dict[Part, int]
+
+    def load(self, data_dir: Path, part: Part) -> tuple[list[str], Pool]:
+        file = fetch(self.archives[part], data_dir)
+
+        def examples() -> Iterator[tuple[np.ndarray, int]]:
+            from scipy.io import loadmat
+
+            arrays = loadmat(file)
+            pixels = np.ascontiguousarray(arrays["X"].transpose(3, 0, 1, 2))
+            yield from zip(pixels, arrays["y"].ravel() % 10, strict=True)  # zero is labelled 10
+
+        shape, source = (self.sizes[part], 32, 32, 3), stamp(data_dir, [str(file)])
+        return list(NUMERALS), cached(data_dir, f"SVHN-{part}", source, shape, examples())
 
 
 @dataclass(frozen=True)
@@ -114,11 +142,11 @@ class TinyImageNet:
         classes = [folder.name for folder in scan.subfolders(root / "train")]
         files = scan.labelled(root / ("train" if part == "train" else "val"), classes)
         if part == "test":
-            files.sort(key=published_order)
+            files.sort(key=_published_order)
         return classes, decode_files(root, files, Geometry(64), data_dir, f"TinyImageNet-{part}")
 
 
-def published_order(file: tuple[str, int]) -> tuple[int, str]:
+def _published_order(file: tuple[str, int]) -> tuple[int, str]:
     """A sort key that puts val_9.JPEG before val_10.JPEG, whatever their folders."""
     name = file[0].rpartition(os.sep)[2]
     return len(name), name
@@ -184,11 +212,11 @@ SOURCES: dict[str, Source] = {
         },
     ),
     "cifar10": Cifar(
+        "cifar-10-batches-py",
         Archive(
             "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz",
             "c58f30108f718f92721af3b95e74349a",
         ),
-        ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"),
         {
             "train": {
                 "data_batch_1": "c99cafc152244af753f735de768cd75f",
@@ -199,6 +227,29 @@ SOURCES: dict[str, Source] = {
             },
             "test": {"test_batch": "40351d587109b95175f43aff81a1287e"},
         },
+        {"train": 50_000, "test": 10_000},
+        ("batches.meta", "5ff9c542aee3614f3951f8cda6e48888"),
+    ),
+    "cifar100": Cifar(
+        "cifar-100-python",
+        Archive(
+            "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz",
+            "eb9058c3a382ffc7106e4002c42a8d85",
+        ),
+        {
+            "train": {"train": "16019d7e3df5f24257cddd939b257f8d"},
+            "test": {"test": "f0ef6b0ae62326f3e7ffdfab6717acfc"},
+        },
+        {"train": 50_000, "test": 10_000},
+        ("meta", "7973b15100ade9c7d40fb424638fde48"),
+        "fine_",
+    ),
+    "svhn": Svhn(
+        {
+            "train": Archive(f"{SVHN}train_32x32.mat", "e26dedcc434d2e4c54c9b2d4a06d8373"),
+            "test": Archive(f"{SVHN}test_32x32.mat", "eb5a983be6a315427106f1b164d9cef3"),
+        },
+        {"train": 73_257, "test": 26_032},
     ),
     "tiny_imagenet": TinyImageNet(
         Archive(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 
 @dataclass(frozen=True)
@@ -12,10 +13,16 @@ class Scaling:
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    size: int | None = None  # if the images are larger, for another architecture's sake
 
     def __call__(self, images: Tensor) -> Tensor:
         mean, std = self.tensors(images.device)
-        return (images - mean) / std
+        return (self.resized(images) - mean) / std
+
+    def resized(self, images: Tensor) -> Tensor:
+        if self.size is None:
+            return images
+        return interpolate(images, (self.size, self.size), mode="bilinear", antialias=True)
 
     def tensors(self, device: torch.device) -> tuple[Tensor, ...]:
         return torch.tensor([self.mean, self.std], device=device).view(2, -1, 1, 1).unbind()

@@ -22,6 +22,7 @@ from hatchrun.inference.distance import (
     is_table,
     tapped,
 )
+from hatchrun.inference.mixed import in_turn
 from hatchrun.methods import NetworkSpec
 from hatchrun.models.inspection import fastest_memory_format, without_head
 from hatchrun.runfolder.result import Outputs
@@ -52,15 +53,15 @@ class Evaluator:
         distances = None if store else self.distances(run, source)
         stored, head, draws = self._stored(members, source, store), self.head(run), self.draws(run)
         count, classes = len(source), len(self.task.classes)
-        pooled, disagreement = torch.empty(count, classes).double(), torch.empty(count).double()
+        mean, disagreement = torch.empty(count, classes).double(), torch.empty(count).double()
         sampled = torch.empty(run.size if run.plan.samples else 0, count, classes)
         width = max(classes, stored[0].shape[1]) * (run.plan.samples or len(members))
         for rows in torch.arange(count).split(max(1, POOLED_AT_ONCE // width)):
             logits = method.member_outputs(torch.stack([x[rows] for x in stored]), head, draws)
-            pooled[rows], disagreement[rows] = pooling.pool(logits.double())
+            mean[rows], disagreement[rows] = pooling.pool(logits.double())
             sampled[:, rows] = logits[: len(sampled)].float()
         each = _LogProbs(list(sampled) or stored)
-        return Outputs(pooled.numpy(), each, disagreement.numpy(), distances)
+        return Outputs(mean.numpy(), each, disagreement.numpy(), distances)
 
     def estimates(self, run: Run, source: BatchSource) -> tuple[np.ndarray, np.ndarray]:
         """A regression's mean, and the variance between its members."""
@@ -130,7 +131,7 @@ class Evaluator:
         steps = [self._step(x, without_head(self.model(x), name)) for x in run.plan.members]
         features = self._forward(steps, test, torch.arange(len(test))[:TSNE_IMAGES])
         draws = {name: rows[: run.size] for name, rows in self.draws(run).items()}
-        each = [run.plan.method.member_outputs(x[None], nn.Identity(), draws) for x in features]
+        each = [run.plan.method.member_features(x, draws) for x in features]
         return [member.numpy() for members in each for member in members]
 
     def draws(self, run: Run) -> Tensors:
@@ -223,6 +224,21 @@ class Evaluator:
                 f"A network's outputs are NaN or infinite. Lower {setting('train.lr')}."
             )
         return results
+
+
+def pooled(parts: Sequence[Outputs]) -> Outputs:
+    """Of all the members of several ensembles. The distances are the first one's."""
+    if len(parts) == 1:
+        return parts[0]
+    sizes = torch.tensor([len(part.member_log_probs) for part in parts])
+    shares = (sizes.double() / sizes.sum())[:, None]
+    each = torch.tensor(np.stack([part.log_probs for part in parts]))
+    log_probs = (each + shares.log()[..., None]).logsumexp(0)
+    # The members' mean entropy is their ensemble's, less the information between them.
+    within = pooling.entropy(each) - torch.tensor(np.stack([x.mutual_information for x in parts]))
+    information = (pooling.entropy(log_probs) - (shares * within).sum(0)).clamp(min=0)
+    members = in_turn(part.member_log_probs for part in parts)
+    return Outputs(log_probs.numpy(), members, information.numpy(), parts[0].distances)
 
 
 @dataclass(frozen=True)

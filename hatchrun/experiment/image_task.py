@@ -1,6 +1,6 @@
 """A task from its settings: a built-in data set or a folder of images, and a named model."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ from hatchrun.experiment import model_choice
 from hatchrun.experiment.checkpoint_score import check_checkpoint
 from hatchrun.experiment.model_outputs import as_classifier
 from hatchrun.experiment.task import Task
-from hatchrun.methods.planner import TaskInfo
 from hatchrun.models import catalog, describe
 from hatchrun.models.adapter import adapter_of
 from hatchrun.models.checkpoint import load_checkpoint
@@ -32,14 +31,15 @@ AUTO_CROP = 1 / 16  # what `task.crop=auto` stands for, where no trunk is shared
 
 
 def image_task(settings: Settings) -> Task:
-    task, splits, weights = _images(settings)
-    geometry = splits.geometry
+    task, splits, weights, size = _images(settings)
+    geometry = replace(splits.geometry, size=size or splits.geometry.size)  # the model's own
     source: Any = splits
     if catalog.is_published(task.model) and weights != "scratch":
         source = catalog.preprocessing(task.model)
     scaling = Scaling(
         _per_channel("task.mean", task.mean or source.mean, geometry),
         _per_channel("task.std", task.std or source.std, geometry),
+        None if geometry == splits.geometry else geometry.size,
     )
     problem = _problem(task, weights, splits, geometry, scaling)
     if task.checkpoint:
@@ -48,21 +48,12 @@ def image_task(settings: Settings) -> Task:
         ArraySource.of(part, scaling) for part in (splits.tuning, splits.conformal, splits.test)
     )
     layers, stopping = partial(problem.layers, task.layers), tuning.digest if tuning else None
-    info = TaskInfo(
-        problem.key,
-        len(splits.train),
-        stopping,
-        weights,
-        layers,
-        has_head=problem.has_head,
-        parameters=problem.trained_parameters,
-        normalised=problem.model_info.normalised,
-    )
+    info = problem.task_info(weights, layers, tuning=stopping)
     named = describe.named(task.model, len(splits.classes), geometry.channels, geometry.size)
     manifest: dict[str, Any] = {
         "architecture": named,
         "classes": splits.classes,
-        "geometry": geometry,
+        "geometry": splits.geometry,
         "adapter": adapter_of(problem.template),
     }
     manifest["scaling"] = scaling
@@ -79,8 +70,8 @@ def image_task(settings: Settings) -> Task:
     )
 
 
-def _images(settings: Settings) -> tuple[TaskSettings, Splits, str]:
-    """The task with its model chosen, its images, and where its first weights come from."""
+def _images(settings: Settings) -> tuple[TaskSettings, Splits, str, int | None]:
+    """The task with its model chosen, its images, its weights' origin, and its input size."""
     task, data_dir, validation = settings.task, Path(settings.data_dir), settings.validation
     if task.checkpoint and task.dataset:
         if validation:
@@ -94,19 +85,19 @@ def _images(settings: Settings) -> tuple[TaskSettings, Splits, str]:
     path, how = Path(task.path or ""), (validation, task.subset, task.split_seed)
     labels, columns = task.labels and Path(task.labels), task.columns.model_dump()
     folder = describe_folder(path, labels or None, columns) if task.path else None
-    task = task.model_copy(update={"model": model_choice.model_name(settings, folder)})
+    task = model_choice.with_model(task, model_choice.model_name(settings, folder))
     weights = model_choice.weights_origin(task)
     if folder is None:
-        return task, load_dataset(str(task.dataset), data_dir, *how), weights
+        return task, load_dataset(str(task.dataset), data_dir, *how), weights, None
     splits = load_folder(
-        *(path, model_choice.geometry(task, folder, weights), data_dir, *how),
+        *(path, model_choice.largest_geometry(settings, folder), data_dir, *how),
         presplit_only=bool(task.checkpoint),
         group_pattern=task.group_pattern,
         labels=labels or None,
         columns=columns,
         near_duplicates=task.near_duplicates,
     )
-    return task, splits, weights
+    return task, splits, weights, model_choice.geometry(task, folder, weights).size
 
 
 def _per_channel(
@@ -141,8 +132,15 @@ def _problem(
         architecture.append(tensors_digest(template.state_dict()))
     if adapter := adapter_of(template):
         architecture.append(digest(astuple(adapter)))
-    padding = round((AUTO_CROP if task.crop == "auto" else task.crop) * geometry.size)
-    key = [architecture, classes, splits.train.digest, *astuple(scaling), padding, task.flip]
+    padding = round((AUTO_CROP if task.crop == "auto" else task.crop) * splits.geometry.size)
+    key = [
+        architecture,
+        classes,
+        splits.train.digest,
+        *filter(None, astuple(scaling)),
+        padding,
+        task.flip,
+    ]
     problem = Problem(
         digest(key),
         template,

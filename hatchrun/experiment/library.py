@@ -13,10 +13,12 @@ import torch
 from hatchrun import methods
 from hatchrun.experiment import output_dir, pipeline
 from hatchrun.experiment.image_task import image_task
+from hatchrun.experiment.model_choice import with_model
 from hatchrun.experiment.runs import plan_runs
 from hatchrun.experiment.task import Task
 from hatchrun.experiment.tensor_task import tensor_task
 from hatchrun.inference.ensembles import Ensemble
+from hatchrun.methods.spec import NO_OPTIMIZER, PROBE
 from hatchrun.settings import Settings, preset, validate
 from hatchrun.train.parallel.device_worker import restoring_process_state
 from hatchrun.train.store import MemoryStore, Store
@@ -50,7 +52,7 @@ def _train(arguments: dict[str, Any], trained: bool, temporary: Path) -> Ensembl
     settings = _with_safe_precision(settings, task)
     if arguments["epochs"] is not None or not task.splits:
         settings = _with_member_epochs(settings, task)
-    runs, failures = plan_runs([settings], lambda _: task)
+    runs, failures = plan_runs([settings], image_task if settings.method.models else lambda _: task)
     if failures:
         raise HatchrunError(failures[0])
     execute = partial(pipeline.execute, keep=True, quiet=not arguments["progress"])
@@ -69,6 +71,8 @@ def _settings(arguments: dict[str, Any], data_dir: Path) -> Settings:
         raise HatchrunError(
             "Give a model's name with a folder, or a module with tensors or a Dataset."
         )
+    if not isinstance(arguments["method"], str):
+        raise HatchrunError('method must be a name, such as "hatch_b" or "mine.py:MyMethod".')
     recipe, choices = preset("recipe", arguments["recipe"])
     values: dict[str, Any] = {"recipe": recipe, "method": {"name": arguments["method"]}}
     values["widening"] = preset("widening", choices.get("widening", "paper"))[0]
@@ -92,6 +96,11 @@ def _task(arguments: dict[str, Any], settings: Settings, trained: bool, stored: 
         name: arguments[name] for name in DATA if name == DATA[0] or arguments[name] is not None
     }
     if trained or not isinstance(model, str):
+        if settings.method.models:
+            raise HatchrunError(
+                "method.models takes models' names and a folder. For modules, fit each and pool "
+                "their members with Ensemble.from_members."
+            )
         return tensor_task(settings, model, data, loss, trained, key, stored, arguments["groups"])
     if len(data) > 1 or loss:
         raise HatchrunError(
@@ -102,7 +111,8 @@ def _task(arguments: dict[str, Any], settings: Settings, trained: bool, stored: 
             "A folder takes no groups. Put each group's images in a subfolder of their class, or "
             "set group_pattern."
         )
-    return image_task(settings)
+    first = (settings.method.models or [settings.task.model])[0]
+    return image_task(settings.model_copy(update={"task": with_model(settings.task, first)}))
 
 
 def _with_safe_precision(settings: Settings, task: Task) -> Settings:
@@ -122,5 +132,8 @@ def _with_member_epochs(settings: Settings, task: Task) -> Settings:
         return settings.model_copy(update={"train": train})
 
     asked = settings.train.epochs or DEFAULT_EPOCHS
-    training = methods.plan(methods.Planner(with_unit(asked), task.info)).members[-1].training
-    return with_unit(asked * asked / training.epochs if training else asked)
+    lineage = methods.plan(methods.Planner(with_unit(asked), task.info)).members[-1].lineage
+    trainings = [spec.training for spec in lineage if spec.training]
+    if trainings and trainings[-1].optimizer == NO_OPTIMIZER:  # its members are not trained
+        trainings = [x for x in trainings if x.optimizer not in (NO_OPTIMIZER, PROBE.optimizer)][:1]
+    return with_unit(asked * asked / trainings[-1].epochs if trainings else asked)

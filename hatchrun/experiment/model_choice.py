@@ -64,6 +64,24 @@ def geometry(task: TaskSettings, folder: FolderInfo, weights: str) -> Geometry:
     return replace(found, size=size, crop=1.0, squash=True)
 
 
+def largest_geometry(settings: Settings, folder: FolderInfo) -> Geometry:
+    """The images are decoded once, for whichever of `method.models` takes the largest."""
+    found = []
+    for name in settings.method.models or [settings.task.model]:
+        task = with_model(settings.task, name)
+        task = with_model(task, model_name(settings.model_copy(update={"task": task}), folder))
+        found.append(geometry(task, folder, weights_origin(task)))
+    if len({each.channels for each in found}) > 1:
+        raise HatchrunError(
+            "method.models has models for grey and for colour images. Use one kind."
+        )
+    return max(found, key=lambda each: each.size)
+
+
+def with_model(task: TaskSettings, name: str) -> TaskSettings:
+    return task.model_copy(update={"model": name})
+
+
 def _channels(model: str) -> int:
     """Grey only for the user's own model, if its first convolution is."""
     if not catalog.is_custom(model):

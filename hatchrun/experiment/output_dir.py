@@ -12,7 +12,15 @@ from filelock import FileLock, Timeout
 from hatchrun.runfolder import RUN_FILE
 from hatchrun.utils.errors import HatchrunError
 
-RESULTS = ("table?.csv", "table?.tex", "frontier.csv", "shift.csv", "ood.csv", "report.html")
+RESULTS = (
+    "table?.csv",
+    "table?.tex",
+    "frontier.csv",
+    "differences.csv",
+    "shift.csv",
+    "ood.csv",
+    "report.html",
+)
 
 
 def check_writable(key: str, folder: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hatchrun.data.scan import abbreviate
 from hatchrun.experiment.runs import Run
-from hatchrun.methods.spec import NetworkSpec
+from hatchrun.methods.spec import NO_OPTIMIZER, NetworkSpec
 from hatchrun.train.store import MemoryStore
 
 ORIGINS = {"scratch": "from scratch", "pretrained": "pretrained", "checkpoint": "your checkpoint"}
@@ -16,24 +16,31 @@ def overview(runs: Sequence[Run], store: MemoryStore) -> str:
     seen: dict[str, NetworkSpec] = {}
     task = None
     for run in runs:
-        if run.task is not task:
-            task = run.task
-            lines += _task(run)
         settings = run.settings
         typed = [f"{key}={value}" for key, value in run.changed.items() if "task." not in key]
         details = [f"recipe={settings.recipe.name}", f"seed={settings.seed}", *typed]
-        new = {name: net for name, net in run.plan.networks.items() if net.key not in seen}
-        shared = len(run.plan.networks) - len(new)
-        lines.append(
-            f"  {settings.method.name} ×{run.size}: {' '.join(details)}"
-            + (" (shortened)" if run.shortened else "")
-            + (f"; shares {shared} above" if shared else "")
-        )
-        if run.sharing:
-            how = "for each batch" if run.planner.info.per_batch else "once for each input"
-            lines.append(f"    {'trunk':<11}up to {run.sharing.cut.name}, shared and run {how}")
-        lines += [_network(name, network, store) for name, network in new.items()]
-        seen |= {network.key: network for network in new.values()}
+        names = {spec.key: name for name, spec in run.plan.networks.items()}
+        for part in run.parts or [run]:
+            if part.task is not task:
+                task = part.task
+                lines += _task(part)
+            new = {x.key: x for x in part.plan.networks.values() if x.key not in seen}
+            shared = len(part.plan.networks) - len(new)
+            count = f"×{part.size}{f' of {run.size}' * bool(run.parts)}"
+            if part.plan.samples > part.size:
+                count = f"with {part.plan.samples} samples"
+            lines.append(
+                f"  {run.method_name} {count}: {' '.join(details)}"
+                + (" (shortened)" if run.shortened else "")
+                + (f"; shares {shared} above" if shared else "")
+            )
+            if part.sharing:
+                how = "for each batch" if part.planner.info.per_batch else "once for each input"
+                lines.append(
+                    f"    {'trunk':<11}up to {part.sharing.cut.name}, shared and run {how}"
+                )
+            lines += [_network(names[key], network, store) for key, network in new.items()]
+            seen |= new
     missing = sum(bool(net.training) and store.record(net) is None for net in seen.values())
     return "\n".join([*lines, f"Networks: {missing} to train, {len(seen) - missing} stored"])
 
@@ -41,7 +48,8 @@ def overview(runs: Sequence[Run], store: MemoryStore) -> str:
 def _task(run: Run) -> list[str]:
     task, chosen = run.task, run.settings.task
     line = f"  input {'×'.join(map(str, task.problem.example.shape[1:]))}"
-    for name, values in vars(task.manifest["scaling"]).items() if task.splits else []:
+    for name in ("mean", "std") if task.splits else []:
+        values = getattr(task.manifest["scaling"], name)
         line += f", {name} {' '.join(f'{x:.3f}' for x in values)}"
     return [
         f"{chosen.name}: {task.model_name or chosen.model}, {ORIGINS[task.info.weights]}; "
@@ -64,5 +72,7 @@ def _network(name: str, network: NetworkSpec, store: MemoryStore) -> str:
     epochs = f"{'up to ' if network.match else ''}{network.training.epochs:.4g} epochs"
     if network.role == "probe":
         epochs = "linear probe"
+    elif network.training.optimizer == NO_OPTIMIZER:
+        epochs = "no training"
     widths = ", ".join(f"{layer}={width}" for layer, width in network.widths.items())
     return f"    {name:<11}{state:<11}{epochs:<18}{widths}".rstrip()

@@ -12,11 +12,13 @@ from hatchrun import runfolder
 from hatchrun.experiment import output_dir
 from hatchrun.experiment.evaluate import Evaluator
 from hatchrun.experiment.finish import finish_run
+from hatchrun.experiment.mixed import finish_mixed
 from hatchrun.experiment.run_log import logging_to
 from hatchrun.experiment.runs import Run
 from hatchrun.experiment.sharing import with_filled_cache
 from hatchrun.experiment.shift_scores import shift_rows
 from hatchrun.experiment.task import Task
+from hatchrun.experiment.tensorboard import TensorBoard
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.train.initial import load_network
 from hatchrun.train.job import Job
@@ -58,17 +60,27 @@ def execute(
     devices = machine.devices(runs[0].settings.device)
     machine.limit_threads()
     keys = [network.key for run in runs for network in run.plan.networks.values()]
-    execution = _Execution(list(runs), store, folder, devices, keep, quiet)
+    parts, board = _parts(runs), TensorBoard(runs, folder)
+    execution = _Execution(parts.copy(), store, folder, devices, keep, quiet, board)
+    execution.mixed = {part: None for run in runs for part in run.parts}
     with store.using(keys), logging_to(folder, runs, store, devices):
-        execution.train({run: run.task for run in runs}, optional)
-        # The SeedNets that trunks come from now exist.
-        for top, group in execution.top_tasks():
-            execution.train(dict.fromkeys(group, top))
+        try:
+            execution.train({run: run.task for run in parts}, _parts(optional))
+            # The SeedNets that trunks come from now exist.
+            for top, group in execution.top_tasks():
+                execution.train(dict.fromkeys(group, top))
+            execution.finish_mixed([run for run in runs if run.parts])
+        finally:
+            board.close(store)
         for run in runs:
             log.debug(
                 execution.outcome.failures.get(run.name, "Finished."), extra={"run": run.name}
             )
     return execution.outcome
+
+
+def _parts(runs: Sequence[Run]) -> list[Run]:
+    return [part for run in runs for part in run.parts or [run]]
 
 
 def run_all(
@@ -98,6 +110,9 @@ class _Execution:
     devices: list[torch.device]
     keep: bool
     quiet: bool
+    board: TensorBoard
+    # The parts of runs with `method.models`, each with its evaluator once it has been trained.
+    mixed: dict[Run, Evaluator | None] = field(default_factory=dict)
     outcome: Outcome = field(default_factory=lambda: Outcome({}))
     threads: int = field(default_factory=torch.get_num_threads)
 
@@ -106,7 +121,7 @@ class _Execution:
 
         def jobs(tasks: dict[Run, Task]) -> Iterator[Job]:
             for run, task in tasks.items():
-                prefix = f"{run.settings.task.name} {run.settings.method.name} "
+                prefix = f"{run.settings.task.name} {run.method_name} "
                 yield from jobs_of(run.plan, task.problem, self.store, prefix)
 
         def finish_ready(pending: set[str], failed: dict[str, str]) -> None:
@@ -130,6 +145,7 @@ class _Execution:
             graphs=settings.train.cuda_graph,
             quiet=self.quiet,
             on_change=finish_ready,
+            on_history=self.board.add_history,
         )
         finish_ready(set(), failed)
 
@@ -170,22 +186,41 @@ class _Execution:
             if faults:
                 self.outcome.failures[run.name] = faults[0]
                 members = list(filter(self.store.record, run.plan.members))
-                if self.keep and members:
+                if self.keep and members and run not in self.mixed:
                     rest = replace(run, plan=replace(run.plan, members=members))
                     self.outcome.partial = finish_run(rest, evaluator, [], None, True)
             elif run.sharing and not task.trunk:  # its tops are still to come
                 continue
+            elif run in self.mixed:
+                self.mixed[run] = evaluator
             else:
                 trained.append(run)
             self.unfinished.remove(run)
-        shift, failures = shift_rows(evaluator, trained)
+        self._score({run: [evaluator] for run in trained})
+
+    def finish_mixed(self, runs: list[Run]) -> None:
+        failures, trained = self.outcome.failures, {}
+        for run in runs:
+            if faults := [failures.pop(part.name) for part in run.parts if part.name in failures]:
+                failures[run.name] = faults[0]
+            else:
+                trained[run] = [each for part in run.parts if (each := self.mixed[part])]
+        self._score(trained)
+
+    def _score(self, trained: dict[Run, list[Evaluator]]) -> None:
+        shift, failures = shift_rows(trained)
         for run in [run for run in trained if run.name not in failures]:
+            evaluators, rest = trained[run], (shift[run], self.folder, self.keep)
             try:
-                ensemble = finish_run(run, evaluator, shift[run], self.folder, self.keep)
+                if run.parts:
+                    ensemble = finish_mixed(run, evaluators, *rest)
+                else:
+                    ensemble = finish_run(run, evaluators[0], *rest)
                 self.outcome.ensembles += [ensemble] if ensemble else []
             except (HatchrunError, MemoryError, RuntimeError) as error:
                 if not (isinstance(error, HatchrunError) or is_out_of_memory(error)):
                     raise
                 failures[run.name] = f"Scoring it failed: {error}"
-            evaluator.forget_models()
+            for evaluator in evaluators:
+                evaluator.forget_models()
         self.outcome.failures |= failures

@@ -1,9 +1,11 @@
 """A run before any training: its data, its plan, and what tells it from other runs."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,19 @@ from hatchrun.data import Images, Shift, load_ood, shifted
 from hatchrun.experiment.image_task import image_task
 from hatchrun.experiment.sharing import Sharing, sharing_of
 from hatchrun.experiment.task import Task
+from hatchrun.inference.mixed import in_turn
 from hatchrun.methods.planner import Planner
 from hatchrun.models import catalog
 from hatchrun.models.inspection import head_of
-from hatchrun.settings import Settings, flatten, preset, presets, validate
+from hatchrun.settings import (
+    MethodSettings,
+    Settings,
+    flatten,
+    is_own_method,
+    preset,
+    presets,
+    validate,
+)
 from hatchrun.train.plan_jobs import check_plan
 from hatchrun.utils.errors import HatchrunError, setting
 from hatchrun.utils.files import digest
@@ -30,6 +41,13 @@ class Run:
     shifts: list[Shift]
     ood: Images | None
     sharing: Sharing | None = None
+    # With `method.models`, a run for each. The first one's task and planner are also this run's.
+    parts: tuple["Run", ...] = ()
+
+    @property
+    def method_name(self) -> str:
+        """For a user's own method, its class's."""
+        return self.settings.method.name.rpartition(":")[2]
 
     @property
     def size(self) -> int:
@@ -37,14 +55,19 @@ class Run:
 
     @property
     def shortened(self) -> bool:
-        return bool(self.settings.task.subset) or self.planner.unit < (
-            self._defaults.task.epochs or 0
-        )
+        """On a built-in task, `budget` is a setting to study, and is named in the labels."""
+        task, usual = self.settings.task, Planner(self._defaults, self.planner.info)
+        if not task.path:
+            return bool(task.subset) or self.planner.unit < (self._defaults.task.epochs or 0)
+        budget = self.settings.budget if self._matters("budget") else None
+        share = (budget or self.planner.default_budget) / self.planner.default_budget
+        return bool(task.subset) or self.planner.unit * share < usual.unit
 
     @cached_property
     def changed(self) -> dict[str, Any]:
         """The settings that matter to this run and are not the built-in ones."""
-        defaults = _effective(self._defaults, Planner(self._defaults, self.planner.info))
+        usual = Planner(self._defaults, self.planner.info, length=self.planner.length)
+        defaults = _effective(self._defaults, usual)
         return {
             key: value
             for key, value in _effective(self.settings, self.planner).items()
@@ -56,8 +79,9 @@ class Run:
         """With the task, method, recipe, size and seed, all that its scores depend on."""
         task, chosen = self.task, self.settings.task
         values = _effective(self.settings, self.planner)
-        own = [f"method.{key}" for key in self.plan.method.settings]
-        always = ["train.epochs", "widening", "budget", *own, "method.stop", "method.seednet"]
+        own = [f"method.{key}" for key in methods.find(self.settings.method.name).settings]
+        always = ["train.epochs", "widening", "budget", *own]
+        always += [f"method.{key}" for key in ("stop", "seednet", "keep", "samples")]
         identity = {key: values[key] for key in always if self._matters(key)} | self.changed
         parts = (task.problem.train, task.tuning, task.conformal, task.test)
         pictures = task.splits and task.splits.pictures  # so that models of any input size compare
@@ -69,6 +93,12 @@ class Run:
         # These can change while their names stay the same.
         if chosen.checkpoint or catalog.is_custom(chosen.model) or not task.splits:
             identity["model_digest"] = self.task.problem.key
+        if custom := [
+            x.identity["model_digest"] for x in self.parts if "model_digest" in x.identity
+        ]:
+            identity["model_digest"] = digest(custom)
+        if is_own_method(name := self.settings.method.name):
+            identity["method_digest"] = methods.own.source_digest(name)
         return identity
 
     @cached_property
@@ -77,13 +107,16 @@ class Run:
         s = self.settings
         extras = [[shift.digest for shift in self.shifts], self.ood and self.ood.digest]
         keys = [member.key for member in self.plan.members]
-        signature = digest([s.recipe.name, self.identity, keys, extras, s.report.model_dump()])
-        title = f"{s.task.name[:40]}-{s.method.name}-m{self.size}-seed{s.seed}"
+        report = s.report.model_dump(exclude={"tensorboard"})
+        signature = digest([s.recipe.name, self.identity, keys, extras, report])
+        title = f"{s.task.name[:40]}-{self.method_name}-m{self.size}-seed{s.seed}"
         return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', title)}-{signature[:6]}"
 
     @property
     def _defaults(self) -> Settings:
-        return _built_in(*(getattr(self.settings, g).name for g in ("task", "recipe", "widening")))
+        found = _built_in(*(getattr(self.settings, g).name for g in ("task", "recipe", "widening")))
+        method = MethodSettings(name=self.settings.method.name)
+        return methods.with_defaults(found.model_copy(update={"method": method}))
 
     def _matters(self, key: str) -> bool:
         group = key.partition(".")[0]
@@ -122,26 +155,59 @@ def plan_runs(
         task = prepare(key)
         return sharing_of(task, first[cut_key]) if isinstance(task, Task) else None
 
+    def planned(settings: Settings) -> Run:
+        first.setdefault(key := task_key(settings), settings)
+        if isinstance(task := prepare(key), HatchrunError):
+            raise task
+        first.setdefault(cut_key := sharing_key(settings), settings)
+        planner, plan, sharing = plan_networks(settings, task, share(key, cut_key))
+        check_plan(plan, sharing.top if sharing else task.problem)
+        if settings.report.tsne:
+            head_of(task.problem.template, task.problem.model_info.head)
+        source = settings.shift_source if settings.shift else None
+        return Run(settings, task, planner, plan, *extras(key, source, settings.ood), sharing)
+
     runs: dict[str, Run] = {}
     failures: list[str] = []
     for settings in sweep:
-        first.setdefault(key := task_key(settings), settings)
         try:
-            if isinstance(task := prepare(key), HatchrunError):
-                raise task
-            first.setdefault(cut_key := sharing_key(settings), settings)
-            planner, plan, sharing = plan_networks(settings, task, share(key, cut_key))
-            check_plan(plan, sharing.top if sharing else task.problem)
-            if settings.report.tsne:
-                head_of(task.problem.template, task.problem.model_info.head)
-            source = settings.shift_source if settings.shift else None
-            run = Run(settings, task, planner, plan, *extras(key, source, settings.ood), sharing)
+            settings = methods.with_defaults(settings)
+            run = _mixed(settings, planned) if settings.method.models else planned(settings)
             runs.setdefault(run.name, run)
         except HatchrunError as error:
             named = settings.task.layers and "can be widened" in str(error)
             hint = f" Name others in {setting('task.layers')}, or leave it unset (null)."
             failures.append(f"{error}{hint if named else ''}")
     return list(runs.values()), list(dict.fromkeys(failures))
+
+
+def _mixed(settings: Settings, planned: Callable[[Settings], Run]) -> Run:
+    """A run for each of `method.models`, with its turns among the members."""
+    task, models = settings.task, settings.method.models or []
+    if task.checkpoint:
+        raise HatchrunError(
+            "task.checkpoint has the weights of one model: leave out method.models."
+        )
+    if settings.ensemble_size < len(models):
+        raise HatchrunError(
+            f"method.models names {len(models)} models: raise ensemble_size to that."
+        )
+    parts = []
+    for name, size in Counter(islice(cycle(models), settings.ensemble_size)).items():
+        layers = task.layers if name == task.model else None  # they name the task's own model's
+        own = task.model_copy(update={"model": name, "layers": layers})
+        parts.append(
+            part := planned(settings.model_copy(update={"task": own, "ensemble_size": size}))
+        )
+        if part.plan.samples or settings.method.name == "vanilla" or part.size != size:
+            raise HatchrunError(
+                f"method.models needs a network for each member, and {part.method_name} does not "
+                "train those. Use hatch_b, hatch_a, deep_ens, snapshot or swag."
+            )
+    first, used = parts[0], {"method.models"}.union(*(part.planner.used for part in parts))
+    plan = methods.Plan(in_turn(part.plan.members for part in parts), first.plan.existed)
+    planner = replace(first.planner, used=used)
+    return replace(first, settings=settings, planner=planner, plan=plan, parts=tuple(parts))
 
 
 def plan_networks(
@@ -165,6 +231,7 @@ def plan_networks(
 def task_key(settings: Settings) -> str:
     """Equal for settings that give the same task. The recipe can decide `task.model=auto`."""
     key = settings.model_dump_json(include={"task", "validation"})
+    key += str(settings.method.models)
     return f"{key} {settings.recipe.trained.optimizer}" if settings.task.model == "auto" else key
 
 
@@ -179,7 +246,7 @@ def _effective(settings: Settings, planner: Planner) -> dict[str, Any]:
     values = dict(flatten(settings.model_dump()))
     values["widening"] = values.pop("widening.name")
     values["train.epochs"] = planner.unit
-    values["budget"] = settings.budget or settings.task.budget
+    values["budget"] = settings.budget or planner.default_budget
     values["method.noise"], values["method.keep"] = planner.noise, planner.keep
     return values
 

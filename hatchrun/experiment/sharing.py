@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from hatchrun.data.activations import CachingSource, TrunkSource
-from hatchrun.data.batches import ArraySource, BatchSource
+from hatchrun.data.batches import ArraySource, BatchSource, is_augmented
 from hatchrun.data.cache import CACHE_FOLDER
 from hatchrun.data.scan import abbreviate
 from hatchrun.experiment.task import Task, Trunk
@@ -64,6 +64,7 @@ class Sharing:
         return replace(
             self.task.info,
             layers=layers,
+            model=self.top.model_info,
             share=self.cut.name,
             per_batch=per_batch,
             parameters=self.top.trained_parameters,
@@ -128,7 +129,7 @@ class Sharing:
 
     @property
     def _is_augmented(self) -> bool:
-        return any(getattr(self._train, name, False) for name in ("padding", "flip", "is_random"))
+        return is_augmented(self._train)
 
     @property
     def _folder(self) -> Path:

@@ -1,6 +1,6 @@
 """Scores on corrupted test images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import torch
@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from hatchrun import metrics
 from hatchrun.data import Images, Shift
-from hatchrun.experiment.evaluate import Evaluator
+from hatchrun.experiment.evaluate import Evaluator, pooled
 from hatchrun.experiment.runs import Run
 from hatchrun.metrics import METRICS
 from hatchrun.train.store import MemoryStore
@@ -19,11 +19,11 @@ Row = dict[str, object]
 
 
 def shift_rows(
-    evaluator: Evaluator, runs: list[Run]
+    runs: Mapping[Run, Sequence[Evaluator]],
 ) -> tuple[dict[Run, list[Row]], dict[str, str]]:
     """Each corrupted set is loaded once for all runs, and each network sees it once.
 
-    Also returns why any run failed, by name.
+    `runs` has the evaluators of each run's parts. Also returns why any run failed, by name.
     """
     rows: dict[Run, list[Row]] = {run: [] for run in runs}
     failures: dict[str, str] = {}
@@ -33,22 +33,27 @@ def shift_rows(
         for run in runs:
             if run.name not in failures and any(x.digest == shift.digest for x in run.shifts):
                 try:
-                    rows[run].append(_row(evaluator, run, shift, load, outputs))
+                    rows[run].append(_row(runs[run], run, shift, load, outputs))
                 except HatchrunError as error:
                     failures[run.name] = str(error)
     return rows, failures
 
 
 def _row(
-    evaluator: Evaluator, run: Run, shift: Shift, load: Callable[[], Images], outputs: MemoryStore
+    evaluators: Sequence[Evaluator],
+    run: Run,
+    shift: Shift,
+    load: Callable[[], Images],
+    outputs: MemoryStore,
 ) -> Row:
     # Only the scores are stored: the logits on 95 sets would outweigh the networks. A network
     # that was trained anew has the same key, but not the same seconds.
-    members, bins, store = run.plan.members, run.settings.report.ece_bins, evaluator.store
-    trained = [(member.key, evaluator.record(member).seconds) for member in members]
+    members, bins, store = run.plan.members, run.settings.report.ece_bins, evaluators[0].store
+    trained = [(member.key, evaluators[0].record(member).seconds) for member in members]
     name = digest([trained, run.plan.samples, bins, shift.digest])
     if (kept := store.cached(members[-1], name)) is None:
-        found = evaluator.outputs(run, evaluator.source(load()), outputs)
+        parts = zip(run.parts or [run], evaluators, strict=True)
+        found = pooled([each.outputs(part, each.source(load()), outputs) for part, each in parts])
         scores = metrics.summary(found.log_probs, load().labels, bins)
         tensors = {key: torch.tensor(scores[key], dtype=torch.float64) for key in METRICS}
         kept = store.cache(members[-1], name, tensors)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hatchrun import methods
 from hatchrun.data import holdout, samples
 from hatchrun.data.batches import BatchSource
 from hatchrun.data.holdout import TRAIN, VALIDATION
@@ -22,7 +23,6 @@ from hatchrun.experiment.regression import ScaledLoss, regression_loss
 from hatchrun.experiment.starting_weights import StartingWeights
 from hatchrun.experiment.task import Task
 from hatchrun.methods.base import Loss
-from hatchrun.methods.planner import TaskInfo
 from hatchrun.methods.widths import Layer
 from hatchrun.models.adapter import Adapter
 from hatchrun.models.custom import source_digest
@@ -30,7 +30,7 @@ from hatchrun.models.describe import describe
 from hatchrun.models.inspection import head_of, inspect_model
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.models.trace import trace_digest
-from hatchrun.settings import Settings
+from hatchrun.settings import Settings, is_own_method
 from hatchrun.train.problem import Problem
 from hatchrun.utils.checksummed import tensors_digest
 from hatchrun.utils.errors import HatchrunError
@@ -71,17 +71,25 @@ def tensor_task(
     tuning, conformal, test = scored
 
     manifest: dict[str, Any] = {"architecture": describe(template, example)}
-    loss = objective.loss
+    # Units are written into the first and last layers, unless the method changes what those do.
+    # Then hooks convert them, but a user's `body` may end before the hook on the outputs.
+    loss, method = objective.loss, methods.find(settings.method.name)
+    folds = method.keeps_layers or not method.overrides("build")
+    unscaled = not folds and method.overrides("body") and is_own_method(settings.method.name)
     if objective.rescales:
-        head = None if measured.head is None else head_of(template, measured.head)
+        head = None if measured.head is None or unscaled else head_of(template, measured.head)
         knows_units = start.kind == "checkpoint"
         loss = regression_loss(loss, train.targets, measured.output_shape, head, knows_units)
     assert loss is not None
     if start.kind != "checkpoint":  # a new last layer is drawn for standardised targets already
         template = start.first(measured.head if objective.rescales else None)
     scaler = ColumnScaler.of(template, train, start.own) if start.kind == "scratch" else None
+    scaler = replace(scaler, layer=None) if scaler and not folds else scaler
     seen = [scaler.source(x) if scaler else x for x in (train, tuning)]
     adapter = scaler.adapter(objective.adapter) if scaler else objective.adapter
+    if isinstance(loss, ScaledLoss) and loss.rewrites and not folds:
+        shift, scale = (tuple(x.tolist()) for x in (loss.shift, loss.scale))
+        adapter = replace(adapter, output_shift=shift, output_scale=scale)
     manifest |= {"classes": objective.classes, "columns": parts[TRAIN].columns}
     manifest |= {"adapter": None if adapter == Adapter() else adapter}
     key = _key(template, loss, seen[0], start) if stored else "library"
@@ -101,23 +109,21 @@ def tensor_task(
     def restore_units(member: nn.Module) -> None:
         if scaler:
             scaler.restore(member)
-        if isinstance(loss, ScaledLoss) and loss.rewrites:
+        if not folds:
+            adapter.install(member)
+        elif isinstance(loss, ScaledLoss) and loss.rewrites:
             loss.restore_units(head_of(member, measured.head))
 
     def layers() -> dict[str, Layer]:
         found = problem.layers(settings.task.layers)
         return {name: found[name] for name in settings.task.layers or found}
 
-    info = TaskInfo(
-        key,
-        len(train),
-        tuning.digest if tuning else None,
+    info = problem.task_info(
         start.kind,
         layers,
+        tuning=tuning.digest if tuning else None,
         reshapes=bool(settings.task.layers),
         has_head=problem.has_head and not objective.soft,  # a linear probe needs labels
-        parameters=problem.trained_parameters,
-        normalised=problem.model_info.normalised,
     )
     return Task(
         problem, info, train, tuning, conformal, test, manifest, restore_units=restore_units

@@ -15,6 +15,7 @@ from hatchrun.inference.calibration import Calibration, RegressionCalibration
 from hatchrun.inference.distance import FeatureDistance, tapped
 from hatchrun.inference.prediction import Estimate, Prediction
 from hatchrun.inference.saving import Manifest
+from hatchrun.methods import Method
 from hatchrun.models.cut import Cut
 from hatchrun.models.inspection import (
     ModelInfo,
@@ -45,13 +46,14 @@ class Ensemble(nn.Module):
         draws: Tensors | None = None,
         trunk: tuple[Cut, nn.Module] | None = None,
         distance: FeatureDistance | None = None,
+        method: Method | None = None,
     ) -> None:
         """With a `trunk`, which is a cut and a model that has its weights, `networks` are tops."""
         super().__init__()
         networks = list(networks)
         self.members = nn.ModuleList(trunk[0].join(trunk[1], x) if trunk else x for x in networks)
         self.manifest, self.distance = manifest, distance
-        self.method, self.scores = manifest.new_method(), dict[str, float]()
+        self.method, self.scores = method or manifest.new_method(), dict[str, float]()
         self._draws = list(draws or {})
         for name, values in (draws or {}).items():
             self.register_buffer(name, values)

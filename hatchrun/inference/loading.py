@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +11,15 @@ from torch import Tensor, nn
 from hatchrun.inference import saving
 from hatchrun.inference.distance import FeatureDistance
 from hatchrun.inference.ensembles import Ensemble
+from hatchrun.inference.mixed import MixedEnsemble
 from hatchrun.inference.saving import Manifest, Model
+from hatchrun.methods import Method
 from hatchrun.models.checkpoint import load_exactly
 from hatchrun.models.cut import Cut, find_cuts
 from hatchrun.models.describe import rebuild
 from hatchrun.models.inspection import evaluating, inspect_model
 from hatchrun.models.named_device import on_cpu
-from hatchrun.models.reinit import clone
+from hatchrun.models.reinit import clone, seeded
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.widening import Channels
@@ -26,20 +29,26 @@ def load(
     path: str | os.PathLike[str],
     model: nn.Module | Sequence[nn.Module] | None = None,
     device: str | torch.device = "cpu",
+    method: str | None = None,
 ) -> Ensemble:
     """Open a saved ensemble. Nothing is unpickled, and no code that it names is run.
 
     Args:
         path: The folder that `Ensemble.save` or the command line wrote.
         model: For a custom class, an instance as it was before widening. It is not changed.
-            For an ensemble from `from_members`, one for each member if they differ.
+            For an ensemble from `from_members`, one for each member if they differ. For one from
+            `method.models`, one for each custom class.
         device: "cpu", "cuda", "cuda:N" or "auto".
+        method: Your own method as "file.py:Class", if it changes the networks or their outputs.
 
     Example:
         >>> ensemble = hatchrun.load("my_ensemble")  # doctest: +SKIP
     """
     folder = Path(path).expanduser()
     manifest = saving.read_manifest(folder)
+    if manifest.mixed:
+        return _mixed(folder, manifest, model, method).to(machine.devices(str(device))[0])
+    made_by = manifest.new_method(method)
     models = manifest.models or [
         Model(architecture=manifest.architecture, adapter=manifest.adapter)
     ]
@@ -54,16 +63,24 @@ def load(
         networks = templates
     else:
         trunk = _trunk(folder, manifest, templates[0]) if manifest.share else None
-        networks = _widened(manifest, templates[0], trunk[0] if trunk else None)
+        networks = _widened(manifest, made_by, templates[0], trunk[0] if trunk else None)
     for index, network in enumerate(networks):
         load_exactly(network, saving.read_member(folder, index), f"{folder} does not fit the model")
-    draws = {} if manifest.sampled_head is None else saving.read_part(folder, "draws")
+    draws = saving.read_part(folder, "draws") if made_by.overrides("draw") else {}
     distance = None
     if manifest.feature_layers:
         distance = FeatureDistance(saving.read_part(folder, "distance"))
-    ensemble = Ensemble(networks, manifest, draws, trunk, distance)
+    ensemble = Ensemble(networks, manifest, draws, trunk, distance, made_by)
     manifest.check_mark(ensemble.members)
     return ensemble.to(machine.devices(str(device))[0])
+
+
+def _mixed(folder: Path, manifest: Manifest, model: Any, method: str | None) -> Ensemble:
+    given, parts = iter(model if isinstance(model, list | tuple) else [model]), []
+    for path in (folder / saving.model_folder(index) for index in range(manifest.mixed)):
+        is_custom = "custom" in saving.read_manifest(path).architecture
+        parts.append(load(path, next(given, None) if is_custom else None, method=method))
+    return MixedEnsemble(parts, manifest)
 
 
 def _template(folder: Path, manifest: Manifest, saved: Model, given: object) -> nn.Module:
@@ -90,15 +107,18 @@ def _trunk(folder: Path, manifest: Manifest, template: nn.Module) -> tuple[Cut, 
     return cut, template
 
 
-def _widened(manifest: Manifest, template: nn.Module, cut: Cut | None) -> list[nn.Module]:
+def _widened(
+    manifest: Manifest, method: Method, template: nn.Module, cut: Cut | None
+) -> list[nn.Module]:
     """The members' architectures, or with a cut those of their tops."""
     example: Tensor = manifest.example()[:1]
     if cut:
         with evaluating(trunk := cut.trunk(template)):
             example, template = trunk(example), cut.top(template)
-    head = inspect_model(template, example).head
+    head = manifest.sampled_head or inspect_model(template, example).head
     channels = Channels(template, example) if any(manifest.widths) else None
     widened = (
         channels.widen(template, x) if channels else clone(template) for x in manifest.widths
     )
-    return [manifest.new_method().build(network, head) for network in widened]
+    with seeded(0):
+        return [method.build(network, head) for network in widened]

@@ -3,7 +3,8 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from hatchrun import __version__
 from hatchrun.data.images import Geometry
 from hatchrun.data.scaling import Scaling
-from hatchrun.methods import METHODS, Method
+from hatchrun.methods import METHODS, Method, find
 from hatchrun.models.adapter import Adapter
 from hatchrun.models.inspection import evaluating
 from hatchrun.settings import MAX_MEMBERS, Width
@@ -31,6 +32,7 @@ PART_FILES = {
     "distance": "features.safetensors",
 }
 FORMAT_VERSION = 2
+OWN_METHOD = "own:"  # starts the name of a user's method
 
 
 class Model(BaseModel):
@@ -55,7 +57,7 @@ class Manifest(BaseModel):
     geometry: Geometry | None = None  # how an image file becomes an input
     scaling: Scaling | None = None
     adapter: Adapter | None = None  # the hooks around each member's `forward`
-    sampled_head: str | None = None  # the last layer, if the method samples its members
+    sampled_head: str | None = None  # the last layer, if the method needs it
     mark: list[float] | None = None  # the first member's outputs on `example`
     # Since format 2:
     method_options: dict[str, Any] = {}
@@ -63,10 +65,21 @@ class Manifest(BaseModel):
     models: list[Model] = []  # each member's own, if they are not widenings of one
     feature_layers: list[str] = []  # whose inputs give the distance to the training set
     regression: dict[str, Any] | None = None  # a regression's calibration
+    needs_code: bool = False  # the members cannot be rebuilt without the user's method
+    mixed: int = 0  # the number of architectures, if each has an ensemble in a subfolder
 
-    def new_method(self) -> Method:
-        """What turns the saved networks into members."""
-        return METHODS.get(self.method, Method)(self.method_options)
+    def new_method(self, name: str | None = None) -> Method:
+        """What turns the saved networks into members. `name` is the user's, as `file.py:Class`."""
+        if not self.needs_code:
+            return METHODS.get(self.method, Method)(self.method_options)
+        title = self.method.removeprefix(OWN_METHOD)
+        if name is None or name.rpartition(":")[2] != title:
+            raise HatchrunError(
+                f"This ensemble needs its own method, {title}, and opening an ensemble never runs "
+                f"code that it names. Pass it: --method FILE.py:{title}, or hatchrun.load(path, "
+                f'method="FILE.py:{title}").'
+            )
+        return find(name)(self.method_options)
 
     def example(self) -> Tensor:
         """Two made-up inputs: a real one would give the training data away."""
@@ -104,23 +117,29 @@ class Manifest(BaseModel):
 def write_ensemble(
     folder: Path, manifest: Manifest, members: Iterable[Tensors], parts: dict[str, Tensors]
 ) -> None:
-    """Replaces an ensemble that is already there, and nothing else."""
-    folder = folder.resolve()
-    ours = {
-        MANIFEST_FILE,
-        *PART_FILES.values(),
-        *(member_file(index) for index in range(MAX_MEMBERS)),
-    }
-    present = {file.name for file in folder.glob("*")} - {".DS_Store", "Thumbs.db"}
-    replaceable = not present or (member_file(0) in present and present <= ours)
-    if folder.is_file() or folder == Path.cwd() or not replaceable:
-        raise HatchrunError(f"Saving would replace {folder} and what is in it. Use a new folder.")
-    with atomic(folder) as draft:
+    with replacing(folder, manifest) as draft:
         for index, weights in enumerate(members):
             checksummed.write(draft / member_file(index), weights, {})
         for name, tensors in parts.items():
             if tensors:
                 checksummed.write(draft / PART_FILES[name], checksummed.detached(tensors), {})
+
+
+@contextmanager
+def replacing(folder: Path, manifest: Manifest) -> Iterator[Path]:
+    """Yields a folder to fill. It replaces an ensemble that is already there, and nothing else."""
+    folder = folder.resolve()
+    numbered = (name(index) for name in (member_file, model_folder) for index in range(MAX_MEMBERS))
+    ours = {MANIFEST_FILE, *PART_FILES.values(), *numbered}
+    present = {file.name for file in [*folder.glob("*"), *folder.glob("model-*/*")]} - {
+        ".DS_Store",
+        "Thumbs.db",
+    }
+    replaceable = not present or (member_file(0) in present and present <= ours)
+    if folder.is_file() or folder == Path.cwd() or not replaceable:
+        raise HatchrunError(f"Saving would replace {folder} and what is in it. Use a new folder.")
+    with atomic(folder) as draft:
+        yield draft
         values = json.loads(json.dumps(manifest.model_dump() | {"format_version": FORMAT_VERSION}))
         write_json(draft / MANIFEST_FILE, values | {"checksum": digest(values)})
 
@@ -163,3 +182,7 @@ def _read(path: Path) -> Tensors:
 
 def member_file(index: int) -> str:
     return f"member-{index + 1}.safetensors"
+
+
+def model_folder(index: int) -> str:
+    return f"model-{index + 1}"

@@ -1,14 +1,17 @@
-"""Ensemble methods. A new one is a subclass of `Method`, in a file of this folder."""
+"""Ensemble methods. Each is a subclass of `Method`, in a file of this folder or of the user's."""
 
 import importlib
 import pkgutil
+from dataclasses import replace
 
+from hatchrun.methods import own
 from hatchrun.methods.base import Method
 from hatchrun.methods.planner import Planner
 from hatchrun.methods.spec import NetworkSpec, Plan
+from hatchrun.settings import Settings, is_own_method
 from hatchrun.utils.errors import HatchrunError, suggest
 
-__all__ = ["METHODS", "Method", "NetworkSpec", "Plan", "Planner", "plan"]
+__all__ = ["METHODS", "Method", "NetworkSpec", "Plan", "Planner", "find", "plan", "with_defaults"]
 
 METHODS: dict[str, type[Method]] = {
     value.name: value
@@ -18,9 +21,29 @@ METHODS: dict[str, type[Method]] = {
 }
 
 
-def plan(planner: Planner) -> Plan:
-    name = planner.settings.method.name
+def find(name: str) -> type[Method]:
+    """What `method.name` stands for."""
+    if is_own_method(name):
+        return own.load(name)
     if name not in METHODS:
-        raise HatchrunError(f"There is no method {name}. {suggest(name, METHODS)}")
-    options = {key: planner.use(f"method.{key}") for key in METHODS[name].settings}
-    return METHODS[name](options).plan(planner)
+        raise HatchrunError(
+            f"There is no method {name}. {suggest(name, METHODS)} Name your own as FILE.py:Class."
+        )
+    return METHODS[name]
+
+
+def with_defaults(settings: Settings) -> Settings:
+    """With the values of the settings that its method brings."""
+    method = own.with_defaults(find(settings.method.name), settings.method)
+    return settings.model_copy(update={"method": method})
+
+
+def plan(planner: Planner) -> Plan:
+    kind = find(name := planner.settings.method.name)
+    planner.settings = with_defaults(planner.settings)
+    options = {key: planner.use(f"method.{key}") for key in kind.settings}
+    # What it is tuned on determines the network too, so that goes into its key.
+    method = kind(options | ({"held_out": planner.info.tuning} if kind.overrides("tune") else {}))
+    if is_own_method(name):
+        return own.plan(replace(method, source=own.source_digest(name)), planner)
+    return method.plan(planner)

@@ -9,17 +9,16 @@ from torch import Tensor, nn
 from hatchrun.methods import Method, NetworkSpec, Plan, Planner
 from hatchrun.models.inspection import head_of, without_head
 from hatchrun.utils.checksummed import Tensors
-from hatchrun.utils.errors import HatchrunError
 
 
 class MCDropout(Method):
     name = "mc_dropout"
     settings = ("dropout",)
+    keeps_layers = True
 
     def plan(self, planner: Planner) -> Plan:
-        if (samples := planner.use("method.samples")) < planner.size:
-            raise HatchrunError("method.samples must be at least ensemble_size: raise it.")
-        return Plan([replace(planner.single(), role="dropout", method=self)], samples=samples)
+        network = replace(planner.single(), role="dropout", method=self)
+        return Plan([network], samples=planner.samples)
 
     def key_fields(self) -> dict[str, Any]:
         return self.options  # as the first stores have it
@@ -47,5 +46,8 @@ class MCDropout(Method):
             outputs = outputs.reshape(-1, draws["masks"].shape[1]) * draws["masks"][:, None]
         return head.forward(outputs)  # without the hook, which would drop features again
 
-    def sampling_cost(self, samples: int, head: Any) -> int:
+    def member_features(self, features: Tensor, draws: Tensors) -> Tensor:
+        return features * draws["masks"][:, None]
+
+    def sampling_cost(self, samples: int, head: Any, forward: int) -> int:
         return (samples - 1) * head.weight.numel()

@@ -6,12 +6,17 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
-from hatchrun.methods.spec import PROBE, NetworkSpec, Plan, Training
+from hatchrun.methods.base import Method
+from hatchrun.methods.spec import NO_OPTIMIZER, PROBE, NetworkSpec, Plan, Training
 from hatchrun.methods.widths import Layer, member_widths, shared_widths
+from hatchrun.models.inspection import ModelInfo
 from hatchrun.settings import Recipe, Settings, StartSettings, preset, validate
 from hatchrun.utils.errors import HatchrunError
 
 BUDGET_MEMBERS = 5  # `budget` is the cost of this many members; other sizes keep their epochs
+SINGLE_LENGTH = (
+    0.25  # of the task's budget; on the same inputs again, one network overfits after it
+)
 USUAL_BATCH = 128
 ADAMW_RATE, TUNING_RATE = 1e-3, 2e-4  # from scratch, and for a million trained weights
 TOP_STEP = 12  # the most units that a top's layers gain from one member to the next
@@ -27,12 +32,15 @@ class TaskInfo:
     tuning: str | None  # the digest of the held-out data that may stop training
     weights: str  # where the first weights come from: "scratch", "pretrained" or "checkpoint"
     layers: Callable[[], dict[str, Layer]]  # traces the model, so it is called only when needed
+    model: ModelInfo
+    multiply_adds: Callable[[NetworkSpec], int]  # of a network's forward pass on one input
+    classifies: bool = True
+    augmented: bool = False
     reshapes: bool = True  # whether a network that is not hatched may get the members' widths too
     has_head: bool = False  # whether it is a classifier that ends in a Linear layer
     share: str | None = None  # as in `NetworkSpec`, for the networks that have a parent
     per_batch: bool = False
     parameters: int = 10**6  # that are trained
-    normalised: bool = False  # as in `ModelInfo`
 
 
 @dataclass
@@ -42,6 +50,7 @@ class Planner:
     settings: Settings
     info: TaskInfo
     used: set[str] = field(default_factory=set)
+    length: float = 1.0  # the share of the task's budget that is spent, unless `budget` is given
 
     def use(self, key: str) -> Any:
         self.used.add(key)
@@ -50,6 +59,17 @@ class Planner:
     @property
     def size(self) -> int:
         return self.settings.ensemble_size
+
+    @property
+    def samples(self) -> int:
+        """`method.samples`, for a method that samples its members."""
+        if (samples := self.use("method.samples")) < self.size:
+            raise HatchrunError("method.samples must be at least ensemble_size: raise it.")
+        return samples
+
+    @property
+    def default_budget(self) -> float:
+        return round(self.settings.task.budget * self.length, 9)
 
     @property
     def unit(self) -> float:
@@ -93,11 +113,37 @@ class Planner:
             return shared_widths(self.use("widening"), self._layers)
         return member_widths(self.use("widening"), self._layers, index)
 
-    def single(self) -> NetworkSpec:
-        """One network. Under a budget it has all of it, and the members' widths."""
+    def single(self, length: float = SINGLE_LENGTH, share: float = 1.0) -> NetworkSpec:
+        """One network. Under a budget it has the members' widths, and `share` of the budget.
+
+        Unless `budget` is given, it trains for `length` of the task's budget. From scratch on
+        augmented inputs it takes all of that.
+        """
         if not self._budgeted:
             return self._fresh(0, self.unit)
-        return self._widened(self._fresh(0, self._total), None)
+        if not (self.info.augmented and self.info.weights == "scratch"):
+            self.length = min(1.0, length / share)
+        return self._widened(self._fresh(0, share * self._total), None)
+
+    def derived(
+        self, parent: NetworkSpec, role: str, method: Method, passes: float, index: int = 0
+    ) -> NetworkSpec:
+        """A network that takes no steps: `method` builds it from its parent, and collects once.
+
+        Its cost is `passes` forward passes over the training data, each a third of an epoch.
+        """
+        training = replace(parent.training or self._training(1), optimizer=NO_OPTIMIZER)
+        changes: dict[str, Any] = {"role": role, "index": index, "seed": self.settings.seed}
+        changes |= {"training": replace(training, epochs=round(passes / 3, 9))}
+        return replace(parent, parent=parent, method=method, keep=1.0, match=None, **changes)
+
+    def at_cost_of(self, plain: NetworkSpec, network: NetworkSpec) -> NetworkSpec:
+        """Under a budget, `network` with the epochs that take as many multiply-adds as `plain`."""
+        if not (self._budgeted and plain.training and network.training):
+            return network
+        ratio = self.info.multiply_adds(plain) / self.info.multiply_adds(network)
+        epochs = round(plain.training.epochs * ratio, 9)
+        return replace(network, training=replace(network.training, epochs=epochs))
 
     def independent(self, index: int) -> NetworkSpec:
         """A Deep Ensemble's member. Under a budget it gets a HatchNet's widths, to compare."""
@@ -131,15 +177,14 @@ class Planner:
         else:
             epochs = self.unit * (1 if match else recipe.hatch_epochs)
         training = self._training(epochs)
+        clip = self._start.hatch_clip or recipe.hatch_clip or training.clip
         self.used |= {"method.noise", "method.keep"}
         return NetworkSpec(
             self.info.problem,
             "hatchnet",
             index,
             self.settings.seed,
-            replace(
-                training, lr=training.lr * recipe.hatch_lr, clip=recipe.hatch_clip or training.clip
-            ),
+            replace(training, lr=training.lr * recipe.hatch_lr, clip=clip),
             seednet,
             widths,
             noise=self._noise_at(widths),
@@ -181,7 +226,7 @@ class Planner:
 
     @property
     def _total(self) -> float:
-        return (self.use("budget") or self.settings.task.budget) * self.unit
+        return (self.use("budget") or self.default_budget) * self.unit
 
     def _match(self) -> str | None:
         if self.use("method.stop") != "match":
@@ -229,22 +274,25 @@ class Planner:
         task, recipe, train = self.settings.task, self.settings.recipe, self.settings.train
         start = self._start
         optimizer = start.optimizer or recipe.optimizer
+        usual_rates = {"adamw": self._adamw_rate(), "muon": recipe.muon_lr}
         training = Training(
             epochs=round(epochs, 9),
             batch_size=train.batch_size or self._batch_size(),
             optimizer=optimizer,
             schedule=recipe.schedule,
-            lr=train.lr or start.lr or (self._adamw_rate() if optimizer == "adamw" else task.lr),
+            lr=train.lr or start.lr or usual_rates.get(optimizer) or task.lr,
             momentum=recipe.momentum,
             weight_decay=recipe.weight_decay,
             warmup=recipe.warmup if start.warmup is None else start.warmup,
             clip=start.clip or recipe.clip,
             precision=train.precision,
             frozen_statistics=self._tunes_with_adamw,
+            label_smoothing=train.label_smoothing,
+            mixup=train.mixup,
         )
         normalised = recipe.normalised
         large = self.info.train_size >= (normalised.min_images or math.inf)
-        if optimizer != "muon" or not (large and self.info.normalised):
+        if optimizer != "muon" or not (large and self.info.model.normalised):
             return training
         rate, momentum = train.lr or normalised.lr, normalised.momentum
         return replace(training, lr=rate, momentum=momentum, weight_decay=0.0, normalised=True)

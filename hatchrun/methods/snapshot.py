@@ -10,7 +10,7 @@ class Snapshot(Method):
     name = "snapshot"
 
     def plan(self, planner: Planner) -> Plan:
-        whole = planner.single()
+        whole = planner.single(length=1)
         assert whole.training
         epochs = whole.training.epochs / BUDGET_MEMBERS
         cycle = replace(whole.training, epochs=epochs, schedule="cosine")

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from hatchrun.methods.base import Method
+from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest, seed_from
 
 # Raise this with any change to the code that alters what training produces under an existing key.
@@ -26,10 +27,13 @@ class Training:
     _: KW_ONLY
     frozen_statistics: bool = False  # BatchNorm keeps the statistics that it was trained with
     normalised: bool = False  # Muon rescales each matrix before a step, in place of weight decay
+    label_smoothing: float = 0.0
+    mixup: float = 0.0
 
 
 # A linear probe: only the last layer is fitted, to convergence, after one forward pass.
 PROBE = Training(1 / 3, 32, "probe", "", 0, 0, 0, 0, None, "auto")
+NO_OPTIMIZER = "none"  # the network takes no steps, and its method only collects
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,8 @@ class NetworkSpec:
         values["parent"] = self.parent and self.parent.key
         values["training"] = self.training and _key_fields(self.training)
         values.pop("method", None)
-        return values | self.method.key_fields()
+        source = {"source": self.method.source} if self.method.source else {}
+        return values | self.method.key_fields() | source
 
     @cached_property
     def key(self) -> str:
@@ -87,13 +92,30 @@ class Plan:
     existed: bool = False  # the SeedNet is taken as given, so only the members are an extra cost
     samples: int = 0  # if set, the method draws this many members from the networks
 
+    def __post_init__(self) -> None:
+        if not 0 < len(self.members) == len({member.key for member in self.members}):
+            raise HatchrunError("A plan needs at least one member, and no two may be the same.")
+
     @property
     def method(self) -> Method:
         return self.members[-1].method
 
     @property
     def networks(self) -> dict[str, NetworkSpec]:
-        """Every network that the ensemble needs, by name, parents first."""
-        members = {f"member {i + 1}": member for i, member in enumerate(self.members)}
-        start = self.members[0].parent
-        return ({"SeedNet": start} if start else {}) | members
+        """Every network that the ensemble needs, once, by name. Those it starts from come first."""
+        members = {member.key: member for member in self.members}
+        others = {
+            x.key: x for member in self.members for x in member.lineage if x.key not in members
+        }
+        titles = [_title(spec) for spec in others.values()]
+        named = {
+            f"{title} {titles[: i + 1].count(title)}" if titles.count(title) > 1 else title: spec
+            for i, (title, spec) in enumerate(zip(titles, others.values(), strict=True))
+        }
+        return named | {f"member {i + 1}": member for i, member in enumerate(self.members)}
+
+
+def _title(ancestor: NetworkSpec) -> str:
+    if ancestor.parent is None:
+        return "SeedNet"
+    return "network" if ancestor.role == "independent" else ancestor.role

@@ -30,6 +30,8 @@ class Adapter:
     function: Literal["log", "logit", "sigmoid", "exp"] | None = None  # applied to the outputs
     eval_only: bool = False  # the model applies its own softmax or sigmoid only in eval mode
     logits: int | None = None  # reshape to [N, logits]. A single logit z becomes two: 0 and z.
+    output_scale: tuple[float, ...] = ()  # with `output_shift`, gives a regression its units
+    output_shift: tuple[float, ...] = ()
 
     def install(self, model: nn.Module) -> nn.Module:
         """Put the hooks on `model`, in place of any other adapter's."""
@@ -62,6 +64,9 @@ class Adapter:
             output = tensors_in(output)[self.part]
         if self.function and not (self.eval_only and model.training):
             output = apply(self.function, output)
+        if self.output_scale:
+            scale, shift = output.new_tensor([self.output_scale, self.output_shift])
+            return output * scale + shift
         if self.logits:
             output = output.reshape(-1, self.logits)
         return torch.cat([torch.zeros_like(output), output], 1) if self.logits == 1 else output

@@ -29,6 +29,7 @@ class ModelInfo:
     layers: list[str]  # the convolutions and linear layers, in the order they run
     head: str | None  # the linear layer whose output is the network's
     gives_probabilities: bool
+    batch_norms: int
     normalised: bool  # a BatchNorm follows every layer but the last, so their scale has no effect
 
     @property
@@ -108,6 +109,7 @@ def inspect_model(model: nn.Module, example: Tensor) -> ModelInfo:
         layers=list(dict.fromkeys(names[module] for module, _ in weighted)),
         head=head[0] if head else None,
         gives_probabilities=bool(output.min() >= 0 and (output.sum(-1) - 1).abs().max() < 1e-5),
+        batch_norms=sum(isinstance(module, BATCH_NORMS) for module in names),
         normalised=0 < norms == len(weighted) - 1,
     )
 

@@ -20,7 +20,10 @@ from hatchrun.report import (
     setups,
     tables,
 )
+from hatchrun.report.differences import against_best
 from hatchrun.utils.files import atomic, digest, remove
+
+MAX_PRINTED_DIFFERENCES = 12  # the page and differences.csv have them all
 
 
 def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
@@ -29,7 +32,9 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
     Returns the summary for the terminal.
     """
     found, skipped = setups.load(directory, runs)
-    frames, skipped_tables = tables.tabulate(found), []
+    compared = {title: against_best(of_task) for title, of_task in setups.comparable(found).items()}
+    frames = tables.tabulate(found, [each for of_task in compared.values() for each in of_task])
+    skipped_tables = []
     for name, frame in frames.items():
         file = directory / f"{name}.csv"
         if _is_users(file):
@@ -53,7 +58,7 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
                 _write(directory / path, pdf)
                 drawn.setdefault(task, []).append(page.Picture(name, svg, caption, path))
     leftovers.clear(directory, frames, {x.pdf for of_task in drawn.values() for x in of_task})
-    _write(directory / "report.html", page.render(found, documents, drawn, len(skipped)))
+    _write(directory / "report.html", page.render(found, documents, compared, drawn, len(skipped)))
     messages = [f"Skipped: {message}" for message in skipped + skipped_tables]
     return "\n\n".join(_terminal_summary(found, frames) + messages)
 
@@ -73,11 +78,14 @@ def _terminal_summary(found: list[setups.Setup], frames: dict[str, pd.DataFrame]
             text.append(formats.to_terminal(details.acceptance(best.run)))
         elif note := display.pooled_note(best.run):
             notes.append(formats.sentences_to_terminal([f"{title}: {note}"]))
-    is_own = any(setup.run.own_images for setup in found)
-    for parts in [
-        ("Table 1 (uncalibrated)" if is_own else "Table 1", frames["table1"], ["seeds", *METRICS]),
-        ("Cost", frames["table2"], display.TRAINING_COSTS),
-    ]:
+    scores, title = METRICS, "Table 1"
+    if any(setup.run.shows_calibrated for setup in found):
+        scores, title = ["acc", "calibrated_nll", "calibrated_ece"], "As predict gives it"
+    contents = [(title, frames["table1"], ["seeds", *scores])]
+    if 0 < len(frames["differences"]) <= MAX_PRINTED_DIFFERENCES:
+        contents.append(("Differences", frames["differences"], display.DIFFERENCES))
+    contents.append(("Cost", frames["table2"], display.TRAINING_COSTS + display.EPOCH_COSTS))
+    for parts in contents:
         text.append(formats.to_terminal(display.display_table(*parts, found, typed=True)))
     return text + notes
 

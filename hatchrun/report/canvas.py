@@ -7,7 +7,7 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 
 import matplotlib
@@ -22,6 +22,10 @@ Drawn = Iterator[tuple[str, Figure, str]]  # a name, the figure, and its caption
 _COLOURS = {
     "vanilla": "#777777",
     "mc_dropout": "#CC79A7",
+    "laplace": "#AA4499",
+    "swag": "#44AA99",
+    "batch_ensemble": "#88CCEE",
+    "mimo": "#117733",
     "snapshot": "#009E73",
     "deep_ens": "#0072B2",
     "hatch_a": "#E69F00",
@@ -54,6 +58,20 @@ _STYLE: Any = {
 WIDTH = 7.0
 _LEFT, _RIGHT, _BELOW, _LINE = 0.62, 0.12, 0.45, 0.135
 _CHARACTERS_PER_INCH = 16
+
+
+def distinct(count: int) -> list[str]:
+    """Colours for the setups of one method."""
+    order = [
+        "deep_ens",
+        "hatch_b",
+        "snapshot",
+        "hatch_a",
+        "mc_dropout",
+        "batch_ensemble",
+        "vanilla",
+    ]
+    return list(islice(cycle([_COLOURS[name] for name in order] + _SPARE_COLOURS[1:]), count))
 
 
 def palette(methods: Iterable[str]) -> dict[str, str]:

@@ -10,9 +10,11 @@ from hatchrun.report.setups import Setup
 from hatchrun.report.tables import PARTIAL_COST
 from hatchrun.runfolder import FinishedRun
 
-SHORTENED = "Shortened runs used fewer epochs or images than the task has."
+SHORTENED = "Shortened runs used fewer epochs or images than the task has by default."
 INTERVAL = "95% interval"
 GENERATED = "Corruptions marked as generated were made by hatchrun: not the published benchmark."
+OTHER_IMAGES = "TinyImageNet-C corrupts other images than the clean test set has."
+ONE_SEED = "With one seed, an interval allows for the test images but not for seeds."
 HEADINGS = {
     "acc": "Accuracy",
     "nll": "NLL",
@@ -29,9 +31,12 @@ HEADINGS = {
     "conformal_set_size": "Set size",
     "val_nll": "Held-out NLL",
     "epochs": "Epochs",
-    "relative_cost": "Cost",
-    "extra_cost": "Extra cost",
-    "relative_multiply_adds": "Cost in mult-adds",
+    "relative_cost": "In epochs",
+    "extra_multiply_adds": "Extra",
+    "nll_difference": "NLL difference",
+    "acc_difference": "Accuracy difference",
+    "verdict": "By NLL",
+    "relative_multiply_adds": "In mult-adds",
     "seconds": "Seconds",
     "prediction_parameters": "Parameters",
     "prediction_multiply_adds": "Mult-adds to predict",
@@ -48,12 +53,17 @@ HEADINGS = {
 _FORMATS = {
     **dict.fromkeys(["seeds", "ensemble_size", "conformal_level"], "g"),
     **dict.fromkeys(["epochs", "seconds"], ".1f"),
-    **dict.fromkeys(["relative_cost", "extra_cost", "relative_multiply_adds"], ".2f"),
+    **dict.fromkeys(
+        ["relative_cost", "extra_cost", "relative_multiply_adds", "extra_multiply_adds"], ".2f"
+    ),
+    **dict.fromkeys(["nll_difference", "acc_difference"], "+.4f"),
     **dict.fromkeys(["temperature", "conformal_set_size", "deep_ensemble_equivalent"], ".2f"),
     **dict.fromkeys(["prediction_parameters", "prediction_multiply_adds"], ","),
     **dict.fromkeys(["mean_jsd", "max_jsd"], ".5f"),
 }
-TRAINING_COSTS = ["epochs", "relative_cost", "extra_cost", "relative_multiply_adds", "seconds"]
+TRAINING_COSTS = ["relative_multiply_adds", "extra_multiply_adds", "seconds"]
+EPOCH_COSTS = ["epochs", "relative_cost"]  # the paper's measure
+DIFFERENCES = ["nll_difference", "acc_difference", "verdict"]
 
 
 @dataclass(frozen=True)
@@ -116,23 +126,32 @@ def display_table(
         notes += [
             run.shortened and SHORTENED,
             "conformal_coverage" in columns and (run.conformal_note or pooled_note(run)),
-            "relative_cost" in columns and setup.cost_is_partial and f"{label}: {PARTIAL_COST}",
+            "seconds" in columns and setup.cost_is_partial and f"{label}: {PARTIAL_COST}",
             record.get("source") == "generated" and GENERATED,
+            record.get("source") == "TinyImageNet-C" and OTHER_IMAGES,
+            "against" in record
+            and f"{run.task}: against {record['against']}, which has the lowest held-out NLL.",
+            "against" in record and record["seeds"] == 1 and ONE_SEED,
         ]
     table.notes.extend(dict.fromkeys(note for note in notes if isinstance(note, str) and note))
     return table
 
 
 def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[str, Table]:
-    """The page's tables, by name. The first four are also written as LaTeX."""
+    """The page's tables, by name. The numbered ones are also written as LaTeX."""
     calibrated = ["calibrated_nll", "calibrated_ece"]
     conformal = ["conformal_level", "conformal_coverage", "conformal_set_size"]
     prediction = ["prediction_parameters", "prediction_multiply_adds"]
-    frontier = ["relative_cost", "extra_cost", "acc", "nll", "deep_ensemble_equivalent"]
+    frontier = [*TRAINING_COSTS, "acc", "nll", "deep_ensemble_equivalent"]
     shift = frames["shift"].groupby(["setup", "source"])[METRICS].mean().reset_index("source")
     contents = {
         "table1": ("Table 1. Test scores", frames["table1"], ["seeds", *METRICS, *calibrated]),
-        "table2": ("Table 2. Cost", frames["table2"], [*TRAINING_COSTS, *prediction]),
+        "differences": (
+            "Differences from the best",
+            frames["differences"],
+            ["seeds", *DIFFERENCES],
+        ),
+        "table2": ("Table 2. Cost", frames["table2"], [*TRAINING_COSTS, *EPOCH_COSTS, *prediction]),
         "table3": ("Table 3. Diversity of members", frames["table3"], ["mean_jsd", "max_jsd"]),
         "table4": ("Table 4. The first members", frames["table4"], ["ensemble_size", *METRICS]),
         "abstention": (
@@ -155,7 +174,8 @@ def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[
 
 def _interval(record: dict[Any, Any], column: str) -> str:
     low, high = record.get(f"{column}_low"), record.get(f"{column}_high")
-    return "" if pd.isna(low) else f"{low:.3f} to {high:.3f}"
+    spec = _FORMATS.get(column, ".3f")
+    return "" if pd.isna(low) else f"{low:{spec}} to {high:{spec}}"
 
 
 def _cell(record: dict[Any, Any], column: str, prefix: str = "") -> str:

@@ -1,7 +1,7 @@
 """The figures of one task. Each function yields as many as its runs have the results for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,47 +10,26 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
 from hatchrun.metrics import METRICS
-from hatchrun.report import confusion, picture_figures
-from hatchrun.report.canvas import WIDTH, Drawn, panels, wrap
-from hatchrun.report.display import GENERATED, HEADINGS
-from hatchrun.report.setups import METHODS, Setup, family, group, ranked, shown
-from hatchrun.report.tables import PARTIAL_COST
+from hatchrun.report import confusion, cost_figures, picture_figures
+from hatchrun.report.canvas import WIDTH, Drawn, clip, panels
+from hatchrun.report.display import GENERATED, HEADINGS, OTHER_IMAGES
+from hatchrun.report.series import Series, choose
+from hatchrun.report.setups import Setup, group, ranked, shown
 
-_MAX_SERIES = 8  # more are not legible
-# Each method has a colour. Its setups differ in marker, dashes and hatching.
-_MARKERS = "osD^vPX*"
-_DASHES = ["-", "--", ":", "-."]
-_HATCHES = ["", "////", "....", "xxxx", "\\\\\\\\", "----", "oo", "++"]
 _METRIC_NAMES = [HEADINGS[metric] for metric in METRICS]
-_COST_AXIS = "Training cost (one network = 1)"
-
-
-@dataclass(frozen=True)
-class Series:
-    setup: Setup
-    colour: str
-    variant: int  # its place among its method's series
-
-    @property
-    def line(self) -> dict[str, Any]:
-        dashes = _DASHES[self.variant % len(_DASHES)]
-        return {"color": self.colour, "marker": _MARKERS[self.variant], "linestyle": dashes}
-
-    @property
-    def fill(self) -> dict[str, Any]:
-        return {"facecolor": self.colour, "hatch": _HATCHES[self.variant], "edgecolor": "white"}
 
 
 def draw(setups: list[Setup], colours: dict[str, str]) -> Drawn:
     yield from confusion.draw(ranked(setups)[0])
     compares = len(setups) > 1 or not setups[0].run.own_images
     if compares:
-        yield from _nll_against_cost(setups, colours)
+        yield from cost_figures.nll_against_cost(setups, colours)
+        yield from _nll_against_setting(setups, colours)
     for plot, is_possible in [
-        (_cost_bars, lambda run: compares),
+        (cost_figures.bars, lambda run: compares),
         (_sizes, lambda run: len(run.by_size) > 1),
         (_convergence, lambda run: any(network["history"] for network in run.networks)),
         (_jsd, lambda run: len(run.jsd) > 1),
@@ -61,27 +40,10 @@ def draw(setups: list[Setup], colours: dict[str, str]) -> Drawn:
         (lambda series: picture_figures.draw([s.setup for s in series]), lambda run: True),
     ]:
         possible = [setup for setup in setups if any(map(is_possible, setup.runs))]
-        if series := _choose(possible, colours):
+        if series := choose(possible, colours):
             count = f" Drawn from {len(series)} of {len(possible)} setups."
             for name, figure, caption in plot(series):
                 yield name, figure, caption + (count if len(series) < len(possible) else "")
-
-
-def _choose(setups: list[Setup], colours: dict[str, str]) -> list[Series]:
-    """As many setups as are legible: each method's best, then each method's second best, and so on.
-
-    Of setups that differ only in their size, the largest stands for all.
-    """
-    families = group(setups, lambda setup: family(setup.run))
-    largest = [max(sizes, key=lambda setup: setup.run.ensemble_size) for sizes in families]
-    methods = group(ranked(largest), lambda s: s.run.method)
-    rank = {id(setup): place for method in methods for place, setup in enumerate(method)}
-    kept = {id(s) for s in sorted(largest, key=lambda s: rank[id(s)])[:_MAX_SERIES]}
-    return [
-        Series(setup, colours[setup.run.method], variant)
-        for method in group((s for s in largest if id(s) in kept), lambda s: s.run.method)
-        for variant, setup in enumerate(method)
-    ]
 
 
 def _line_legend(series: list[Series]) -> list[tuple[Line2D, str]]:
@@ -92,64 +54,29 @@ def _whole_numbers(axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
-def _nll_against_cost(setups: list[Setup], colours: dict[str, str]) -> Drawn:
-    def sweep(setup: Setup) -> str:
-        return str({key: value for key, value in setup.differences.items() if key != "budget"})
-
-    kinds = group(setups, lambda s: (s.run.method, s.run.recipe, s.run.shortened))
-    legend = []
-    styles: list[dict[str, Any]] = []
-    for run in (kind[0].run for kind in kinds):
-        marker = _MARKERS[(run.recipe != "paper") + 2 * run.shortened]
-        styles.append({"color": colours[run.method], "marker": marker, "markersize": 4.5})
-        notes = [f"recipe={run.recipe}"] * setups[0].name_recipe + ["shortened"] * run.shortened
-        label = METHODS.get(run.method, run.method) + f" ({', '.join(notes)})" * bool(notes)
-        legend.append((Line2D([], [], linestyle="", **styles[-1]), label))
-    legend.append((Line2D([], [], linestyle="", marker="x", color="black"), "single network"))
-    figure, (axes,) = panels([""], 1, 2.4, _COST_AXIS, ["NLL"], legend, width=5.5)
-    for kind, style in zip(kinds, styles, strict=True):
-        for line in group(kind, sweep):
-            line.sort(key=lambda setup: setup.mean("relative_cost"))
-            cost, nll = ([s.mean(name) for s in line] for name in ("relative_cost", "nll"))
-            errors = [s.standard_error("nll") or 0 for s in line]
-            axes.errorbar(cost, nll, errors, linewidth=0.8, **style)
-        singles = {(s.single_cost, s.mean("single_nll")) for s in kind if s.run.method != "vanilla"}
-        axes.plot(*np.reshape(sorted(singles), (-1, 2)).T, "x", color=style["color"])
-    low, high = axes.dataLim.intervalx
-    if 0 < 15 * low < high:
-        axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter(NullFormatter())
-    caption = (
-        "NLL against training cost; down and left is better. Lines join sizes or budgets, bars are "
-        "standard errors over seeds, and a cross is the single network an ensemble came from."
-    )
-    yield "nll_against_cost", figure, caption
-
-
-def _cost_bars(series: list[Series]) -> Drawn:
-    labels = [wrap(s.setup.label(), 2.1, lines=3) for s in series]
-    pitch = 0.14 + 0.11 * max(len(label.splitlines()) for label in labels)
-    figure, (axes,) = panels([""], 1, 0.1 + pitch * len(series), _COST_AXIS, left=2.3)
-    for row, s in enumerate(series):
-        networks = s.setup.run.networks
-        costs = np.array([n["epochs"] for n in networks]) / s.setup.run.unit_epochs
-        others = ["#AAAAAA" if n.get("is_trunk") else "black" for n in networks]
-        fills = [s.colour if n["is_member"] else x for n, x in zip(networks, others, strict=True)]
-        bars = axes.barh(row, costs, 0.7, costs.cumsum() - costs, color=fills, edgecolor="white")
-        for bar, network in zip(bars, networks, strict=True):
-            bar.set_hatch("////" if network["existed"] else "")
-        total = costs.sum()
-        axes.annotate(f"{total:.2f}", (total, row), (3, -2.5), textcoords="offset points", size=7)
-    axes.set_yticks(range(len(series)), labels)
-    axes.set(ylim=(len(series) - 0.4, -0.6), xlim=(0, 1.08 * axes.get_xlim()[1]))
-    caption = (
-        "Training cost at the first seed, one block for each network. The SeedNet is black, a "
-        "shared trunk is grey, and a network that existed already is striped."
-    )
-    partial = any(s.setup.cost_is_partial for s in series)
-    yield "cost", figure, caption + f" {PARTIAL_COST}" * partial
+def _nll_against_setting(setups: list[Setup], colours: dict[str, str]) -> Drawn:
+    """Of a sweep over one setting. A sweep over `budget` is the figure of NLL against cost."""
+    keys = {key for setup in setups for key in setup.differences}
+    if len(keys) != 1 or keys == {"budget"}:
+        return
+    key = keys.pop()
+    swept = [setup for setup in setups if key in setup.differences]
+    numeric = all(type(setup.differences[key]) in (int, float) for setup in swept)
+    lines = group(swept, lambda s: (s.run.method, s.run.recipe, s.run.ensemble_size))
+    styles = [Series(x[0], colours[x[0].run.method], i % 8).line for i, x in enumerate(lines)]
+    names = [replace(line[0], differences={}).label() for line in lines]
+    legend = [(Line2D([], [], **style), name) for style, name in zip(styles, names, strict=True)]
+    held_out = all(math.isfinite(setup.held_out_nll) for setup in swept)
+    scores = {"val_nll": "Held-out NLL"} if held_out else {}
+    scores["nll"] = "Test NLL"
+    figure, grid = panels([""] * len(scores), 2, 1.9, key, list(scores.values()), legend)
+    for axes, score in zip(grid, scores, strict=True):
+        for line, style in zip(lines, styles, strict=True):
+            x = [s.differences[key] if numeric else clip(str(s.differences[key]), 18) for s in line]
+            errors = [setup.standard_error(score) or 0 for setup in line]
+            axes.errorbar(x, [setup.mean(score) for setup in line], errors, **style)
+    caption = f"NLL against {key}. Choose by the held-out NLL. Bars are standard errors over seeds."
+    yield "nll_against_setting", figure, caption
 
 
 def _sizes(series: list[Series]) -> Drawn:
@@ -273,7 +200,9 @@ def _shift(series: list[Series]) -> Drawn:
         yield (
             f"shift_{source!s}",
             figure,
-            caption + (GENERATED if is_generated else f"From {source!s}."),
+            caption
+            + (GENERATED if is_generated else f"From {source!s}.")
+            + f" {OTHER_IMAGES}" * (source == "TinyImageNet-C"),
         )
 
 

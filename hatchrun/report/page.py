@@ -8,6 +8,7 @@ import jinja2
 
 from hatchrun import __version__
 from hatchrun.report import details, opening
+from hatchrun.report.differences import Difference
 from hatchrun.report.display import Table
 from hatchrun.report.setups import Setup, comparable, ranked, shown
 from hatchrun.report.summary import answer
@@ -40,7 +41,11 @@ class Section:
 
 
 def render(
-    setups: list[Setup], tables: dict[str, Table], pictures: dict[str, list[Picture]], skipped: int
+    setups: list[Setup],
+    tables: dict[str, Table],
+    differences: dict[str, list[Difference]],
+    pictures: dict[str, list[Picture]],
+    skipped: int,
 ) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -55,7 +60,7 @@ def render(
                 best=best,
                 guessing=opening.guessing(of_task),
                 for_owner=opening.for_owner(best) if best.run.own_images else [],
-                answer=answer(of_task),
+                answer=answer(of_task, differences[title]),
                 changes=_shared_changes(of_task),
                 details=details.tables(best.run),
                 pictures=pictures.get(title, []),
@@ -65,7 +70,8 @@ def render(
         tables = {
             name: table
             for name, table in tables.items()
-            if name == "shift" or sum(not row.is_reference for row in table.rows) > 1
+            if name in ("shift", "differences")
+            or sum(not row.is_reference for row in table.rows) > 1
         }
     return environment.from_string(source).render(
         sections=sections,

@@ -20,6 +20,10 @@ T = TypeVar("T")
 METHODS = {
     "vanilla": "Vanilla",
     "mc_dropout": "MC-Dropout",
+    "laplace": "Laplace",
+    "swag": "SWAG",
+    "batch_ensemble": "BatchEnsemble",
+    "mimo": "MIMO",
     "snapshot": "Snapshot",
     "deep_ens": "Deep Ens",
     "hatch_a": "Hatch Ens A",
@@ -44,9 +48,17 @@ class Setup:
         """`method`, followed by whatever tells this setup from the others of its task."""
         run = self.run
         parts = [f"recipe={run.recipe}"] if self.name_recipe else []
-        parts += [f"{key.removeprefix('method.')}={v}" for key, v in self.differences.items()]
+        parts += [
+            f"{key.removeprefix('method.')}={v}"
+            for key, v in self.differences.items()
+            if key != "method.samples"
+        ]
+        parts += ["partly re-initialised"] if _kept(run) < 1 else []
         parts += ["shortened"] if run.shortened else []
         size = f" ×{run.ensemble_size}" if run.method != "vanilla" else ""
+        if samples := _samples(run):  # `ensemble_size` then only decides how many Table 4 shows
+            size = f", {samples} samples"
+            parts += [f"ensemble_size={run.ensemble_size}"] * (run.ensemble_size != 5)
         return method + size + (f" ({', '.join(parts)})" if parts else "")
 
     def label(self) -> str:
@@ -54,7 +66,7 @@ class Setup:
 
     def values(self, name: str) -> list[float]:
         """A score or a cost, at each seed."""
-        return [(run.scores | run.cost)[name] for run in self.runs]
+        return [(run.scores | costs(run))[name] for run in self.runs]
 
     def mean(self, name: str) -> float:
         return fmean(self.values(name))
@@ -73,16 +85,37 @@ class Setup:
         return fmean(run.scores.get("val_nll", math.inf) for run in self.runs)
 
     @property
+    def shown_nll(self) -> float:
+        return self.mean("calibrated_nll" if self.run.shows_calibrated else "nll")
+
+    @property
     def single_cost(self) -> float:
         """The relative cost of the single network, with the trunk that it needs."""
         single, *others = self.run.networks
-        trunk = sum(network["epochs"] for network in others if network.get("is_trunk"))
-        return (single["epochs"] + trunk) / self.run.unit_epochs
+        trunks = [network for network in others if network.get("is_trunk")]
+        return self.run.relative_multiply_adds([single, *trunks[:1]])
 
     @property
     def cost_is_partial(self) -> bool:
         """Whether it starts from a checkpoint that was trained elsewhere, at an unknown cost."""
-        return any(network["epochs"] == 0 for network in self.run.networks)
+        return any(x["existed"] and x["epochs"] == 0 for x in self.run.networks)
+
+
+def costs(run: FinishedRun) -> dict[str, float]:
+    extra = run.relative_multiply_adds(x for x in run.networks if not x["existed"])
+    return run.cost | {"extra_multiply_adds": extra}
+
+
+def _samples(run: FinishedRun) -> int:
+    """Format 1 recorded this setting, and the next, only where it was not the default."""
+    return run.settings.get("method.samples", 256 * (run.method == "mc_dropout"))
+
+
+def _kept(run: FinishedRun) -> float:
+    """How much of the SeedNet's weights a hatched member starts with."""
+    trained = {"task.checkpoint", "task.pretrained"} & run.settings.keys()
+    blends = run.recipe == "fast" and run.method in ("hatch_a", "hatch_b") and not trained
+    return run.settings.get("method.keep", 0.5 if blends else 1.0)
 
 
 def load(directory: Path, folders: Sequence[Path] | None) -> tuple[list[Setup], list[str]]:

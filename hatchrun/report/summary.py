@@ -2,23 +2,26 @@
 
 import math
 
-from hatchrun.report.display import SHORTENED, listed
+from hatchrun.report.differences import Difference
+from hatchrun.report.display import ONE_SEED, SHORTENED, listed
 from hatchrun.report.setups import Setup, ranked
 
 _NAMED = 3  # how many setups a sentence lists before it counts the rest
+_COST = "relative_multiply_adds"
 
 
-def answer(setups: list[Setup]) -> list[str]:
-    """The verdict, then each sentence that qualifies it."""
+def answer(setups: list[Setup], differences: list[Difference]) -> list[str]:
+    """The verdict, then each sentence that qualifies it. `differences` are against the best."""
     best, *others = ranked(setups)
     rivals = [other for other in others if math.isfinite(other.held_out_nll)]
+    calibrated = best.run.shows_calibrated
     result = (
-        f"a test NLL of {best.mean('nll'):.4f}, with accuracy {best.mean('acc'):.2%}, "
-        f"at {_cost(best)}"
+        f"a {'calibrated ' * calibrated}test NLL of {best.shown_nll:.4f}, with accuracy "
+        f"{best.mean('acc'):.2%}, at {_cost(best)}"
     )
     if rivals:
         verdict = f"{best.label()} has the lowest held-out NLL, {best.held_out_nll:.4f}. It reaches"
-        sentences = [f"{verdict} {result}.", *_rivals(best, rivals)]
+        sentences = [f"{verdict} {result}.", *_rivals(best, rivals, differences)]
     else:
         sentences = [f"{best.label()} reaches {result}."]
     if unranked := others[len(rivals) :]:
@@ -26,55 +29,57 @@ def answer(setups: list[Setup]) -> list[str]:
     ensembles = [s for s in (best, *others) if s.run.ensemble_size > 1]
     no_gain = [s for s in ensembles if s.mean("nll") >= s.mean("single_nll")]
     if best.run.method != "vanilla":
+        raw = f" Before calibration, the ensemble has {best.mean('nll'):.4f}." * calibrated
         sentences.append(
-            f"The single network it came from has test NLL {best.mean('single_nll'):.4f} and "
-            f"accuracy {best.mean('single_acc'):.2%}."
+            f"The single network it came from has accuracy {best.mean('single_acc'):.2%} and test "
+            f"NLL {best.mean('single_nll'):.4f}.{raw}"
         )
-    if no_gain:
+    if no_gain and not calibrated:
         sentences.append(f"No better in NLL than its own single network: {_names(no_gain)}.")
     if any(setup.run.shortened for setup in setups):
         sentences.append(f"{SHORTENED} They may rank differently at full length.")
     return sentences
 
 
-def _rivals(best: Setup, others: list[Setup]) -> list[str]:
-    def margin(other: Setup) -> float | None:
-        """The gap in held-out NLL less two standard errors. None if either has only one seed."""
-        ours, theirs = best.standard_error("val_nll"), other.standard_error("val_nll")
-        if ours is None or theirs is None:
-            return None
-        return other.held_out_nll - best.held_out_nll - 2 * math.hypot(ours, theirs)
+def _rivals(best: Setup, others: list[Setup], differences: list[Difference]) -> list[str]:
+    found = {id(each.setup): each for each in differences}
 
     def described(setup: Setup) -> str:
-        return f"{setup.label()}, with held-out NLL {setup.held_out_nll:.4f} at {_cost(setup)}"
+        text = f"{setup.label()}, at {_cost(setup)}."
+        if (difference := found.get(id(setup))) is None:
+            return text if setup is best else f"{text} Its predictions are gone, so it is untested."
+        mean, low, high = difference.nll
+        verdict = "a tie" if difference.nll.is_tie else f"it is {difference.verdict}"
+        return (
+            f"{text} Its test NLL differs by {mean:+.4f} (95% interval {low:+.4f} to {high:+.4f}): "
+            f"{verdict}."
+        )
 
-    named = [others[0]]
-    tied = [other for other in others if (gap := margin(other)) is not None and gap <= 0]
-    sentences = [f"Next is {described(others[0])}."]
-    if margin(others[0]) is None:
-        sentences.append("With one seed, that gap cannot be told from seed noise.")
-    elif not tied:
-        sentences.append("That gap is more than two standard errors over seeds.")
-    if tied:
-        sentences.append(f"Tied with the best, within two standard errors: {_names(tied)}.")
-        named.append(min([best, *tied], key=lambda setup: setup.mean("relative_cost")))
-        sentences.append(f"The cheapest of the tie is {described(named[-1])}.")
-    cheaper = [s for s in others if s.mean("relative_cost") <= best.mean("relative_cost") / 2]
+    named, sentences = [others[0]], [f"Next is {described(others[0])}"]
+    tied = [other for other in others if id(other) in found and found[id(other)].nll.is_tie]
+    if any(each is not others[0] for each in tied):
+        sentences.append(f"Tied with {best.label()} on the test images: {_names(tied)}.")
+        if (cheapest := min([best, *tied], key=lambda s: s.mean(_COST))) not in (best, *named):
+            named.append(cheapest)
+            sentences.append(f"The cheapest of the tie is {described(cheapest)}")
+    cheaper = [s for s in others if s.mean(_COST) <= best.mean(_COST) / 2]
     if cheaper and cheaper[0] not in named:
         named.append(cheaper[0])
-        sentences.append(f"For half the cost or less, the best is {described(cheaper[0])}.")
+        sentences.append(f"For half the cost or less, the best is {described(cheaper[0])}")
     baseline = next((s for s in (best, *others) if s.run.method == "deep_ens"), best)
     if baseline is not best and baseline not in named:
-        sentences.append(f"The baseline is {described(baseline)}.")
+        sentences.append(f"The baseline is {described(baseline)}")
+    if not all(each.has_seeds for each in differences):
+        sentences.append(ONE_SEED)
     return sentences
 
 
 def _cost(setup: Setup) -> str:
-    total, extra = setup.mean("relative_cost"), setup.mean("extra_cost")
-    text = f"{total:.2f} times one network's training cost"
+    total, extra = setup.mean(_COST), setup.mean("extra_multiply_adds")
+    text = f"{total:.2f} times one network's multiply-adds and {setup.mean('seconds'):,.0f} s"
     if setup.cost_is_partial:
         return f"{text}, plus the checkpoint's unknown cost"
-    return f"{text} ({extra:.2f} beyond what existed)" if extra < total else text
+    return f"{text} ({extra:.2f} beyond what existed)" if extra < 0.999 * total else text
 
 
 def _names(setups: list[Setup]) -> str:

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from hatchrun.metrics import METRICS
+from hatchrun.report.differences import SCORES, Difference
 from hatchrun.report.paper import published
-from hatchrun.report.setups import Setup, family, shown
+from hatchrun.report.setups import Setup, costs, family, shown
 from hatchrun.runfolder import FinishedRun
 
 _SCORES = [
@@ -24,13 +25,16 @@ _INTERVALS = [
 _COSTS = [
     *["epochs", "relative_cost", "seconds", "extra_cost", "train_multiply_adds"],
     *["relative_multiply_adds", "prediction_parameters", "prediction_multiply_adds"],
+    "extra_multiply_adds",
 ]
 _DIVERSITY = ["mean_jsd", "max_jsd"]
 PARTIAL_COST = "Leaves out the checkpoint's own training, whose cost is unknown."
 
 
-def tabulate(setups: list[Setup]) -> dict[str, pd.DataFrame]:
-    """Every table, by file name. `shift` and `ood` are empty without such results."""
+def tabulate(
+    setups: list[Setup], differences: Sequence[Difference] = ()
+) -> dict[str, pd.DataFrame]:
+    """Every table, by file name. The last three are empty without such results."""
     table1 = _over_seeds(
         setups, lambda run: [run.scores], _SCORES + _INTERVALS, spread=_SCORES
     ).assign(
@@ -38,7 +42,7 @@ def tabulate(setups: list[Setup]) -> dict[str, pd.DataFrame]:
         conformal_note=[setup.run.conformal_note for setup in setups],
     )
     table2 = _over_seeds(
-        setups, lambda run: [run.cost], _COSTS, spread=["relative_cost", "seconds"]
+        setups, lambda run: [costs(run)], _COSTS, spread=["relative_cost", "seconds"]
     )
     table2 = table2.astype({"prediction_parameters": int, "prediction_multiply_adds": int}).assign(
         cost_note=[PARTIAL_COST if setup.cost_is_partial else "" for setup in setups]
@@ -54,6 +58,7 @@ def tabulate(setups: list[Setup]) -> dict[str, pd.DataFrame]:
         "table3": _beside_paper(table3, setups, (3,), _DIVERSITY),
         "table4": _beside_paper(_table4(setups), setups, (4,), METRICS),
         "frontier": _frontier(setups),
+        "differences": _differences(setups, differences),
         "shift": shift,
         "ood": _over_seeds(setups, _detection, ["auroc", "aupr", "fpr95"], ["ood", "score"]),
     }
@@ -97,6 +102,20 @@ def _beside_paper(
     return table.assign(**{key: [row.get(key, np.nan) for row in found] for key in columns})
 
 
+def _differences(setups: list[Setup], differences: Sequence[Difference]) -> pd.DataFrame:
+    found = {id(run): each for each in differences for run in each.setup.runs}
+    columns = [f"{score}_difference{end}" for score in SCORES for end in ("", "_low", "_high")]
+
+    def rows_of(run: FinishedRun) -> list[dict[str, Any]]:
+        if (each := found.get(id(run))) is None:
+            return []
+        row = {"against": each.against.variant(each.against.run.method), "verdict": each.verdict}
+        return [row | dict(zip(columns, (*each.nll, *each.acc), strict=True))]
+
+    table = _over_seeds(setups, rows_of, columns, ["against", "verdict"])
+    return table.drop(columns=[f"{column}_std" for column in columns])
+
+
 def _diversity(run: FinishedRun) -> list[dict[str, float]]:
     pairs = np.array(run.jsd)[np.triu_indices(len(run.jsd), 1)]
     return [{"mean_jsd": pairs.mean(), "max_jsd": pairs.max()} if len(pairs) else {}]
@@ -135,9 +154,15 @@ def _starts(larger: Setup, smaller: Setup) -> bool:
 
 
 def _frontier(setups: list[Setup]) -> pd.DataFrame:
-    costs = ["relative_cost", "extra_cost", "relative_multiply_adds", "seconds"]
+    spent = [
+        "relative_cost",
+        "extra_cost",
+        "relative_multiply_adds",
+        "seconds",
+        "extra_multiply_adds",
+    ]
     table = _over_seeds(
-        setups, lambda run: [run.cost | run.scores], [*costs, "acc", "nll"], spread=["acc", "nll"]
+        setups, lambda run: [costs(run) | run.scores], [*spent, "acc", "nll"], spread=["acc", "nll"]
     ).drop(columns="budget", errors="ignore")
     table.insert(2, "recipe", table.pop("recipe"))
     table.insert(3, "budget", [setup.run.settings.get("budget", np.nan) for setup in setups])

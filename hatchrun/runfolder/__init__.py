@@ -3,6 +3,7 @@
 import json
 import time
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_origin
@@ -18,6 +19,7 @@ from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic, remove, write_json
 
 RUN_FILE = "run.json"
+PROBABILITIES_FILE = "predictions.npz"
 FORMAT_VERSION = 2
 _PICTURES_FILE = "pictures.npz"
 _ADDED_IN_FORMAT_2 = (
@@ -71,6 +73,19 @@ class FinishedRun:
     def test_images(self) -> int:
         return int(sum(self.reliability["raw"]["images"]))
 
+    @property
+    def shows_calibrated(self) -> bool:
+        """For a user's own images, summaries give the scores of what `predict` will give."""
+        return self.own_images and "temperature" in self.scores
+
+    def relative_multiply_adds(self, networks: Iterable[dict[str, Any]]) -> float:
+        """The part of the run's cost that went into training these."""
+        part, whole = (
+            sum(x["epochs"] * x["multiply_adds"] for x in each)
+            for each in (networks, self.networks)
+        )
+        return self.cost["relative_multiply_adds"] * part / (whole or 1)
+
 
 def write_run(folder: Path, result: Result) -> None:
     """Score a result and write its files. `run.json` comes last, and marks the run as finished."""
@@ -83,7 +98,7 @@ def write_run(folder: Path, result: Result) -> None:
 
     remove(folder / RUN_FILE)  # if writing stops half way, the folder must not look finished
     writers.remove_drafts(folder)
-    writers.write_probabilities(folder / "predictions.npz", result)
+    writers.write_probabilities(folder / PROBABILITIES_FILE, result)
     writers.write_tables(folder, result, calibration, record["per_class"])
     if pictures := pictures_of(result, record):
         with atomic(folder / _PICTURES_FILE) as draft, draft.open("wb") as file:

@@ -14,9 +14,7 @@ from hatchrun.train.problem import Problem
 
 def load_network(problem: Problem, spec: NetworkSpec, weights: dict[str, Tensor]) -> nn.Module:
     """A trained network as a module."""
-    model = problem.template
-    model = problem.channels.widen(model, spec.widths) if spec.widths else clone(model)
-    model = spec.method.build(model, problem.model_info.head)
+    model = problem.network(spec)
     # A SeedNet that was trained whole also has the weights of a shared trunk.
     model.load_state_dict({key: weights[key] for key in model.state_dict()})
     return model

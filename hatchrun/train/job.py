@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from hatchrun.methods.spec import NetworkSpec, Training
+from hatchrun.methods.spec import NO_OPTIMIZER, NetworkSpec, Training
 from hatchrun.train.kernels.layers import products_pay
 from hatchrun.train.problem import Problem
 from hatchrun.utils.errors import ARGUMENTS
@@ -63,6 +63,10 @@ class Job:
         return max(1, round(self.training.epochs * self.epoch_steps))
 
     @property
+    def only_collects(self) -> bool:
+        return self.training.optimizer == NO_OPTIMIZER
+
+    @property
     def step_work(self) -> int:
         return max(1, self.problem.model_info.multiply_adds) * self.batch_size
 
@@ -91,7 +95,11 @@ class Job:
         if compiled is None:
             compiled = gpu and self.step_work * self.steps >= COMPILE_FROM
         products = products_pay(device, bf16) and not compiled
-        return Execution(threads, bf16, compiled, 16 if gpu and bf16 else 8, gpu, products)
+        # What a method collects has the shapes of the true weights, so those must not be padded.
+        pad_to = (
+            1 if self.network.method.overrides("collect", "tune") else 16 if gpu and bf16 else 8
+        )
+        return Execution(threads, bf16, compiled, pad_to, gpu, products)
 
 
 @dataclass(frozen=True)

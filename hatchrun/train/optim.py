@@ -25,6 +25,8 @@ def rate_at(training: Training, step: int, steps: int) -> float:
     done = step / steps
     if training.schedule == "steps":
         fall = 0.1 ** sum(done >= drop for drop in DROPS)
+    elif training.schedule == "constant":
+        fall = 1.0
     elif training.schedule == "cosine":
         fall = (1 + math.cos(math.pi * done)) / 2
     else:

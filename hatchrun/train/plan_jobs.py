@@ -1,21 +1,23 @@
 """From a method's plan to the jobs that train it."""
 
 import time
+from dataclasses import replace
 
 import torch
 from tqdm import tqdm
 
 from hatchrun.data.batches import in_order
-from hatchrun.methods import Plan
+from hatchrun.methods import Method, Plan
 from hatchrun.models.inspection import fastest_memory_format, head_of, outputs_on, without_head
-from hatchrun.models.reinit import clone
+from hatchrun.models.reinit import clone, seeded
 from hatchrun.train.job import Job
 from hatchrun.train.kernels.matmul import faster_products
 from hatchrun.train.linear_probe import fit_probe
 from hatchrun.train.margins import MARGINS, margins
 from hatchrun.train.problem import Problem, trunk_record
 from hatchrun.train.store import MemoryStore, Record
-from hatchrun.utils import checksummed
+from hatchrun.train.targets import check_softening
+from hatchrun.utils import checksummed, user_code
 from hatchrun.utils.errors import HatchrunError
 
 
@@ -23,8 +25,17 @@ def check_plan(plan: Plan, problem: Problem) -> None:
     """Refuse now what would otherwise fail only after the SeedNet has been trained."""
     if problem.classifies and problem.model_info.gives_probabilities:
         raise HatchrunError("The model gives probabilities, not logits. Remove its last softmax.")
-    if plan.method.name:
-        plan.method.build(clone(problem.template), problem.model_info.head)
+    if len({member.lineage[0].key for member in plan.members if member.share}) > 1:
+        raise HatchrunError("Members can share a trunk only if they come from one SeedNet.")
+    by_method = {repr(spec.method): spec for spec in plan.networks.values()}
+    for spec in (spec for spec in by_method.values() if spec.method != Method()):
+        with (
+            user_code.explained(f"{type(spec.method).__name__} cannot build its network"),
+            seeded(0),
+        ):
+            spec.method.check(problem.network(replace(spec, widths={})), problem.example)
+    if training := plan.members[0].training:
+        check_softening(training, problem)
     for member in plan.members:
         if member.widths:
             problem.check_widths(member.widths)

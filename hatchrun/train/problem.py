@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hatchrun.data.batches import ArraySource, BatchSource
+from hatchrun.data.batches import ArraySource, BatchSource, is_augmented
 from hatchrun.methods.base import Loss
+from hatchrun.methods.planner import TaskInfo
+from hatchrun.methods.spec import NetworkSpec
 from hatchrun.methods.widths import Layer
 from hatchrun.models.inspection import ModelInfo, inspect_model
+from hatchrun.models.reinit import clone, seeded
 from hatchrun.utils.machine import shared_memory
 from hatchrun.widening import Channels
 
@@ -75,6 +78,36 @@ class Problem:
             name: Layer(len(self.template.get_parameter(f"{name}.weight")), step, name in names)
             for name, step in steps.items()
         }
+
+    def task_info(
+        self, weights: str, layers: Callable[[], dict[str, Layer]], **others: Any
+    ) -> TaskInfo:
+        """What planning needs to know of it."""
+        known: dict[str, Any] = {
+            "train_size": len(self.train),
+            "classifies": self.classifies,
+            "augmented": is_augmented(self.train),
+            "has_head": self.has_head,
+            "parameters": self.trained_parameters,
+        }
+        return TaskInfo(
+            self.key,
+            weights=weights,
+            layers=layers,
+            model=self.model_info,
+            multiply_adds=self._multiply_adds,
+            **known | others,
+        )
+
+    def network(self, spec: NetworkSpec) -> nn.Module:
+        """Its architecture, to load weights into."""
+        model = self.template
+        model = self.channels.widen(model, spec.widths) if spec.widths else clone(model)
+        with seeded(0):
+            return spec.method.build(model, self.model_info.head)
+
+    def _multiply_adds(self, spec: NetworkSpec) -> int:
+        return inspect_model(self.network(spec), self.example).multiply_adds
 
     def _widenable(self) -> list[str]:
         """Frozen layers are left out, since training could not undo the noise on them."""

@@ -1,7 +1,7 @@
 """One optimiser step, on a copy of the network that is optimised for the device."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, cast
@@ -18,6 +18,7 @@ from hatchrun.train.kernels.matmul import faster_products
 from hatchrun.train.kernels.optimise import optimised
 from hatchrun.train.margins import TrainingMargins
 from hatchrun.train.optim import Optimiser
+from hatchrun.train.targets import softened
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError, is_out_of_memory, warn_once
 from hatchrun.utils.machine import has_bf16
@@ -46,14 +47,19 @@ class TrainStep:
         self.optimiser = Optimiser(self.model, job.training, hidden, dtype)
         self._kernel_work = problem.model_info.multiply_adds if execution.products else 0
         self.margins = None
-        if problem.tracks_margins and type(job.network.method).loss is Method.loss:
+        plain = not (
+            job.network.method.overrides("loss") or job.training.mixup or job.only_collects
+        )
+        if problem.tracks_margins and plain:
             self.margins = TrainingMargins(len(problem.train), device)
         self.outputs = torch.empty(0)  # of the last step, if there are margins
         self.total_loss = torch.zeros((), device=device)
-        self.method = job.network.method
+        self.job, self.method = job, job.network.method
+        self.mixup_share = torch.ones((), device=device)
         self.forward = _compiled_forward() if execution.compiled else _forward
 
     def __call__(self, x: Tensor, y: Tensor) -> None:
+        x, y = softened(x, y, self.mixup_share, self.job.training, self.job.problem)
         x = x.contiguous(memory_format=self.memory_format)
         with faster_products(self._kernel_work, self.device):
             loss, outputs = self._gradients(x, y)
@@ -90,6 +96,13 @@ class TrainStep:
         """Every tensor that a step writes to and a later one reads."""
         weights = [x.detach() for x in (*self.model.parameters(), *self.model.buffers())]
         return [*weights, *self.optimiser.state, self.total_loss]
+
+    @torch.no_grad()
+    def run_part(self, part: Callable[..., None], batches: Iterable[Batch], *others: float) -> None:
+        """Call the method's `collect` or `tune`."""
+        ready = ((x.contiguous(memory_format=self.memory_format), y) for x, y in batches)
+        with faster_products(self._kernel_work, self.device):
+            part(self.model, ready, *others)
 
     def python_objects(self) -> list[Any]:
         return [self.model, self.loss, self.method]

@@ -21,17 +21,14 @@ from hatchrun.train.optim import DROPS, rate_at
 from hatchrun.train.problem import trunk_record
 from hatchrun.train.step import TrainStep
 from hatchrun.train.store import Record
+from hatchrun.train.targets import mixup_shares
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import read_or_discard
 from hatchrun.utils.errors import HatchrunError, setting
 
 SAVE_EVERY = 4.0  # seconds of training that may go unsaved, where epochs are shorter than that
-COLLAPSE_MIN_STEPS = (
-    100  # steps; before that, BatchNorm's lagging statistics can make a network constant
-)
-COLLAPSE_SAMPLES = (
-    4096  # training samples on which a network must be constant to count as collapsed
-)
+COLLAPSE_MIN_STEPS = 100  # before that, BatchNorm's lagging statistics can make a network constant
+COLLAPSE_SAMPLES = 4096  # on which a network must be constant to count as collapsed
 
 
 class Trainer:
@@ -70,17 +67,27 @@ class Trainer:
     def advance(self) -> None:
         """Take one step. Nothing is read back from the device until the epoch ends."""
         with self.runner.active():
+            if self.job.only_collects:
+                self.step, self.finished = self.job.steps, True
+                self.runner.seed(self.job.network.stream("layers"))
+                self._collect()
+                return
             if self._batches is None:
                 self._batches = self._begin_epoch()
-            rate, self._batch = next(self._batches)
+            (rate, share), self._batch = next(self._batches)
             if self.job.network.per_batch:  # other members draw in this process between its steps
                 self.runner.seed(self.job.network.stream("step", self.step))
             self.train_step.optimiser.rate.copy_(rate)
+            if self.job.training.mixup:
+                self.train_step.mixup_share.copy_(share)
             self.runner.run(self.train_step, *self._batch)
             if margins := self.train_step.margins:
                 rows = self._rows[self.step % self.job.epoch_steps]
                 margins.add(rows, self.train_step.outputs, self._batch[1])
             self.step += 1
+            count, steps = self.job.network.method.collections, self.job.steps
+            if self.step * count // steps > (self.step - 1) * count // steps:
+                self._collect()
             if self.step % self.job.epoch_steps == 0 or self.step == self.job.steps:
                 self._end_epoch()
 
@@ -94,6 +101,9 @@ class Trainer:
         self._saving.result()
         self._saver.shutdown()
         with self.runner.active():
+            if self.tuning_source:
+                held_out = in_order(self.tuning_source, self.job.batch_size)
+                self.train_step.run_part(self.job.network.method.tune, held_out)
             self.train_step.copy_to(self.model)
         weights = checksummed.detached(self.model.state_dict())
         if not all(value.isfinite().all() for _, value in self.model.named_parameters()):
@@ -113,7 +123,7 @@ class Trainer:
         )
 
     def _begin_epoch(self) -> Iterator[tuple[Tensor, Batch]]:
-        """The epoch's batches, each with its rate."""
+        """The epoch's batches, each with its rate and its mixup share."""
         # Every draw follows from the network and the epoch, so a checkpoint needs no random state.
         network, epoch = self.job.network, self.step // self.job.epoch_steps
         self.runner.seed(network.stream("layers", epoch))
@@ -132,7 +142,9 @@ class Trainer:
         batches = self.train_source.batches(
             torch.tensor(order), size, network.stream("crop", epoch)
         )
-        return zip(torch.tensor(rates, device=self.train_step.device), batches, strict=True)
+        shares = mixup_shares(self.job.training, network.stream("mixup", epoch), len(rates))
+        pairs = torch.tensor([rates, shares.tolist()], device=self.train_step.device).T
+        return zip(pairs, batches, strict=True)
 
     def _end_epoch(self) -> None:
         self._batches = None
@@ -148,13 +160,22 @@ class Trainer:
         may_stop = self.target is not None and self.step >= DROPS[0] * self.job.steps
         matched = may_stop and self.history[-1]["val_acc"] >= (self.target or 0)
         self.finished = matched or self.step == self.job.steps
-        progress = 1.0 if self.finished else self.step / self.job.steps
-        batches = in_order(self.train_source, self.job.batch_size)
-        self.job.network.method.collect(self.train_step.model, batches, progress)
+        if not self.job.network.method.collections:
+            self._collect()
         # Save now if the end of the next epoch would be too late.
         epoch_time, self._waited_at_epoch = self._waited - self._waited_at_epoch, self._waited
         if not self.finished and self._waited + epoch_time - self._waited_at_save >= SAVE_EVERY:
             self._save()
+
+    def _collect(self) -> None:
+        def batches() -> Iterator[Batch]:
+            count, seed = len(self.train_source), self.job.network.stream("collect", self.step)
+            order = torch.tensor(np.random.default_rng(seed).permutation(count))
+            for rows in order.tensor_split(self.job.epoch_steps):  # so that none is a lone input
+                yield from self.train_source.batches(rows, len(rows))
+
+        progress = 1.0 if self.finished else self.step / self.job.steps
+        self.train_step.run_part(self.job.network.method.collect, batches(), progress)
 
     def _validate(
         self, model: torch.nn.Module, memory_format: torch.memory_format
@@ -171,7 +192,7 @@ class Trainer:
 
     def _has_collapsed(self) -> bool:
         """A layer of dead units leaves the loss finite, and the network useless."""
-        if self.step < COLLAPSE_MIN_STEPS:
+        if self.step < COLLAPSE_MIN_STEPS or self.job.only_collects:
             return False
         x = self._batch[0][:8].cpu().contiguous()
         with evaluating(self.model):

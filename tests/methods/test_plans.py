@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import planned, settings_of
 
 from hatchrun import methods
-from hatchrun.methods.planner import Planner, TaskInfo
+from hatchrun.methods.planner import Planner
 from hatchrun.models import catalog
 from hatchrun.models.inspection import inspect_model
 from hatchrun.train.problem import Problem
@@ -21,7 +21,12 @@ def plan_without_data(*arguments):
     channels, size = SHAPES[settings.task.model]
     model = catalog.build(settings.task.model, 10, channels, size)
     problem = Problem("", model, None, torch.randn(1, channels, size, size), None, None)
-    info = TaskInfo("", 45_000, "held out", "scratch", lambda: problem.layers(settings.task.layers))
+    info = problem.task_info(
+        "scratch",
+        lambda: problem.layers(settings.task.layers),
+        train_size=45_000,
+        tuning="held out",
+    )
     return methods.plan(Planner(settings, info)), problem
 
 
@@ -114,7 +119,7 @@ def test_a_member_does_not_depend_on_the_ensembles_size(method, recipe, size):
     assert len({member.key for member in members}) == size
 
 
-@pytest.mark.parametrize("method", sorted(methods.METHODS))
+@pytest.mark.parametrize("method", sorted(methods.METHODS.keys() - {"laplace", "mimo"}))
 def test_every_method_spends_exactly_its_budget(method):
     plan = planned(f"method={method}", "recipe=fast", "budget=0.4", "train.epochs=10").plan
     assert sum(network.training.epochs for network in plan.networks.values()) == pytest.approx(4)
@@ -145,3 +150,14 @@ def test_the_recipes_noise_falls_once_copies_outnumber_a_layers_own_units():
 
     assert noises() == [8, 8, 4]  # LeNet's 6 channels, with 1, 6 and 24 copies
     assert noises("method.noise=8") == [8, 8, 8]
+
+
+def test_mimo_spends_its_budget_in_multiply_adds_and_laplace_adds_one_forward_pass():
+    runs = [
+        planned(f"method={x}", "recipe=fast", "budget=0.4") for x in ("vanilla", "mimo", "laplace")
+    ]
+    plain, mimo, laplace = (
+        sum(x.training.epochs * run.task.info.multiply_adds(x) for x in run.plan.networks.values())
+        for run in runs
+    )
+    assert (mimo, laplace) == pytest.approx((plain, plain * (12 + 1 / 3) / 12))

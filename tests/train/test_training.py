@@ -19,7 +19,7 @@ from hatchrun.data.batches import augment
 from hatchrun.methods.mc_dropout import MCDropout
 from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import Job, JobRequest
-from hatchrun.train.optim import Optimiser, muon_factor, rate_at
+from hatchrun.train.optim import Optimiser, rate_at
 from hatchrun.train.parallel import device_worker, scheduler
 from hatchrun.train.parallel.progress import PendingJob, seconds_left
 from hatchrun.train.plan_jobs import jobs_of
@@ -51,23 +51,23 @@ def test_each_fast_path_follows_the_plain_loss_curve(model, changes, device, tol
     assert losses[-1] < losses[0]
     assert len(weights["conv1.weight"]) == 35
     assert trainer.train_step.model.conv1.out_channels == (48 if "pad_to" in changes else 35)
-    assert device == CPU or trainer.runner.graph
+    assert device == CPU or trainer.runner.replay
 
 
 @needs_gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_network_with_dropout_gets_a_graph(compiled):
     job = first_job("train.epochs=1", method=MCDropout({"dropout": 0.5}))
-    assert learn(job, replace(PLAIN, compiled=compiled), GPU).runner.graph
+    assert learn(job, replace(PLAIN, compiled=compiled), GPU).runner.replay
 
 
 def test_compiled_networks_keep_their_dropout_and_leave_workers_possible():
     """In a process of its own, since compiling leaves threads behind."""
     script = """
-import functools, torch
+import torch
 from training_support import *
 from hatchrun.methods.mc_dropout import MCDropout, Method
-torch.compile = functools.partial(torch.compile, backend="eager")
+torch.compile = lambda f, real=torch.compile, **_: real(f, backend="eager", dynamic=False)
 jobs = [first_job("train.epochs=2", method=m) for m in (Method(), MCDropout({"dropout": 0.5}))]
 for compiled in True, False:
     print(*(learn(job, replace(PLAIN, compiled=compiled)).history[1]["loss"] for job in jobs))
@@ -120,7 +120,7 @@ def test_muon_takes_torchs_steps(shape):
     ours = nn.Sequential(nn.Conv2d(shape[1], shape[0], shape[2], bias=False))
     theirs = nn.Parameter(ours[0].weight.detach().flatten(1).clone())
     start, training = theirs.detach().clone(), first_job("recipe=fast").training
-    optimiser = Optimiser(ours, training, {"0": muon_factor(ours[0].weight)}, torch.bfloat16)
+    optimiser = Optimiser(ours, training, {"0": ours[0].weight.shape}, torch.bfloat16)
     optimiser.rate.fill_(0.04)
     muon = torch.optim.Muon([theirs], 0.04, training.weight_decay, training.momentum, ns_steps=3)
     for _ in range(5):
@@ -207,7 +207,7 @@ def test_a_network_that_cannot_be_captured_still_trains():
         return nn.functional.cross_entropy(logits, labels) * (1 + 0 * logits.sum().item())
 
     trainer = learn(replace(job, problem=replace(job.problem, loss=reading_back)), PLAIN, GPU)
-    assert trainer.runner.graph is None
+    assert trainer.runner.replay is None
     assert trainer.history[-1]["val_acc"] > 0.8
 
 
@@ -306,3 +306,19 @@ def test_the_estimate_covers_networks_that_have_not_started():
     queue[0].note(1, 9.0)
     queue[0].note(21, 29.0)  # a second a step, and 21 steps an epoch
     assert seconds_left(queue, 2) == pytest.approx(21 * (9 + 4 * 6 / 2))
+
+
+def test_normalised_muon_is_for_large_sets_and_keeps_rows_at_norm_one():
+    typed = "recipe=fast", "train.epochs=2", "recipe.normalised.min_images=1000"
+    assert not first_job(*typed).training.normalised  # digitnet has no BatchNorm
+    assert not first_job(*typed[:2], "task.model=convnet").training.normalised
+    job = first_job(*typed, "task.model=convnet")
+    weights, record = learn(job, replace(PLAIN, pad_to=48, pad_all=True)).result()
+    assert weights["conv3.weight"].flatten(1).square().sum(1).mean() == pytest.approx(1, abs=0.02)
+    assert record.history[-1]["val_acc"] > 0.5
+
+
+def test_adamw_from_scratch_has_its_own_rate():
+    job = first_job("recipe=fast", "recipe.optimizer=adamw", "train.epochs=20")
+    assert job.training.lr < 0.01
+    assert learn(job, PLAIN).history[-1]["val_acc"] > 0.9

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -68,13 +69,18 @@ def _foldable(model: nn.Module, example: Tensor) -> list[tuple[nn.Module, nn.Mod
 
 
 class _FoldingConv2d(FastConv2d):
-    norm: nn.BatchNorm2d
+    norm: Any  # a BatchNorm2d
 
     def forward(self, x: Tensor) -> Tensor:
         norm = self.norm
         weight, bias = nn.utils.fuse_conv_bn_weights(
-            *(self.weight, self.bias, norm.running_mean, norm.running_var),
-            *(norm.eps, norm.weight, norm.bias),
+            self.weight,
+            self.bias,
+            norm.running_mean,
+            norm.running_var,
+            norm.eps,
+            norm.weight,
+            norm.bias,
         )
         return self._conv_forward(x, weight, bias)
 

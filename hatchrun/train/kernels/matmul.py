@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from threading import Lock
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -41,7 +41,7 @@ def uses_onednn(dtype: torch.dtype) -> bool:
 @contextmanager
 def _allowing_bf16() -> Iterator[None]:
     """The setting belongs to the process, and several threads may predict at once."""
-    setting: Any = torch.backends.mkldnn.matmul
+    setting = cast(Any, torch.backends.mkldnn).matmul
     with _lock:
         _users.append(setting.fp32_precision)
         setting.fp32_precision = "bf16"

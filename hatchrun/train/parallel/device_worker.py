@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ class JobStatus:
     margins: bytes | None = None  # likewise
     error: str | None = None
     out_of_memory: bool = False  # the error may pass if fewer networks train at once
+    history: list[dict[str, float]] = field(default_factory=list)
 
 
 class DeviceWorker:
@@ -65,7 +66,9 @@ class DeviceWorker:
                             ended.append(self._finish(key))
         if ended:
             self._drop_unused_data()
-        return ended + [JobStatus(key, x.step, x.seconds) for key, x in self.trainers.items()]
+        return ended + [
+            JobStatus(key, x.step, x.seconds, history=x.history) for key, x in self.trainers.items()
+        ]
 
     def _start(self, request: JobRequest) -> None:
         ARGUMENTS.set(request.arguments)  # a spawned process does not inherit them
@@ -79,7 +82,7 @@ class DeviceWorker:
         result = safetensors.torch.save(weights), record
         margins = trainer.train_step.margins
         saved = safetensors.torch.save(margins.result()) if margins else None
-        return JobStatus(key, trainer.step, record.seconds, result, saved)
+        return JobStatus(key, trainer.step, record.seconds, result, saved, history=record.history)
 
     def _drop_unused_data(self) -> None:
         for key in self.problems.keys() - {x.job.problem.key for x in self.trainers.values()}:

@@ -49,11 +49,13 @@ def train(
     graphs: bool = True,
     quiet: bool = False,
     on_change: Callable[[set[str], dict[str, str]], None] = lambda unfinished, failures: None,
+    on_history: Callable[[str, list[dict[str, float]]], None] = lambda key, history: None,
 ) -> dict[str, str]:
     """Train the jobs that `store` lacks. Return why each one that failed did, by key.
 
     While other commands hold the locks on all of `jobs`, `optional` ones train in the meantime.
     Whenever a job ends, `on_change` gets the keys of those still to come, and the failures so far.
+    `on_history` gets a job's key and its epochs so far.
     """
     for job in jobs:
         if job.training.optimizer == PROBE.optimizer and store.record(job.network) is None:
@@ -73,6 +75,8 @@ def train(
             unfinished = set(queue)
             while scheduler.advance():
                 progress.show()
+                while scheduler.histories:
+                    on_history(*scheduler.histories.popitem())
                 if ended := {key for key in unfinished if queue[key].done}:
                     unfinished -= ended
                     on_change(unfinished, scheduler.failures)
@@ -93,6 +97,7 @@ class Scheduler:
         self.store, self.devices, self.graphs = store, list(devices), graphs
         self.waiting = dict(queue)
         self.failures: dict[str, str] = {}
+        self.histories: dict[str, list[dict[str, float]]] = {}  # by key, since they were read
         self.slots: list[WorkerSlot] = []
         self.gpu = devices[0].type == "cuda"
         self.capacity = len(devices) if self.gpu else machine.cores()
@@ -239,6 +244,7 @@ class Scheduler:
             pending = slot.jobs[status.key]
             if status.error is None:
                 pending.note(status.step, status.seconds)
+                self.histories[status.key] = status.history
             if status.result:
                 weights, record = status.result
                 tensors = safetensors.torch.load(weights)

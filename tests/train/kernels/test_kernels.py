@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import conv2d, max_pool2d
-from training_support import PLAIN, first_job, learn, textbook_losses
+from training_support import CPU, PLAIN, first_job, learn, textbook_losses
 
 from hatchrun.models.builtin import cifar_resnet18, cifar_vgg11, lenet
 from hatchrun.train.kernels import pooled_conv, winograd
+from hatchrun.train.kernels.matmul import faster_products
 from hatchrun.train.kernels.optimise import optimised
 from hatchrun.widening import unpad
 
@@ -32,12 +33,47 @@ def leaf(*shape):
 
 
 @settings(max_examples=60)
-@given(few, few, few, sides, sides, st.booleans(), seeds)
-def test_winograd_is_a_convolution(count, inputs, outputs, height, width, biased, seed):
+@given(few, few, few, sides, sides, st.booleans(), st.sampled_from([2, 4]), seeds)
+def test_winograd_is_a_convolution(count, inputs, outputs, height, width, biased, tile, seed):
     torch.manual_seed(seed)
     x, weight = leaf(count, inputs, height, width), leaf(outputs, inputs, 3, 3)
     leaves = x, weight, leaf(outputs) if biased else None
-    assert_same(winograd.convolve(*leaves), conv2d(*leaves, padding=1), leaves)
+    assert_same(winograd.convolve(*leaves, tile), conv2d(*leaves, padding=1), leaves)
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+def test_winograd_in_float32_errs_by_under_1e_5_over_several_groups_of_images(tile):
+    torch.manual_seed(0)
+    leaves = leaf(11, 40, 24, 24), leaf(48, 40, 3, 3), leaf(48)
+    with faster_products(10**9, CPU):
+        ours, theirs = (
+            winograd.convolve(*(x.float() for x in leaves), tile),
+            conv2d(*leaves, padding=1),
+        )
+        found = [(y, *torch.autograd.grad(y.square().sum(), leaves)) for y in (ours, theirs)]
+    assert all((x - y).norm() < 1e-5 * y.norm() for x, y in zip(*found, strict=True))
+
+
+@given(few, st.integers(4, 6), few, st.sampled_from([6, 10, 12]), st.integers(0, 2), seeds)
+def test_a_pooled_convolution_on_one_tile_is_one(count, inputs, outputs, side, padding, seed):
+    torch.manual_seed(seed)
+    leaves = leaf(count, inputs, side, side), leaf(outputs, inputs, 5, 5), leaf(outputs)
+    assert pooled_conv.is_one_tile(*leaves[:2], padding)
+    theirs = max_pool2d(conv2d(*leaves, padding=padding), 2)
+    assert_same(pooled_conv.convolve_and_pool(*leaves, padding), theirs, leaves)
+
+
+def test_a_gradient_penalty_can_be_differentiated():
+    torch.manual_seed(0)
+    leaves = x, weight = leaf(2, 3, 6, 6), leaf(4, 3, 3, 3)
+
+    def penalty(y):
+        return torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].square()
+
+    plain = conv2d(x, weight, padding=1)
+    assert_same(penalty(winograd.convolve(x, weight, None, 4)), penalty(plain), leaves)
+    pooled = pooled_conv.convolve_and_pool(x, weight, None, 1)
+    assert_same(penalty(pooled), penalty(max_pool2d(conv2d(x, weight, padding=1), 2)), leaves)
 
 
 @settings(max_examples=60)
@@ -51,6 +87,7 @@ def test_a_pooled_convolution_is_one_also_at_ties(
     # Whole numbers, so that many windows tie.
     x = leaf(count, inputs, height + kernel, width + kernel).round()
     leaves = x, leaf(outputs, inputs, kernel, kernel).round(), leaf(outputs) if biased else None
+    assume(not pooled_conv.is_one_tile(*leaves[:2], padding))  # whose rounding breaks the ties
     theirs = max_pool2d(conv2d(*leaves[:2], padding=padding), 2)
     theirs = theirs + leaves[2].view(-1, 1, 1) if biased else theirs
     assert_same(pooled_conv.convolve_and_pool(*leaves, padding), theirs, leaves)
@@ -60,7 +97,7 @@ def test_winograd_in_bfloat16_errs_by_under_a_hundredth():
     torch.manual_seed(0)
     x, weight = torch.randn(8, 128, 4, 4).relu(), torch.randn(128, 128, 3, 3)
     exact = conv2d(x, weight, padding=1)
-    assert (winograd.convolve(x.bfloat16(), weight, None) - exact).norm() < 0.01 * exact.norm()
+    assert (winograd.convolve(x.bfloat16(), weight, None, 2) - exact).norm() < 0.01 * exact.norm()
 
 
 class Sliced(nn.Module):
@@ -94,8 +131,8 @@ def deep(**options):
     ("build", "pooled", "tiled"),
     [
         (lambda: lenet(10, 3, 32), 2, 0),
-        (lambda: cifar_vgg11(10, 3, 32), 0, 5),
-        (lambda: cifar_resnet18(10, 3, 32), 0, 6),
+        (lambda: cifar_vgg11(10, 3, 32), 0, 7),
+        (lambda: cifar_resnet18(10, 3, 32), 0, 13),
         (narrow, 1, 0),
         (Sliced, 2, 0),
         (hooked, 0, 0),
@@ -116,6 +153,7 @@ def deep(**options):
 )
 def test_a_network_keeps_its_function_and_its_parameters(monkeypatch, build, pooled, tiled):
     torch.manual_seed(0)
+    monkeypatch.setattr("hatchrun.train.kernels.layers.MIN_TILES", 1)
     model, x = build().double().eval(), torch.randn(2, 3, 32, 32, dtype=torch.float64)
     fast, calls = optimised(model, x, PRODUCTS), []
     for module, name in ((pooled_conv, "convolve_and_pool"), (winograd, "convolve")):

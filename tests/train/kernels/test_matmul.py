@@ -1,8 +1,10 @@
 import pytest
 import torch
 from torch.nn import functional
+from training_support import CPU
 
-from hatchrun.train.kernels import transformer
+from hatchrun.train.kernels import matmul
+from hatchrun.train.kernels.attention import PlainAttention
 
 ATTENTION_OPTIONS = [{}, {"is_causal": True}, {"scale": 0.5}, {"attn_mask": torch.eye(9) > 0}]
 
@@ -10,7 +12,7 @@ ATTENTION_OPTIONS = [{}, {"is_causal": True}, {"scale": 0.5}, {"attn_mask": torc
 @pytest.mark.parametrize("options", ATTENTION_OPTIONS)
 def test_attention_and_its_gradient_are_pytorchs(options):
     qkv = torch.randn(3, 2, 4, 9, 16, generator=torch.Generator().manual_seed(0)).requires_grad_()
-    with transformer._Kernels():
+    with PlainAttention():
         ours = functional.scaled_dot_product_attention(*qkv.bfloat16(), **options).float()
     theirs = functional.scaled_dot_product_attention(*qkv, **options)
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
@@ -18,12 +20,10 @@ def test_attention_and_its_gradient_are_pytorchs(options):
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("bias", [True, False])
-def test_linear_is_pytorchs_and_keeps_its_gradient(bias):
-    layer, x = torch.nn.Linear(200, 200, bias), torch.randn(7, 3, 200).transpose(0, 1)
-    with transformer._Kernels():
-        assert layer(x).requires_grad
-        with torch.no_grad():
-            ours = layer(x)
-    torch.testing.assert_close(ours, layer(x))
+def test_faster_products_keep_float32_and_put_the_setting_back():
+    x = torch.randn(3, 200, 200, generator=torch.Generator().manual_seed(0))
+    before, exact = torch.backends.mkldnn.matmul.fp32_precision, x.double() @ x.double()
+    with matmul.faster_products(10**9, CPU), matmul.faster_products(10**9, CPU):
+        found = x @ x, torch.stack([functional.linear(each, each.T) for each in x])
+    assert all((y - exact).abs().max() < 1e-4 for y in found)
+    assert torch.backends.mkldnn.matmul.fp32_precision == before

@@ -1,0 +1,94 @@
+"""Members drawn from a Gaussian over the weights that further training visits (Maddox et al. 2019).
+
+A trained network goes on at a constant rate, and its weights are noted at even intervals. Each
+member is a plain network: one draw, with its BatchNorm statistics measured anew.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.methods import Method, Plan, Planner
+from hatchrun.utils.errors import HatchrunError
+
+SNAPSHOTS = 20  # and so the rank of the covariance, beside its diagonal
+NORM_BATCHES = 50  # from which a member's BatchNorm statistics come
+
+
+class Swag(Method):
+    name = "swag"
+    settings = ("swa_rate", "variance_scale")
+    keeps_layers = True
+
+    def plan(self, planner: Planner) -> Plan:
+        first = planner.single(share=2 / 3)
+        assert first.training
+        rate, epochs = first.training.lr * self.options["swa_rate"], first.training.epochs / 2
+        constant = replace(first.training, epochs=epochs, lr=rate, schedule="constant", warmup=0.0)
+        batches = math.ceil(planner.info.train_size / constant.batch_size)
+        if epochs * batches < 2:
+            raise HatchrunError("swag needs at least two steps at its constant rate. Train longer.")
+        parent = planner.given or first
+        visited = replace(first, role="swag", parent=parent, training=constant, keep=1.0)
+        visited = replace(visited, method=_Collect())
+        refits = planner.info.model.batch_norms and not constant.frozen_statistics
+        passes = min(1.0, NORM_BATCHES / batches) if refits else 0.0
+        draw = replace(self, options={"variance_scale": self.options["variance_scale"]})
+        members = [planner.derived(visited, "draw", draw, passes, i) for i in range(planner.size)]
+        return Plan(members, existed=bool(planner.given))
+
+    def build(self, model: Any, head: str | None) -> nn.Module:
+        if hasattr(model, "swag_start"):  # otherwise its weights are about to be loaded
+            noted = model.swag_changes[: int(model.swag_count)].to(model.swag_start.dtype)
+            drawn = model.swag_start + draw(noted, self.options["variance_scale"])
+            nn.utils.vector_to_parameters(drawn, _trained(model))
+            del model.swag_start, model.swag_changes, model.swag_count
+        return model
+
+    def collect(
+        self, network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], progress: float
+    ) -> None:
+        norms = [x for x in network.modules() if isinstance(x, nn.modules.batchnorm._BatchNorm)]
+        if norms := [norm for norm in norms if norm.training]:
+            for count, (x, _) in enumerate(islice(batches, NORM_BATCHES), 1):
+                for norm in norms:
+                    norm.momentum = 1 / count  # which gives the plain mean over the batches
+                network(x)
+
+
+class _Collect(Method):
+    """The training at a constant rate. Only changes are noted, so bfloat16 is enough for them."""
+
+    collections = SNAPSHOTS
+
+    def build(self, model: nn.Module, head: str | None) -> nn.Module:
+        start = _vector(model)
+        model.register_buffer("swag_start", start)
+        model.register_buffer("swag_changes", torch.zeros(SNAPSHOTS, len(start)).bfloat16())
+        model.register_buffer("swag_count", torch.tensor(0))
+        return model
+
+    def collect(self, network: Any, batches: Any, progress: float) -> None:
+        network.swag_changes[int(network.swag_count)] = _vector(network) - network.swag_start
+        network.swag_count += 1
+
+
+def draw(snapshots: Tensor, variance_scale: float) -> Tensor:
+    """From the Gaussian with their mean, and their covariance plus its diagonal, scaled."""
+    std, mean = torch.std_mean(snapshots, 0, correction=0)
+    mix = torch.randn(len(snapshots), dtype=mean.dtype) / math.sqrt(max(1, len(snapshots) - 1))
+    noise = std * torch.randn_like(std) + mix @ (snapshots - mean)
+    return mean + math.sqrt(variance_scale) * noise
+
+
+def _trained(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def _vector(model: nn.Module) -> Tensor:
+    return torch.cat([parameter.detach().flatten() for parameter in _trained(model)])

@@ -1,0 +1,90 @@
+"""Paired 95% intervals for the difference between two setups, over test images and seeds."""
+
+import math
+import zipfile
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import log_softmax, stdtrit
+
+from hatchrun.report.setups import Setup, ranked
+from hatchrun.runfolder import PROBABILITIES_FILE, FinishedRun
+
+SCORES = ("nll", "acc")
+
+
+class Interval(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+    @property
+    def is_tie(self) -> bool:
+        return self.low <= 0 <= self.high
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A setup's test scores less those of `against`."""
+
+    setup: Setup
+    against: Setup
+    nll: Interval
+    acc: Interval
+
+    @property
+    def has_seeds(self) -> bool:
+        """Otherwise the interval cannot allow for the variation between seeds."""
+        return min(len(self.setup.runs), len(self.against.runs)) > 1
+
+    @property
+    def verdict(self) -> str:
+        return "tie" if self.nll.is_tie else "worse" if self.nll.mean > 0 else "better"
+
+
+def against_best(setups: list[Setup]) -> list[Difference]:
+    """Each setup of one task against the one with the lowest held-out NLL, the closest first."""
+    best, *others = ranked(setups)
+    theirs, found = _image_scores(best) if others else None, []
+    for setup in others if theirs is not None else []:
+        if (ours := _image_scores(setup)) is not None and theirs is not None:
+            paired = [run.seed for run in setup.runs] == [run.seed for run in best.runs]
+            intervals = (interval(*pair, paired) for pair in zip(ours, theirs, strict=True))
+            found.append(Difference(setup, best, *intervals))
+    return found
+
+
+def interval(ours: np.ndarray, theirs: np.ndarray, paired: bool) -> Interval:
+    """Of the difference in the means of two arrays of [seeds, images].
+
+    The variances from sampling images and from sampling seeds are added, which counts their
+    interaction twice and so errs on the wide side. The degrees of freedom are Welch's.
+    """
+    by_seed = [ours.mean(1) - theirs.mean(1)] if paired else [ours.mean(1), theirs.mean(1)]
+    by_image = ours.mean(0) - theirs.mean(0)
+    samples = [each for each in (by_image, *by_seed) if len(each) > 1]
+    variances, mean = [each.var(ddof=1) / len(each) for each in samples], float(by_image.mean())
+    if not sum(variances):
+        return Interval(mean, mean, mean) if samples else Interval(mean, -math.inf, math.inf)
+    shares = np.array(variances) / sum(variances)
+    freedom = 1 / (shares**2 / [len(each) - 1 for each in samples]).sum()
+    half = float(stdtrit(freedom, 0.975) * math.sqrt(sum(variances)))
+    return Interval(mean, mean - half, mean + half)
+
+
+def _image_scores(setup: Setup) -> np.ndarray | None:
+    """[scores, seeds, images]. None if a run's predictions are gone."""
+    try:
+        return np.stack([_of_run(run) for run in setup.runs], 1)
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return None
+
+
+def _of_run(run: FinishedRun) -> np.ndarray:
+    with (run.folder / PROBABILITIES_FILE).open("rb") as file, np.load(file) as arrays:
+        probs, labels = arrays["probs"], arrays["labels"]
+    log_probs = np.log(probs.clip(min=np.finfo(float).tiny, out=probs), out=probs)
+    if run.shows_calibrated:
+        log_probs = log_softmax(log_probs / run.scores["temperature"], 1)
+    return np.stack([-log_probs[np.arange(len(labels)), labels], log_probs.argmax(1) == labels])

@@ -1,0 +1,136 @@
+"""A method from a file of the user's."""
+
+import multiprocessing
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import ROOT, image_folder, planned, predictions, stored, table
+
+import hatchrun
+from hatchrun.train.parallel import scheduler, workers
+
+EXAMPLE = ROOT / "docs/examples/own_method.py"
+SHORT = "train.epochs=1", "ensemble_size=2"
+NOISY = "method.name=mine.py:NoisyInputs", *SHORT
+HEADER = """
+from dataclasses import replace
+import torch
+from hatchrun.methods import METHODS, Method, Plan
+"""
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+@pytest.fixture
+def mine(cli):
+    return Path(shutil.copy(EXAMPLE, "mine.py"))
+
+
+def test_the_manuals_example_runs_in_a_sweep(cli, mine):
+    manual = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    command = "-m method.name=deep_ens,mine.py:NoisyInputs method.sigma=0.1,0.5"
+    assert EXAMPLE.read_text() in manual
+    assert f"hatchrun {command}" in manual
+    printed = cli(*command.split(), *SHORT, "output_dir=out").out
+    assert "NoisyInputs ×2 (sigma=0.5, shortened)" in " ".join(printed.split())
+    rows = table("out")
+    assert list(rows["method"]) == ["deep_ens", "NoisyInputs", "NoisyInputs"]
+    assert rows["nll"].nunique() == 3
+    mine.unlink()  # it changes only training, so its ensemble opens without it
+    assert len(hatchrun.load(next(Path("out").glob("*NoisyInputs*/ensemble")))) == 2
+
+
+def test_it_trains_the_same_in_a_spawned_worker(cli, mine, monkeypatch):
+    cli(*NOISY, "ensemble_size=1", "output_dir=here")
+    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
+    monkeypatch.setattr(
+        workers.ProcessWorker, "_context", lambda _: multiprocessing.get_context("spawn")
+    )
+    cli(*NOISY, "ensemble_size=1", "output_dir=there", "store_dir=other")
+    np.testing.assert_array_equal(predictions("here")["probs"], predictions("there")["probs"])
+
+
+def test_an_edit_trains_anew_but_a_comment_does_not(cli, mine):
+    cli(*NOISY, "output_dir=first")
+    mine.write_text("# a remark\n" + mine.read_text())
+    cli(*NOISY)
+    assert len(stored()) == 2
+    mine.write_text(mine.read_text().replace("x + self", "x - self"))  # the same size and second
+    cli(*NOISY, "output_dir=edited")
+    assert len(stored()) == 4
+    assert not np.array_equal(predictions("first")["probs"], predictions("edited")["probs"])
+
+
+def test_a_subclass_of_a_built_in_method_has_its_source_in_its_key(cli, mine):
+    keys = set()
+    for factor in (1, 2):
+        mine.write_text(f"""{HEADER}
+class Mine(METHODS["mc_dropout"]):
+    def loss(self, network, loss, x, y):
+        return {factor} * loss(network(x), y)
+""")
+        cli("method.name=mine.py:Mine", "train.epochs=1")
+        keys |= set(stored())
+    assert len(keys) == 2
+
+
+def test_one_that_changes_the_network_is_opened_only_with_its_code(cli, mine):
+    mine.write_text(f"""{HEADER}
+class Sharper(Method):
+    settings = {{"factor": 2}}
+
+    def plan(self, planner):
+        return Plan([planner.single()])
+
+    def build(self, model, head):
+        model.register_forward_hook(lambda _, x, y: self.options["factor"] * y)
+        return model
+""")
+    image_folder(Path("photos"))
+    typed = {"task.model": "convnet", "method.factor": 3}
+    ensemble = hatchrun.fit("convnet", "photos", "mine.py:Sharper", epochs=1, settings=typed)
+    ensemble.save("saved")
+    assert "--method FILE.py:Sharper" in cli("predict", "saved", "photos", status=1).err
+    assert cli("predict", "saved", "photos", "--method", "mine.py:Sharper").out.count("\n") == 45
+    loaded = hatchrun.load("saved", method="mine.py:Sharper")
+    assert torch.equal(loaded.predict("photos").probs, ensemble.predict("photos").probs)
+
+
+def test_members_with_different_parents_count_each_network_once(cli, mine):
+    mine.write_text(f"""{HEADER}
+class TwoSeedNets(Method):
+    def plan(self, planner):
+        parents = [planner.independent(index) for index in range(2)]
+        hatched = [planner.hatchnet(parents[i % 2], i, planner.widths(i)) for i in range(3)]
+        return Plan([*hatched, parents[0]])
+""")
+    typed = "method.name=mine.py:TwoSeedNets", "train.epochs=1"
+    assert [*planned(*typed).plan.networks] == ["SeedNet", *(f"member {i}" for i in range(1, 5))]
+    cli(*typed, "output_dir=out")
+    assert table("out", "table2")["epochs"].item() == pytest.approx(2 + 3 * 0.6)
+
+
+@pytest.mark.parametrize(
+    ("typed", "code", "message"),
+    [
+        ("method.sigmo=1", "", "There is no setting method.sigmo. Did you mean method.sigma?"),
+        ("method.sigma=high", "", "method.sigma=high is not allowed: it should be a valid number"),
+        ("method.name=mine.py:NoisyInput", "", "Did you mean NoisyInputs?"),
+        ("method.name=gone.py:Mine", "", "gone.py does not exist"),
+        ("method.name=mine.py:randn_like", "", "must be a subclass"),
+        ("seed=0", "def (", "SyntaxError"),
+        ("seed=0", "NoisyInputs.plan = lambda *_: 1 / 0", "mine.py:16)"),
+        ("seed=0", "NoisyInputs.plan = lambda *_: []", "must return a Plan"),
+        ("seed=0", "NoisyInputs.plan = lambda _, p: Plan([p.single()] * 2)", "no two may be"),
+        ("seed=0", "NoisyInputs.body = lambda *_: None", "samples=..."),
+    ],
+)
+def test_a_mistake_is_named(cli, mine, typed, code, message):
+    mine.write_text(mine.read_text() + code)
+    assert message in cli(*NOISY, typed, status=1).err
+
+
+def test_a_built_in_method_takes_no_unknown_setting(cli):
+    assert "Did you mean method.noise?" in cli("method.nosie=1", status=1).err
