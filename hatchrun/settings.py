@@ -105,7 +105,7 @@ class MethodSettings(Group):
     share: Name = "auto"
     models: Annotated[list[Name], Field(min_length=1, max_length=MAX_MEMBERS)] | None = None
     spread: Annotated[Number, Field(gt=0, le=10)] | None = None
-    input_repetition: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    input_repetition: Annotated[Number, Field(ge=0, lt=1)] = 0.5
     swa_rate: Annotated[Number, Field(gt=0, le=10)] = 0.25
     variance_scale: Annotated[Number, Field(ge=0, le=100)] = 0.5
     prior_precision: Rate | None = None

@@ -63,6 +63,7 @@ def run(case, folder):
     else:
         outputs = from_library(entry, method, recipe, folder)
     # The library keys hash float weights, which may differ between CPUs, so its runs use no store.
+    # After a change to a default, which is in their keys anyway, delete their lines by hand.
     keys = sorted(file.parent.name for file in folder.glob("store/*/network.safetensors"))
     outputs = outputs.astype(float).flatten().round(6).tolist()
     return {"version": TRAINING_VERSION, "keys": keys, "outputs": outputs}

@@ -46,7 +46,7 @@ def test_the_store_is_listed_and_used_while_training_is_the_same(
 ):
     monkeypatch.setattr("hatchrun.methods.spec.TRAINING_VERSION", version)
     before = stored(old / "store")
-    plan = cli(*MADE_BY, f"store_dir={old}/store", "output_dir=o").out
+    plan = cli(*MADE_BY, "recipe.hatch_clip=1", f"store_dir={old}/store", "output_dir=o").out
     assert ("0 to train, 2 stored" if version == 1 else "2 to train, 0 stored") in plan
     assert before.items() <= stored(old / "store").items()
     listing = cli("store", "--store-dir", old / "store").out

@@ -16,8 +16,7 @@ from hatchrun.models.reinit import view_of
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
 
-SPREAD, TRAINED_SPREAD = 0.5, 0.1  # trained weights would lose their function with more
-LENGTH = 0.5  # of the task's budget
+SPREAD, TRAINED_SPREAD = 0.25, 0.1  # trained weights would lose their function with more
 
 
 class BatchEnsemble(Method):
@@ -28,7 +27,7 @@ class BatchEnsemble(Method):
         usual = SPREAD if planner.info.weights == "scratch" else TRAINED_SPREAD
         options = {"members": planner.size, "spread": self.options["spread"] or usual}
         method = replace(self, options=options | {"outputs": planner.info.model.output_size})
-        network = replace(planner.single(LENGTH), role=self.name, method=method)
+        network = replace(planner.single(), role=self.name, method=method)
         return Plan([network], samples=planner.size)
 
     def build(self, model: nn.Module, head: str | None) -> nn.Module:
@@ -41,7 +40,7 @@ class BatchEnsemble(Method):
                 layer.register_parameter(name, nn.Parameter(factors))
             layer.member_biases = nn.Parameter(layer.weight.new_zeros(members, outputs))
             layer.register_forward_pre_hook(_scale_input)
-            layer.register_forward_hook(_scale_output, prepend=True)
+            layer.register_forward_hook(_ScaleOutput(), prepend=True)
         return model
 
     def check(self, network: nn.Module, example: Tensor) -> None:
@@ -91,8 +90,12 @@ def _scale_input(layer: Any, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0] * _by_row(layer, layer.input_factors, inputs[0])
 
 
-def _scale_output(layer: Any, _: Any, y: Tensor) -> Tensor:
-    return y * _by_row(layer, layer.output_factors, y) + _by_row(layer, layer.member_biases, y)
+class _ScaleOutput:
+    commutes_with_pooling = True  # the factors count as positive, so the faster kernels can serve
+
+    def __call__(self, layer: Any, _: Any, y: Tensor) -> Tensor:
+        factors = _by_row(layer, layer.output_factors.abs(), y)
+        return y * factors + _by_row(layer, layer.member_biases, y)
 
 
 def _by_row(layer: Any, values: Tensor, x: Tensor) -> Tensor:
@@ -101,5 +104,7 @@ def _by_row(layer: Any, values: Tensor, x: Tensor) -> Tensor:
         values = values.index_select(0, torch.arange(x.shape[0], device=x.device) % len(values))
     else:
         values = values[:1]
+    if x.ndim == 4 and x.stride(0) == 1:  # as the batch is its innermost axis
+        values = values.T.contiguous().T
     values = values.to(x.dtype)[:, *[None] * (x.ndim - 2)]
     return values if isinstance(layer, nn.Linear) else values.movedim(-1, 1)

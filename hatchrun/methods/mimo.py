@@ -17,7 +17,7 @@ from hatchrun.models.reinit import view_of
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
 
-LENGTH = 1.0  # of the task's budget
+LENGTH = 0.5  # of the task's budget: it learns more slowly than a plain network
 
 
 class Mimo(Method):

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.methods import Method, Plan, Planner
-from hatchrun.utils.errors import HatchrunError
 
 SNAPSHOTS = 20  # and so the rank of the covariance, beside its diagonal
 NORM_BATCHES = 50  # from which a member's BatchNorm statistics come
@@ -28,11 +27,10 @@ class Swag(Method):
     def plan(self, planner: Planner) -> Plan:
         first = planner.single(share=2 / 3)
         assert first.training
-        rate, epochs = first.training.lr * self.options["swa_rate"], first.training.epochs / 2
+        batches = math.ceil(planner.info.train_size / first.training.batch_size)
+        epochs = max(first.training.epochs / 2, 2 / batches)  # a variance needs two steps
+        rate = first.training.lr * self.options["swa_rate"]
         constant = replace(first.training, epochs=epochs, lr=rate, schedule="constant", warmup=0.0)
-        batches = math.ceil(planner.info.train_size / constant.batch_size)
-        if epochs * batches < 2:
-            raise HatchrunError("swag needs at least two steps at its constant rate. Train longer.")
         parent = planner.given or first
         visited = replace(first, role="swag", parent=parent, training=constant, keep=1.0)
         visited = replace(visited, method=_Collect())

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import log_softmax, stdtrit
 
 from hatchrun.report.setups import Setup, ranked
 from hatchrun.runfolder import PROBABILITIES_FILE, FinishedRun
@@ -61,6 +60,8 @@ def interval(ours: np.ndarray, theirs: np.ndarray, paired: bool) -> Interval:
     The variances from sampling images and from sampling seeds are added, which counts their
     interaction twice and so errs on the wide side. The degrees of freedom are Welch's.
     """
+    from scipy.special import stdtrit  # the quantiles of t; slow to import
+
     by_seed = [ours.mean(1) - theirs.mean(1)] if paired else [ours.mean(1), theirs.mean(1)]
     by_image = ours.mean(0) - theirs.mean(0)
     samples = [each for each in (by_image, *by_seed) if len(each) > 1]
@@ -86,5 +87,6 @@ def _of_run(run: FinishedRun) -> np.ndarray:
         probs, labels = arrays["probs"], arrays["labels"]
     log_probs = np.log(probs.clip(min=np.finfo(float).tiny, out=probs), out=probs)
     if run.shows_calibrated:
-        log_probs = log_softmax(log_probs / run.scores["temperature"], 1)
+        log_probs /= run.scores["temperature"]
+        log_probs -= np.logaddexp.reduce(log_probs, 1, keepdims=True)
     return np.stack([-log_probs[np.arange(len(labels)), labels], log_probs.argmax(1) == labels])

@@ -3,10 +3,14 @@ import os
 import sys
 from pathlib import Path
 
-from benchmark import photos, quality, throughput, waits
+from benchmark import methods, photos, predict, quality, throughput, waits
 from benchmark.contenders import PEERS
 from hatchrun.utils import machine
 
+PARTS = {
+    part.__name__.partition(".")[2]: part
+    for part in (throughput, predict, methods, quality, photos, waits)
+}
 SETUPS = ("tutorial", "best")
 AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -19,9 +23,9 @@ parser.add_argument(
     "part",
     nargs="?",
     default="throughput",
-    choices=["throughput", "quality", "photos", "waits"],
-    help="the same ensemble with each tool (default); time to a Deep Ensemble's NLL; the default "
-    "on folders of photos; or the rest",
+    choices=[*PARTS],
+    help="the same ensemble with each tool (default); prediction; rival methods; time to a Deep "
+    "Ensemble's NLL; the default on folders of photos; or the rest",
 )
 parser.add_argument("--tasks", nargs="+", default=[*throughput.WORK], choices=[*throughput.WORK])
 parser.add_argument("--rounds", type=int, default=2, help="how often the tools take turns")
@@ -45,5 +49,4 @@ options.precision = "fp32" if options.avx2 else "auto"
 device = machine.devices(options.device)[0]
 options.device = str(device)
 print(", ".join(f"{name} {value}" for name, value in machine.environment([device]).items()))
-parts = {"throughput": throughput, "quality": quality, "photos": photos, "waits": waits}
-parts[options.part].main(options)
+PARTS[options.part].main(options)

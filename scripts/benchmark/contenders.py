@@ -47,12 +47,13 @@ class Trial:
     device: str
     precision: str
     target_nll: float | None = None  # stop on reaching it, under the paper's schedule
+    method: str = "deep_ens"
 
     def __post_init__(self) -> None:
         values = {
             "task": preset("task", self.task)[0] | {"subset": self.images},
             "recipe": preset("recipe", "paper")[0],
-            "method": {"name": "deep_ens"},
+            "method": {"name": self.method},
             "train": {"epochs": self.epochs, "precision": self.precision},
             "validation": None if self.target_nll else 0,
             "data_dir": self.data_dir,
@@ -60,12 +61,12 @@ class Trial:
         runs, failures = plan_runs([validate(Settings, values)])
         self.run = runs[0] if runs else sys.exit(failures[0])
         self.problem = self.run.task.problem
-        self.job = Job(self.run.plan.members[0], self.problem, "")
+        self.job = Job(self.run.plan.members[0].lineage[0], self.problem, "")
         self.gpu = self.device != "cpu"
         self.reached: dict[str, float] = {}
 
-    def network(self, seed: int) -> nn.Module:
-        network = self.problem.build(seed).to(self.device)
+    def network(self, seed: int, change: Callable[[Any], nn.Module] = lambda x: x) -> nn.Module:
+        network = change(self.problem.build(seed)).to(self.device)
         bf16 = self.job.execution(torch.device(self.device), False).bf16
         return Tuned(network, bf16) if self.tuned else network
 
@@ -134,7 +135,7 @@ class InMemory(DataLoader[Any]):
 
 
 def hatchrun(trial: Trial, widened: bool = False) -> None:
-    networks = trial.run.plan.members
+    networks = list(trial.run.plan.networks.values())
     if widened:
         networks = [replace(net, widths=trial.run.planner.widths(net.index)) for net in networks]
     jobs = [Job(network, trial.problem, "member") for network in networks]
@@ -175,14 +176,12 @@ def torchensemble(trial: Trial) -> None:
 def torch_uncertainty(trial: Trial) -> None:
     from lightning.pytorch.callbacks import LambdaCallback
     from torch_uncertainty import TUTrainer
-    from torch_uncertainty.methods import deep_ensembles
     from torch_uncertainty.routines import ClassificationRoutine
-    from torch_uncertainty.transforms import RepeatTarget
 
-    members = [trial.network(seed) for seed in range(MEMBERS)]
-    model = deep_ensembles(members, reset_model_parameters=False)
-    sgd = trial.sgd()  # its loss is the members' mean, so these give each member the same steps
-    sgd |= {"lr": sgd["lr"] * MEMBERS, "weight_decay": sgd["weight_decay"] / MEMBERS}
+    model, format_batch, epochs = _peer_method(trial)
+    sgd = trial.sgd()
+    if trial.method == "deep_ens":  # its loss is the members' mean; so each takes the same steps
+        sgd |= {"lr": sgd["lr"] * MEMBERS, "weight_decay": sgd["weight_decay"] / MEMBERS}
     recipe: dict[str, Any] = {"optimizer": torch.optim.SGD(model.parameters(), **sgd)}
     callbacks = []
     if trial.target_nll:
@@ -193,20 +192,58 @@ def torch_uncertainty(trial: Trial) -> None:
         model,
         trial.problem.model_info.output_shape[0],
         nn.CrossEntropyLoss(),
-        is_ensemble=True,
-        format_batch_fn=RepeatTarget(MEMBERS),
+        is_ensemble=trial.method != "laplace",
+        format_batch_fn=format_batch,
         optim_recipe=recipe,
     )
     TUTrainer(
         accelerator="gpu" if trial.gpu else "cpu",
         devices=[torch.device(trial.device).index] if trial.gpu else 1,
-        max_epochs=trial.epochs,
+        max_epochs=epochs,
         callbacks=callbacks,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     ).fit(routine, trial.loader())
+    if trial.method == "laplace":
+        from torch_uncertainty.post_processing import LaplaceApprox
+
+        network = model.network.to(memory_format=torch.contiguous_format).eval()
+        LaplaceApprox("classification", network).fit(trial.loader())
+
+
+def _peer_method(trial: Trial) -> tuple[nn.Module, nn.Module | None, int]:
+    """torch-uncertainty's model, what formats its batches, and the epochs that hatchrun's takes."""
+    from torch_uncertainty import methods, transforms
+
+    if trial.method == "deep_ens":
+        members = [trial.network(seed) for seed in range(MEMBERS)]
+        model = methods.deep_ensembles(members, reset_model_parameters=False)
+        return model, transforms.RepeatTarget(MEMBERS), trial.epochs
+    if trial.method == "batch_ensemble":
+        converted = partial(methods.batch_ensemble, num_estimators=MEMBERS, convert_layers=True)
+        return trial.network(0, converted), None, trial.epochs
+    if trial.method == "mimo":
+        return trial.network(0, MimoLeNet), transforms.MIMOBatchFormat(MEMBERS), trial.epochs
+    if trial.method == "swag":
+        model = methods.SWAG(trial.network(0), trial.epochs - 1, 1, num_estimators=MEMBERS)
+        return model, None, trial.epochs * 3 // 2
+    return trial.network(0), None, trial.epochs
+
+
+class MimoLeNet(nn.Module):
+    """Laid out as torch-uncertainty's MIMO networks are. It has no LeNet among them."""
+
+    def __init__(self, lenet: Any) -> None:
+        super().__init__()
+        self.lenet = lenet
+        lenet.conv1 = nn.Conv2d(MEMBERS, lenet.conv1.out_channels, 5, padding=2)
+        lenet.head = nn.Linear(lenet.head.in_features, MEMBERS * lenet.head.out_features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        joined = torch.cat(x.chunk(MEMBERS), 1).contiguous(memory_format=torch.channels_last)
+        return torch.cat(self.lenet(joined).chunk(MEMBERS, 1))
 
 
 @torch.no_grad()

@@ -35,7 +35,13 @@ def main(options: Namespace) -> None:
         with tempfile.TemporaryDirectory() as root:
             typed = ["task=fashion_lenet", "recipe=fast", *command.split()]
             places = [f"data_dir={options.data_dir}", f"store_dir={root}/s", f"output_dir={root}/o"]
-            seconds = measure("hatchrun", *typed, *places, f"device={options.device}").seconds
+            seconds = measure(
+                "hatchrun",
+                *typed,
+                *places,
+                f"device={options.device}",
+                f"train.precision={options.precision}",
+            ).seconds
             nll = pd.read_csv(f"{root}/o/table1.csv")["nll"].item()
         found[f"hatchrun {' '.join(typed)}, the whole command"] = nll, seconds
     rows = [

@@ -13,7 +13,7 @@ from PIL import Image
 
 import hatchrun
 from benchmark.measure import measure, show
-from hatchrun.data import load_dataset, read_images
+from hatchrun.data import load_dataset
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.models.builtin import cifar_resnet18
 from hatchrun.utils import machine
@@ -106,7 +106,7 @@ def _using(root: Path, options: Namespace) -> Rows:
         yield f"MC-Dropout, {samples} samples", f"{sampled / bare([first]):.2f}× one forward pass"
         first.cpu()
 
-    timed, forward = {}, bare(list(ensemble.to(options.device).members))
+    timed = {}
     for count in (10, round(10_000 * options.scale)):
         files = [root / f"images{count}" / f"{index}.png" for index in range(count)]
         files[0].parent.mkdir()
@@ -119,14 +119,6 @@ def _using(root: Path, options: Namespace) -> Rows:
             f"predict, {count:,} images",
             f"{timed[count].seconds:.1f} s, {timed[count].megabytes:.0f} MB",
         )
-    geometry = ensemble.manifest.geometry
-    assert geometry
-    decoding = _seconds(lambda: list(read_images(files, geometry)))
-    beyond = timed[count].seconds - timed[10].seconds - decoding
-    yield (
-        "  beyond start-up and decoding",
-        f"{beyond / (forward * (count - 10)):.2f}× the bare passes",
-    )
 
 
 def _tiny(root: Path) -> Rows:

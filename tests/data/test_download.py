@@ -147,11 +147,13 @@ def test_cifar(tmp_path, server, monkeypatch):
     planes = np.random.default_rng(0).integers(0, 256, (10, 3, 32, 32), np.uint8)
     batch = pickle.dumps({"data": planes.reshape(10, -1), "labels": list(range(10))})
     files = {f"cifar-10-batches-py/{name}": batch for name in ("one", "two", "test")}
+    files["cifar-10-batches-py/meta"] = meta = pickle.dumps({"label_names": list("abcdefghij")})
     source = replace(
         SOURCES["cifar10"],
         archive=server.publish("cifar.tar.gz", packed(tmp_path, "gztar", files)),
-        md5s={"train": {"one": md5(batch), "two": md5(batch)}, "test": {"test": md5(batch)}},
-        batch_size=10,
+        files={"train": {"one": md5(batch), "two": md5(batch)}, "test": {"test": md5(batch)}},
+        sizes={"train": 20, "test": 10},
+        meta=("meta", md5(meta)),
     )
     monkeypatch.setitem(SOURCES, "cifar10", source)
     splits = load_dataset("cifar10", tmp_path, 0, None, 0)

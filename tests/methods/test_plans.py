@@ -20,11 +20,10 @@ def plan_without_data(*arguments):
     (settings,) = settings_of(*arguments)
     channels, size = SHAPES[settings.task.model]
     model = catalog.build(settings.task.model, 10, channels, size)
-    problem = Problem("", model, None, torch.randn(1, channels, size, size), None, None)
+    problem = Problem("", model, None, torch.randn(1, channels, size, size), range(45_000), None)
     info = problem.task_info(
         "scratch",
         lambda: problem.layers(settings.task.layers),
-        train_size=45_000,
         tuning="held out",
     )
     return methods.plan(Planner(settings, info)), problem

@@ -48,6 +48,7 @@ def test_batch_ensemble_is_torch_uncertaintys_in_prediction_and_training(members
     method.build(ours, "3")
     for own, other in ((ours[0], theirs[0]), (ours[3], theirs[3])):
         nn.init.normal_(own.member_biases)
+        own.output_factors.data.abs_()
         next(other.children()).weight = own.weight
         other.r_group, other.s_group = own.input_factors, own.output_factors
         other.bias.data = own.member_biases + own.output_factors * own.bias

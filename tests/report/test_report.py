@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,6 +13,7 @@ from synthetic_results import make_result, network, write_runs
 
 from hatchrun import report
 from hatchrun.report import canvas, figures, picture_figures, setups
+from hatchrun.report.differences import against_best
 from hatchrun.report.summary import answer
 
 NAMES = ["<b>&_%", "$x^$", "=1+1", "é, 猫"]
@@ -109,8 +109,8 @@ def test_figures_stay_legible_in_a_large_sweep(tmp_path):
         drawn = figures.draw(setups.load(tmp_path, None)[0], canvas.palette([]))
         figure, caption = next((f, c) for name, f, c in drawn if name == "ensemble_size")
     curves = [(line.get_color(), len(line.get_xdata())) for line in figure.axes[0].lines]
-    assert curves == [("#0072B2", 4)] + [("#D55E00", 2)] * 7
-    assert "8 of 15" in caption
+    assert curves == [("#0072B2", 4)] + [("#D55E00", 2)] * 9
+    assert "10 of 15" in caption
 
 
 def test_a_checkpoint_with_no_history_and_nothing_held_out(tmp_path):
@@ -124,26 +124,27 @@ def test_a_checkpoint_with_no_history_and_nothing_held_out(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("deep", "hatched", "said", "unsaid"),
+    ("seeds", "skill", "said", "unsaid"),
     [
-        ([0.10], [0.11], "With one seed", "Tied"),
-        ([0.10, 0.12], [0.11, 0.13], "cheapest of the tie is Hatch Ens B", "more than two"),
-        ([0.10, 0.101], [0.12, 0.121], "more than two standard errors", "No better"),
-        ([0.10], [9.0], "No better in NLL than its own single network: Hatch Ens B", "Tied"),
+        (1, 2.99, "With one seed", "it is worse"),
+        (3, 2.99, ": a tie.", "With one seed"),
+        (3, 1.5, "it is worse", "tie"),
     ],
 )
-def test_the_answer_is_honest(tmp_path, deep, hatched, said, unsaid):
-    def scoring(setup, nlls):
-        runs = [
-            replace(setup.run, scores=setup.run.scores | {"nll": nll, "val_nll": nll})
-            for nll in nlls
-        ]
-        return replace(setup, runs=runs)
-
-    write_runs(tmp_path, make_result("deep_ens"), make_result("hatch_b"))
-    text = " ".join(answer(list(map(scoring, setups.load(tmp_path, None)[0], [deep, hatched]))))
-    assert text.startswith("Deep Ens ×3 has the lowest held-out NLL")
+def test_the_answer_is_honest(tmp_path, seeds, skill, said, unsaid):
+    skills = {"deep_ens": 3.0, "hatch_b": skill}
+    write_runs(
+        tmp_path, *(make_result(m, seed=i, skill=skills[m]) for m in skills for i in range(seeds))
+    )
+    found = setups.load(tmp_path, None)[0]
+    text = " ".join(answer(found, against_best(found)))
     assert said in text and unsaid not in text
+
+
+def test_an_ensemble_that_is_no_better_than_its_single_network_is_named(tmp_path):
+    write_runs(tmp_path, make_result(skill=1, single_log_probs=make_result().test.log_probs))
+    text = " ".join(answer(setups.load(tmp_path, None)[0], []))
+    assert "No better in NLL than its own single network: Hatch Ens B" in text
 
 
 def test_the_best_is_chosen_on_held_out_images(tmp_path):
@@ -151,7 +152,7 @@ def test_the_best_is_chosen_on_held_out_images(tmp_path):
     unranked = make_result("snapshot", skill=5, tuning=None, conformal=None, extras=True)
     write_runs(tmp_path, lucky, make_result(skill=2, extras=True), unranked)
     found = setups.load(tmp_path, None)[0]
-    text = " ".join(answer(found))
+    text = " ".join(answer(found, against_best(found)))
     assert text.startswith("Hatch Ens B ×3 has the lowest held-out NLL")
     assert "Not ranked, for lack of held-out images: Snapshot" in text
     assert "Hatch Ens B" in next(figures.draw(found, canvas.palette([])))[2]

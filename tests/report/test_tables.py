@@ -65,7 +65,7 @@ def test_rows_average_over_seeds_only(tabulate):
 )
 def test_any_other_difference_keeps_runs_apart_and_shows(tabulate, change, column):
     for name, table in tabulate(make_result(size=1), make_result(size=1, seed=1, **change)).items():
-        assert name in ("shift", "ood") or table[column].nunique(dropna=False) == 2
+        assert name in ("differences", "shift", "ood") or table[column].nunique(dropna=False) == 2
 
 
 def test_a_run_found_twice_is_one_seed_and_keeps_its_extra_results(tabulate):
@@ -120,7 +120,9 @@ def test_a_trunk_is_paid_for_once_and_is_no_checkpoint(tabulate, tmp_path):
     row = tabulate(make_result(size=1, networks=networks))["table2"].iloc[0]
     assert row["train_multiply_adds"] == pytest.approx(900 * (3 + 3 * 2 * 2000 + 9000))
     assert row["prediction_parameters"] == 2000 and pd.isna(row["cost_note"])
-    assert setups.load(tmp_path, None)[0][0].single_cost == pytest.approx(2 / 30)
+    assert setups.load(tmp_path, None)[0][0].single_cost == pytest.approx(
+        row["relative_multiply_adds"] * 9003 / 21003
+    )
 
 
 def test_table1_has_the_interval_of_the_accuracy(tabulate):

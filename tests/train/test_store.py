@@ -38,6 +38,8 @@ RETRAINS = {
     "recipe.scratch.optimizer": "adamw", "recipe.scratch.batch_size": 20,
     "recipe.scratch.warmup": 0.2, "recipe.scratch.clip": 0.3,
     "train.epochs": 9, "train.batch_size": 40, "train.lr": 0.2, "train.precision": "bf16",
+    "train.mixup": 0.2, "train.label_smoothing": 0.1, "method.models": ["convnet"],
+    "recipe.scratch.hatch_clip": 0.7,
 }  # fmt: skip
 KEEPS = {
     "ensemble_size": 9, "budget": 3, "shift": True, "shift_source": "generated", "ood": "digits",
@@ -52,7 +54,11 @@ KEEPS = {
     "recipe.trained.lr": 0.7, "recipe.trained.noise": 0.7, "recipe.trained.keep": 0.7,
     "recipe.trained.seednet_share": 0.7,
     "train.compile": True, "report.ece_bins": 5, "report.coverage": 0.5, "report.images": False,
-    "report.tsne": True,
+    "report.tsne": True, "report.tensorboard": True, "train.cuda_graph": False,
+    "method.spread": 0.3, "method.input_repetition": 0.5, "method.swa_rate": 0.5,
+    "method.variance_scale": 2, "method.prior_precision": 3, "recipe.trained.hatch_clip": 0.7,
+    "recipe.muon_lr": 0.3, "recipe.normalised.min_images": 1, "recipe.normalised.lr": 0.3,
+    "recipe.normalised.momentum": 0.3,
 }  # fmt: skip
 NAME_FILES = {"task.dataset", "task.path", "task.checkpoint", "task.image_size"}
 NAME_FILES |= {"task.labels", "task.group_pattern", "task.resize"}  # tested on folders

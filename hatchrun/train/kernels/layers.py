@@ -69,17 +69,16 @@ def _tile(x: Tensor, channels: int) -> int | None:
 
 
 class _PooledConv2d(nn.Conv2d):
-    def with_pool(self, x: Tensor) -> Tensor | None:
-        """None where the 44 % more products that this may take cost more than it saves."""
+    def forward(self, x: Tensor, pool: bool = False) -> Tensor:
+        if not pool:
+            return super().forward(x)
         x, padding = _as_autocast(x), int(self.padding[0])
+        # Without Winograd's method it takes 44 % more products, which pays only if they are cheap.
         cheap = x.dtype == torch.bfloat16 or self.weight.shape[1] <= 3
-        if (
-            x.ndim != 4
-            or not x.is_cpu
-            or not (cheap or pooled_conv.is_one_tile(x, self.weight, padding))
-        ):
-            return None
-        return pooled_conv.convolve_and_pool(x, self.weight, self.bias, padding)
+        if x.is_cpu and (cheap or pooled_conv.is_one_tile(x, self.weight, padding)):
+            return pooled_conv.convolve_and_pool(x, self.weight, self.bias, padding)
+        x = x.contiguous(memory_format=_memory_format(self))
+        return nn.functional.max_pool2d(super().forward(x), 2)
 
 
 class PoolingSequential(nn.Sequential):
@@ -89,13 +88,13 @@ class PoolingSequential(nn.Sequential):
         layers = list(self)
         while layers:
             place, layer = _pool_after(layers), layers.pop(0)
-            pooled = layer.with_pool(x) if place and isinstance(layer, _PooledConv2d) else None
-            if not place or pooled is None:
+            if not (place and isinstance(layer, _PooledConv2d) and x.ndim == 4):
                 x = layer(x)
                 continue
             del layers[place - 1]
+            x = layer(x, pool=True)
             # Its batch is the innermost axis, which suits only ReLU and another such convolution.
-            x, following = pooled, next((y for y in layers if type(y) is not nn.ReLU), None)
+            following = next((each for each in layers if type(each) is not nn.ReLU), None)
             if not isinstance(following, _PooledConv2d):
                 x = x.contiguous(memory_format=_memory_format(following))
         return x
@@ -108,7 +107,10 @@ def _pool_after(layers: list[nn.Module]) -> int | None:
         return None
     halves = all(size in (2, (2, 2)) for size in (pool.kernel_size, pool.stride))
     plain = (pool.padding, pool.dilation, pool.ceil_mode, pool.return_indices) == (0, 1, 0, 0)
-    return place if halves and plain and not any(map(is_hooked, layers[: place + 1])) else None
+    # The first layer's forward hooks would get its output already pooled, so each must allow that.
+    allowed = all(hasattr(x, "commutes_with_pooling") for x in layers[0]._forward_hooks.values())
+    unhooked = allowed and not any(map(is_hooked, layers[1 : place + 1]))
+    return place if halves and plain and unhooked else None
 
 
 def _memory_format(layer: nn.Module | None) -> torch.memory_format:

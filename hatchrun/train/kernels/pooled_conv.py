@@ -80,7 +80,7 @@ class _Larger(torch.autograd.Function):
         upper, lower = y.chunk(2)
         if any(ctx.needs_input_grad):
             ctx.save_for_backward(upper - lower)
-            ctx.like = torch.empty_like(y, device="meta")  # for its memory layout
+            ctx.layout = y.shape, y.stride()
         return torch.maximum(upper, lower)
 
     @staticmethod
@@ -88,7 +88,7 @@ class _Larger(torch.autograd.Function):
         if torch.is_grad_enabled():  # the gradient is to be differentiated too
             upper = grad * (ctx.saved_tensors[0] > 0)
             return torch.cat([upper, grad - upper])
-        both = torch.empty_like(ctx.like, device=grad.device)
+        both = grad.new_empty_strided(*ctx.layout)
         upper, lower = both.chunk(2)
         torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0, grad_input=upper)
         torch.sub(grad, upper, out=lower)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import conv2d, max_pool2d
 from training_support import CPU, PLAIN, first_job, learn, textbook_losses
 
+from hatchrun.methods.batch_ensemble import BatchEnsemble
 from hatchrun.models.builtin import cifar_resnet18, cifar_vgg11, lenet
 from hatchrun.train.kernels import pooled_conv, winograd
 from hatchrun.train.kernels.matmul import faster_products
@@ -136,6 +137,7 @@ def deep(**options):
         (narrow, 1, 0),
         (Sliced, 2, 0),
         (hooked, 0, 0),
+        (lambda: BatchEnsemble({"members": 2, "spread": 2}).build(narrow(), None), 1, 0),
         (lambda: narrow(stride=2), 0, 0),
         (lambda: narrow(dilation=2), 0, 0),
         (lambda: narrow(groups=3), 0, 0),
