@@ -71,6 +71,8 @@ class _Composer:
         return Sweep(_checked(runs), None if basic else hydras.launcher)
 
     def _compose_files(self, choices: tuple[tuple[str, Any], ...]) -> tuple[DictConfig, DictConfig]:
+        if ".py:" in str(name := dict(choices).get("method")):
+            raise HatchrunError(f"A method of your own is typed as method.name={name}.")
         overrides = [f"{group}={self.folder.choose(group, str(x))}" for group, x in choices]
         config = hydra.compose(self.config_name, overrides + self.for_hydra, True)
         OmegaConf.set_struct(config, False)

@@ -25,6 +25,7 @@ from hatchrun.inference.distance import (
 from hatchrun.inference.mixed import in_turn
 from hatchrun.methods import NetworkSpec
 from hatchrun.models.inspection import fastest_memory_format, without_head
+from hatchrun.models.reinit import seeded
 from hatchrun.runfolder.result import Outputs
 from hatchrun.train.initial import load_network
 from hatchrun.train.kernels.inference import for_inference
@@ -135,7 +136,9 @@ class Evaluator:
         return [member.numpy() for members in each for member in members]
 
     def draws(self, run: Run) -> Tensors:
-        return run.plan.method.draw(run.plan.members[0], run.plan.samples, self.head(run))
+        spec = run.plan.members[0]
+        with seeded(spec.stream("draws")):
+            return run.plan.method.draw(spec, run.plan.samples, self.head(run))
 
     def head(self, run: Run) -> Any:
         """The first member's last layer on the CPU. Only a method that samples needs it."""

@@ -43,7 +43,9 @@ def finish_run(
     manifest, result = manifest_of(run, evaluator, held_out), None
     if task.test and task.problem.classifies:
         result = with_findings(run, evaluator, result_of(run, evaluator, held_out, shift))
-    if folder:
+    if folder and manifest.needs_code:
+        ensemble_of(run, evaluator, manifest).save(folder / run.name / "ensemble")
+    elif folder:  # without building the networks
         distance = evaluator.distance(run)
         parts = {
             "draws": evaluator.draws(run),
@@ -53,8 +55,8 @@ def finish_run(
             parts["trunk"] = task.trunk.cut.split(task.trunk.model.state_dict())[0]
         weights = map(evaluator.weights, run.plan.members)
         saving.write_ensemble(folder / run.name / "ensemble", manifest, weights, parts)
-        if result:
-            runfolder.write_run(folder / run.name, result)
+    if folder and result:
+        runfolder.write_run(folder / run.name, result)
     if not keep:
         return None
     ensemble = ensemble_of(run, evaluator, manifest)

@@ -214,6 +214,10 @@ def plan_networks(
     settings: Settings, task: Task, sharing: Sharing | None
 ) -> tuple[Planner, methods.Plan, Sharing | None]:
     """A method shares no trunk if its members do not start from one network."""
+    name = settings.method.name
+    if is_own_method(name) and methods.find(name).overrides("loss"):
+        # Its loss expects the inputs, and above a trunk it would get the trunk's outputs.
+        sharing = None if settings.method.share == "auto" else sharing
     planner = Planner(settings, sharing.info if sharing else task.info)
     plan = methods.plan(planner)
     if task.info.weights != "scratch" or sharing:

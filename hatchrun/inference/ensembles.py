@@ -251,7 +251,15 @@ class Ensemble(nn.Module):
         parts = {"draws": self.draws, "trunk": split(self.members[0].state_dict())[0]}
         parts["distance"] = self.distance.state_dict() if self.distance else {}
         manifest = self.manifest.with_mark(self.members)
+        if manifest.needs_code:
+            manifest = manifest.model_copy(update={"method_mark": self.method_mark().tolist()})
         saving.write_ensemble(Path(path).expanduser(), manifest, members, parts)
+
+    def method_mark(self) -> Tensor:
+        """A user's method is not saved, so this lets `load` check the one that it is given."""
+        with evaluating(self):
+            outputs = self.member_outputs(self.manifest.example().to(self.device)).flatten()
+        return outputs[torch.linspace(0, len(outputs) - 1, 64).long()].float().cpu()
 
     def _predict_batch(self, batch: Tensor, calibrated: bool, form: Form) -> dict[str, Tensor]:
         manifest, shape = self.manifest, self.manifest.input_shape

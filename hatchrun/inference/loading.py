@@ -72,6 +72,11 @@ def load(
         distance = FeatureDistance(saving.read_part(folder, "distance"))
     ensemble = Ensemble(networks, manifest, draws, trunk, distance, made_by)
     manifest.check_mark(ensemble.members)
+    if manifest.method_mark and saving.differs(ensemble.method_mark(), manifest.method_mark):
+        raise HatchrunError(
+            f"{method} no longer gives the members that were saved and calibrated. Pass the method "
+            "as it was then, or train the ensemble again."
+        )
     return ensemble.to(machine.devices(str(device))[0])
 
 

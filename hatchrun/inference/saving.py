@@ -66,6 +66,7 @@ class Manifest(BaseModel):
     feature_layers: list[str] = []  # whose inputs give the distance to the training set
     regression: dict[str, Any] | None = None  # a regression's calibration
     needs_code: bool = False  # the members cannot be rebuilt without the user's method
+    method_mark: list[float] | None = None  # then some of their outputs on `example`
     mixed: int = 0  # the number of architectures, if each has an ensemble in a subfolder
 
     def new_method(self, name: str | None = None) -> Method:
@@ -95,10 +96,7 @@ class Manifest(BaseModel):
         return self.model_copy(update={"mark": self._outputs(members).tolist()})
 
     def check_mark(self, members: Iterable[nn.Module]) -> None:
-        if self.mark is None:
-            return
-        mark = torch.tensor(self.mark)
-        if (self._outputs(members) - mark).abs().max() > 0.01 * mark.abs().max():
+        if self.mark is not None and differs(self._outputs(members), self.mark):
             raise HatchrunError(
                 "The weights fit this model, but it computes something else with them than the "
                 f"{self.architecture.get('custom', 'one')} that was trained. Pass that model."
@@ -112,6 +110,14 @@ class Manifest(BaseModel):
                 x = self.example().to(next(member.parameters()).device)
                 outputs.append(member(x).flatten()[:64].float().cpu())
         return torch.cat(outputs)
+
+
+def differs(outputs: Tensor, mark: list[float]) -> bool:
+    """By more than another device's rounding would explain."""
+    saved = torch.tensor(mark)
+    return len(outputs) != len(saved) or bool(
+        (outputs - saved).abs().max() > 0.01 * saved.abs().max()
+    )
 
 
 def write_ensemble(

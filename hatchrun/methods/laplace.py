@@ -4,6 +4,7 @@ Its precision is the loss's curvature, Kronecker-factored, with the bias as the 
 feature. It gives a Gaussian over each input's logits, and the members are draws from that.
 """
 
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from hatchrun.methods import Method, NetworkSpec, Plan, Planner
 from hatchrun.models.inspection import evaluating, head_of, without_head
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
+
+log = logging.getLogger(__name__)
 
 MAX_FEATURES = 8192  # their covariance is decomposed, and saved
 PRIOR_STEPS = 100
@@ -79,7 +82,11 @@ class Laplace(Method):
                 fits[index] += (
                     (pooled * y).sum() if y.ndim > 1 else pooled.gather(1, y[:, None]).sum()
                 )
-        last.prior.fill_(priors[int(fits.argmax())])
+        last.prior.fill_(prior := priors[int(fits.argmax())])
+        note = " That is the highest tried, so it predicts as its network does alone." * (
+            prior == priors[-1]
+        )
+        log.info(f"laplace: a prior precision of {prior:.3g} is best on the held-out data.{note}")
 
     def body(self, network: nn.Module, head: str | None) -> nn.Module:
         return without_head(network, head)

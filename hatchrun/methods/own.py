@@ -61,6 +61,8 @@ def plan(method: Method, planner: Planner) -> Plan:
             f"{title} makes members from its networks' outputs, so its plan must say how many: "
             "Plan(networks, samples=...)."
         )
+    if found.samples and not method.overrides("member_outputs"):
+        raise HatchrunError(f"{title} plans samples, so it needs a `member_outputs` to make them.")
     marked = any(type(spec.method) is type(method) for spec in found.networks.values())
     if not marked and method.overrides(
         "build", "loss", "collect", "tune", "body", "member_outputs"

@@ -100,7 +100,7 @@ class Plan:
     def method(self) -> Method:
         return self.members[-1].method
 
-    @property
+    @cached_property
     def networks(self) -> dict[str, NetworkSpec]:
         """Every network that the ensemble needs, once, by name. Those it starts from come first."""
         members = {member.key: member for member in self.members}

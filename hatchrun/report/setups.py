@@ -113,7 +113,8 @@ def _samples(run: FinishedRun) -> int:
 
 def _kept(run: FinishedRun) -> float:
     """How much of the SeedNet's weights a hatched member starts with."""
-    trained = {"task.checkpoint", "task.pretrained"} & run.settings.keys()
+    has_tag = "." in run.settings.get("task.model", "")  # which names pretrained weights
+    trained = has_tag or {"task.checkpoint", "task.pretrained"} & run.settings.keys()
     blends = run.recipe == "fast" and run.method in ("hatch_a", "hatch_b") and not trained
     return run.settings.get("method.keep", 0.5 if blends else 1.0)
 

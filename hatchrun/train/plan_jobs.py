@@ -33,7 +33,14 @@ def check_plan(plan: Plan, problem: Problem) -> None:
             user_code.explained(f"{type(spec.method).__name__} cannot build its network"),
             seeded(0),
         ):
-            spec.method.check(problem.network(replace(spec, widths={})), problem.example)
+            network = problem.network(replace(spec, widths={}))
+            names = dict(network.named_modules()) if isinstance(network, torch.nn.Module) else {}
+            if not names or not names.keys() >= set(problem.model_info.layers):
+                raise HatchrunError(
+                    f"{type(spec.method).__name__}.build must return the model, with its layers "
+                    "under their own names. Add hooks or replace layers, but do not wrap it."
+                )
+            spec.method.check(network, problem.example)
     if training := plan.members[0].training:
         check_softening(training, problem)
     for member in plan.members:

@@ -123,7 +123,7 @@ class TrainStep:
 
 
 def _forward(method: Method, model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Batch:
-    """The loss, and the outputs that it was computed from."""
+    """The loss, and the outputs that it was computed from, unless the method has its own loss."""
     seen = []
 
     def checked_loss(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ def _forward(method: Method, model: nn.Module, loss: Loss, x: Tensor, y: Tensor)
         seen.append(outputs.detach())
         return loss(outputs, targets)
 
-    return method.loss(model, checked_loss, x, y), seen[0]
+    return method.loss(model, checked_loss, x, y), seen[0] if seen else y
 
 
 @cache

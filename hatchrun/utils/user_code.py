@@ -18,6 +18,7 @@ import cloudpickle
 from hatchrun.utils.errors import HatchrunError, suggest
 from hatchrun.utils.files import digest
 
+_PREFIX = "_user_"  # of the modules that are loaded from files
 _trees: dict[ModuleType, tuple[object, ast.AST]] = {}
 
 
@@ -29,10 +30,17 @@ def explained(what: str) -> Iterator[None]:
     except HatchrunError:
         raise
     except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
         said = isinstance(error, ImportError | SyntaxError)
-        where = "" if said else f" ({place.filename}:{place.lineno})"
+        where = "" if said else f" ({place_of(error)})"
         raise HatchrunError(f"{what}: {type(error).__name__}: {error}{where}") from error
+
+
+def place_of(error: BaseException) -> str:
+    """The last line of the user's own code that it came through, or else where it was raised."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    named = [x for x in frames if x[0].f_globals.get("__name__", "").startswith(_PREFIX)]
+    frame, line = (named or frames)[-1]
+    return f"{frame.f_code.co_filename}:{line}"
 
 
 def attribute(name: str) -> Any:
@@ -72,7 +80,7 @@ def _from_file(file: Path, code: bytes) -> ModuleType:
     It is run again once it has been edited, and never from a cached `.pyc`.
     """
     _search_first(file.parent)
-    module = ModuleType(f"_user_{digest([str(file), code.hex()])}")
+    module = ModuleType(f"{_PREFIX}{digest([str(file), code.hex()])}")
     module.__file__, sys.modules[module.__name__] = str(file), module
     exec(compile(code, file, "exec"), vars(module))
     cloudpickle.register_pickle_by_value(module)  # a worker could not import that name

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -50,7 +51,10 @@ def _peak_memory(process: psutil.Process, done: Event) -> int:
     return peak
 
 
-def run_contender(**trial: Any) -> dict[str, Any]:
+def run_contender(options: Namespace, **trial: Any) -> dict[str, Any]:
+    trial |= {
+        key: vars(options)[key] for key in ("loader_workers", "data_dir", "device", "precision")
+    }
     measured = measure("benchmark.contenders", json.dumps(trial))
     return json.loads(measured.output.splitlines()[-1]) | {"megabytes": measured.megabytes}
 

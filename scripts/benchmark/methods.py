@@ -12,15 +12,12 @@ def main(options: Namespace) -> None:
     for method in METHODS:
         ours, theirs = (
             run_contender(
+                options,
                 tool=tool,
                 tuned=True,
                 task="fashion_lenet",
                 images=round(60_000 * options.scale),
                 epochs=2,
-                loader_workers=options.loader_workers,
-                data_dir=options.data_dir,
-                device=options.device,
-                precision=options.precision,
                 method=method,
             )["seconds"]
             for tool in ("hatchrun", "torch-uncertainty")

@@ -18,15 +18,12 @@ COMMANDS = (  # the default, then ensembles at the least budget that is enough o
 
 def main(options: Namespace) -> None:
     peer = run_contender(
+        options,
         tool="torch-uncertainty",
         tuned=False,
         task="fashion_lenet",
         images=None,
         epochs=40,
-        loader_workers=options.loader_workers,
-        data_dir=options.data_dir,
-        device=options.device,
-        precision=options.precision,
         target_nll=TARGET_NLL,
     )
     name = f"torch-uncertainty, the paper's recipe, {peer['epochs']} of its 40 epochs"

@@ -31,15 +31,12 @@ def main(options: Namespace) -> None:
         for _ in range(options.rounds):
             for tool, tuned in entries:
                 result = run_contender(
+                    options,
                     tool=tool,
                     tuned=tuned,
                     task=task,
                     images=round(images * options.scale),
                     epochs=epochs,
-                    loader_workers=options.loader_workers,
-                    data_dir=options.data_dir,
-                    device=options.device,
-                    precision=options.precision,
                 )
                 results[tool, tuned].append(result)
         _report(task, results, device)

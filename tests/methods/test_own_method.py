@@ -10,6 +10,7 @@ import torch
 from support import ROOT, image_folder, planned, predictions, stored, table
 
 import hatchrun
+from hatchrun.data import load_dataset
 from hatchrun.train.parallel import scheduler, workers
 
 EXAMPLE = ROOT / "docs/examples/own_method.py"
@@ -125,6 +126,13 @@ class TwoSeedNets(Method):
         ("seed=0", "NoisyInputs.plan = lambda *_: []", "must return a Plan"),
         ("seed=0", "NoisyInputs.plan = lambda _, p: Plan([p.single()] * 2)", "no two may be"),
         ("seed=0", "NoisyInputs.body = lambda *_: None", "samples=..."),
+        (
+            "seed=0",
+            "NoisyInputs.plan = lambda _, p: Plan([p.single()], samples=9)",
+            "member_outputs",
+        ),
+        ("seed=0", "NoisyInputs.build = lambda *_: None", "must return the model"),
+        ("method=mine.py:NoisyInputs", "", "typed as method.name=mine.py:NoisyInputs"),
     ],
 )
 def test_a_mistake_is_named(cli, mine, typed, code, message):
@@ -134,3 +142,49 @@ def test_a_mistake_is_named(cli, mine, typed, code, message):
 
 def test_a_built_in_method_takes_no_unknown_setting(cli):
     assert "Did you mean method.noise?" in cli("method.nosie=1", status=1).err
+
+
+def test_its_loss_need_not_be_the_tasks(cli, mine):
+    own = "torch.nn.functional.multi_margin_loss(network"
+    mine.write_text("import torch\n" + mine.read_text().replace("loss(network", own))
+    cli(*NOISY, "train.epochs=5", "output_dir=out")
+    assert table("out")["acc"].item() > 0.5
+
+
+SAMPLED = f"""{HEADER}
+class Sampled(Method):
+    def plan(self, planner):
+        return Plan([planner.single()], samples=8)
+
+    def draw(self, spec, samples, head):
+        return {{"noise": torch.randn(samples, 1, head.out_features)}}
+
+    def member_outputs(self, outputs, head, draws):
+        return outputs + 0.5 * draws.get("noise", 0)
+"""
+
+
+def test_a_saved_sampled_ensemble_is_the_one_that_was_scored_or_is_refused(cli, mine):
+    mine.write_text(SAMPLED)
+    cli("method.name=mine.py:Sampled", *SHORT, "output_dir=out")
+    (folder,) = Path("out").glob("*/ensemble")
+    mine.write_text(SAMPLED + "unrelated = 1")
+    ensemble, pixels = (
+        hatchrun.load(folder, method="mine.py:Sampled"),
+        load_dataset("digits", Path()).test[:],
+    )
+    np.testing.assert_allclose(
+        ensemble.predict(pixels, calibrated=False).probs, predictions("out")["probs"], atol=1e-5
+    )
+    mine.write_text(SAMPLED.replace("0.5", "0.7"))
+    with pytest.raises(hatchrun.HatchrunError, match="no longer gives"):
+        hatchrun.load(folder, method="mine.py:Sampled")
+
+
+@pytest.mark.parametrize(("share", "shares"), [("auto", False), ("1", True)])
+def test_its_loss_gets_the_inputs_unless_a_trunk_is_named(mine, share, shares):
+    layers = [torch.nn.Linear(*shape) for shape in ((400, 400), (400, 90), (90, 90), (90, 2))]
+    model, x = torch.nn.Sequential(layers[0], torch.nn.Tanh(), *layers[1:]), torch.randn(64, 400)
+    for method, expected in (("mine.py:NoisyInputs", shares), ("deep_ens", True)):
+        ensemble = hatchrun.hatch(model, (x, x[:, 0] > 0), 1, 1, method, share=share)
+        assert bool(ensemble.manifest.share) == expected

@@ -2,7 +2,6 @@
 
 import random
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -17,6 +16,7 @@ from hatchrun.train.problem import Problem
 from hatchrun.train.store import Record
 from hatchrun.train.trainer import Trainer
 from hatchrun.utils.errors import ARGUMENTS, HatchrunError, is_out_of_memory, setting
+from hatchrun.utils.user_code import place_of
 
 TIME_SLICE = 0.25  # seconds
 
@@ -103,8 +103,7 @@ class DeviceWorker:
             elif isinstance(error, OSError):
                 message += ". Fix that and repeat the command: it will carry on."
             elif not isinstance(error, HatchrunError):
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                message = f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"
+                message = f"{type(error).__name__}: {error} ({place_of(error)})"
             ended.append(JobStatus(key, error=message, out_of_memory=out_of_memory))
 
 
