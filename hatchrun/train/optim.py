@@ -62,7 +62,7 @@ class Optimiser:
         hidden: Mapping[str, torch.Size],
         dtype: torch.dtype,
     ) -> None:
-        self.training, self.dtype = training, dtype
+        self.training, self.dtype, self.clip = training, dtype, training.clip
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.muon = training.optimizer == "muon"
         shapes = {getattr(model.get_submodule(x), "weight", None): hidden[x] for x in hidden}
@@ -82,8 +82,8 @@ class Optimiser:
         training = self.training
         grads = {p: p.grad for p in self.parameters if p.grad is not None}
         rest = [p for p in grads if p not in self.hidden]
-        if training.clip:  # Muon's steps have a fixed size already
-            nn.utils.clip_grad_norm_(rest, training.clip, foreach=True)
+        if self.clip:  # Muon's steps have a fixed size already
+            nn.utils.clip_grad_norm_(rest, self.clip, foreach=True)
         if self.squares:
             self._adamw([p for p in rest if p.ndim > 1], training.weight_decay)
             self._adamw([p for p in rest if p.ndim <= 1], 0.0)  # biases and norms do not decay

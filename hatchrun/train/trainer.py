@@ -1,10 +1,12 @@
 """The training loop: one network, advanced a step at a time so that several can take turns."""
 
 import copy
+import logging
 import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hatchrun.data.batches import Batch, in_order
-from hatchrun.models.inspection import evaluating, inspect_model, outputs_on
+from hatchrun.models.inspection import inspect_model, outputs_on
 from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import JobRequest
 from hatchrun.train.kernels.cuda_graph import runner_for
@@ -26,6 +28,9 @@ from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import read_or_discard
 from hatchrun.utils.errors import HatchrunError, setting
 
+log = logging.getLogger(__name__)
+
+TIGHTER = 10  # a HatchNet that diverges starts again with its clipping norm divided by this
 SAVE_EVERY = 4.0  # seconds of training that may go unsaved, where epochs are shorter than that
 COLLAPSE_MIN_STEPS = 100  # before that, BatchNorm's lagging statistics can make a network constant
 COLLAPSE_SAMPLES = 4096  # on which a network must be constant to count as collapsed
@@ -40,6 +45,7 @@ class Trainer:
         self.seconds = 0.0  # its share of the device's time
         self.history: list[dict[str, float]] = []
         self.finished = False
+        self.clip, self.lost_epochs = self.job.training.clip, 0.0  # see `_restart`
         self.target: float | None = None  # the held-out accuracy at which it may stop
         self._waited = self._waited_at_epoch = self._waited_at_save = 0.0
         self._batches: Iterator[tuple[Tensor, Batch]] | None = None
@@ -54,7 +60,7 @@ class Trainer:
             parent = load_network(
                 problem, network.parent, safetensors.torch.load(request.parent_weights)
             )
-        self.runner = runner_for(device, request.graphs)
+        self.runner, self._graphs = runner_for(device, request.graphs), request.graphs
         with self.runner.active():
             if network.match and parent:
                 seednet = copy.deepcopy(parent).to(device)
@@ -108,12 +114,11 @@ class Trainer:
         weights = checksummed.detached(self.model.state_dict())
         if not all(value.isfinite().all() for _, value in self.model.named_parameters()):
             raise self._diverged()
-        if self._has_collapsed():
-            raise self._diverged("It collapsed, and gives every input the same output")
         measured = inspect_model(self.model, self.job.problem.example)
-        epochs = self.job.training.epochs
+        is_whole = self.step == self.job.steps
+        epochs = self.job.training.epochs if is_whole else self.step / self.job.epoch_steps
         return weights, Record(
-            epochs if self.step == self.job.steps else self.step / self.job.epoch_steps,
+            epochs + self.lost_epochs,
             self.seconds,
             measured.parameters,
             measured.multiply_adds,
@@ -150,6 +155,10 @@ class Trainer:
         self._batches = None
         steps = (self.step - 1) % self.job.epoch_steps + 1
         loss = self.train_step.total_loss.item() / steps
+        may_restart = self.job.network.noise > 0 and (self.clip or 0) >= TIGHTER
+        if may_restart and (not math.isfinite(loss) or self._has_collapsed()):
+            self._restart()
+            return
         if not math.isfinite(loss):
             raise self._diverged()
         row = {"epoch": self.step / self.job.epoch_steps, "loss": loss, "seconds": self.seconds}
@@ -160,12 +169,28 @@ class Trainer:
         may_stop = self.target is not None and self.step >= DROPS[0] * self.job.steps
         matched = may_stop and self.history[-1]["val_acc"] >= (self.target or 0)
         self.finished = matched or self.step == self.job.steps
+        if self.finished and self._has_collapsed():
+            raise self._diverged("It collapsed, and gives every input the same output")
         if not self.job.network.method.collections:
             self._collect()
         # Save now if the end of the next epoch would be too late.
         epoch_time, self._waited_at_epoch = self._waited - self._waited_at_epoch, self._waited
         if not self.finished and self._waited + epoch_time - self._waited_at_save >= SAVE_EVERY:
             self._save()
+
+    def _restart(self) -> None:
+        """The large first steps that set a HatchNet apart sometimes ruin it. Take smaller ones."""
+        assert self.clip
+        self.lost_epochs += self.step / self.job.epoch_steps
+        self.clip, self.step, self.history = self.clip / TIGHTER, 0, []
+        log.info(
+            f"{self.job.label} diverged. It starts again, its gradient clipped at {self.clip:g}."
+        )
+        device = self.train_step.device
+        self.runner = runner_for(device, self._graphs)
+        with self.runner.active():  # `model` still has the weights that it started from
+            self.train_step = TrainStep(self.model, self.job, self.execution, device)
+        self.train_step.optimiser.clip = self.clip
 
     def _collect(self) -> None:
         def batches() -> Iterator[Batch]:
@@ -192,17 +217,14 @@ class Trainer:
 
     def _has_collapsed(self) -> bool:
         """A layer of dead units leaves the loss finite, and the network useless."""
-        if self.step < COLLAPSE_MIN_STEPS or self.job.only_collects:
+        if self.step < COLLAPSE_MIN_STEPS:
             return False
-        x = self._batch[0][:8].cpu().contiguous()
-        with evaluating(self.model):
-            if not _is_constant(self.model(x)):
-                return False
-        source = self.job.problem.train  # on a few inputs, one output may well be the right answer
+        outputs_of = partial(outputs_on, self.train_step.model, self.train_step.memory_format)
+        if not _is_constant(outputs_of([(self._batch[0][:8], self._batch[1])])[0]):
+            return False
+        source = self.train_source  # on a few inputs, one output may well be the right answer
         spread = torch.linspace(0, len(source) - 1, min(len(source), COLLAPSE_SAMPLES)).long()
-        outputs, targets = outputs_on(
-            self.model, torch.contiguous_format, source.batches(spread, 32)
-        )
+        outputs, targets = outputs_of(source.batches(spread, 32))
         return _is_constant(outputs) and not _is_constant(targets)
 
     def _diverged(self, symptom: str | None = None) -> HatchrunError:
@@ -234,6 +256,7 @@ class Trainer:
             "step": self.step,
             "seconds": self.seconds,
             "history": list(self.history),
+            "restarts": [self.clip, self.lost_epochs],
             "execution": asdict(self.execution),
         }
         # Training waits only for the copy. Hashing and writing run in the background.
@@ -244,7 +267,10 @@ class Trainer:
         self.train_step.load(state)
         self.step, self.seconds = progress["step"], progress["seconds"]
         self.history = progress["history"]
+        self.clip, self.lost_epochs = progress.get("restarts", (self.clip, 0.0))
+        self.train_step.optimiser.clip = self.clip
 
 
 def _is_constant(values: Tensor) -> bool:
-    return bool((values == values[:1]).all())
+    """Up to rounding, which can depend on an input's place in its batch."""
+    return torch.allclose(values, values[:1], rtol=1e-6, atol=0)

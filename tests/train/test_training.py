@@ -322,3 +322,23 @@ def test_adamw_from_scratch_has_its_own_rate():
     job = first_job("recipe=fast", "recipe.optimizer=adamw", "train.epochs=20")
     assert job.training.lr < 0.01
     assert learn(job, PLAIN).history[-1]["val_acc"] > 0.9
+
+
+@pytest.mark.parametrize("ruin", [-1e3, float("nan")])
+def test_a_hatchnet_that_diverges_starts_again_with_smaller_steps(tmp_path, ruin):
+    job = first_job("train.epochs=7", "recipe.clip=100", noise=1.0)
+    tight = learn(first_job("train.epochs=7", "recipe.clip=10", noise=1.0), PLAIN).result()
+    request = JobRequest(job, PLAIN, None, tmp_path / "checkpoint")
+    with device_worker.restoring_process_state():
+        trainer = Trainer(request, CPU)
+        trainer.train_step.model.fc1.bias.data.fill_(ruin)
+        while not (trainer.lost_epochs and trainer.step == job.epoch_steps):
+            trainer.advance()
+        trainer._save()
+        trainer._saving.result()
+        trainer = Trainer(request, CPU)
+        while not trainer.finished:
+            trainer.advance()
+    weights, record = trainer.result()
+    torch.testing.assert_close(weights, tight[0], rtol=0, atol=0)
+    assert record.epochs == 7 + (5 if ruin < 0 else 1)  # a collapse shows after 100 steps
