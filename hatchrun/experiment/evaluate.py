@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ from hatchrun.runfolder.result import Outputs
 from hatchrun.train.initial import load_network
 from hatchrun.train.kernels.inference import for_inference
 from hatchrun.train.kernels.matmul import faster_products
+from hatchrun.train.kernels.side_by_side import FastMemberRunner
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.utils.checksummed import Tensors, detached
 from hatchrun.utils.errors import HatchrunError, is_out_of_memory, setting
@@ -208,16 +210,19 @@ class Evaluator:
         """Each step's results. The data is read once, in smaller batches if memory runs out."""
         rows = torch.arange(len(source)) if rows is None else rows
         size, done = pooling.batch_size(self.problem.model_info, self.device), 0
-        results: list[Tensor] = []
+        work, results = self.problem.model_info.multiply_adds, list[Tensor]()
         while done < len(rows):
             try:
-                for x, _ in source.to(self.device).batches(rows[done:], size):
-                    with faster_products(self.problem.model_info.multiply_adds, self.device):
-                        outputs = [step(x).cpu() for step in steps]
-                    results = results or [y.new_empty(len(rows), y.shape[1]) for y in outputs]
-                    for result, y in zip(results, outputs, strict=True):
-                        result[done : done + len(x)] = y
-                    done += len(x)
+                with FastMemberRunner(size, work) as runner:
+                    for x, _ in source.to(self.device).batches(rows[done:], size):
+                        with faster_products(work, self.device):
+                            outputs = runner.each([partial(step, x) for step in steps], x)
+                        results = results or [
+                            torch.empty(len(rows), y.shape[1], dtype=y.dtype) for y in outputs
+                        ]
+                        for result, y in zip(results, outputs, strict=True):
+                            result[done : done + len(x)] = y
+                        done += len(x)
             except (MemoryError, RuntimeError) as error:
                 if size == 1 or not is_out_of_memory(error):
                     raise

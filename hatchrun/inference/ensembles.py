@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,8 @@ from hatchrun.models.inspection import (
     index_hint,
     inspect_model,
 )
-from hatchrun.train.kernels.inference import Form, InferenceViews, as_it_is
 from hatchrun.train.kernels.matmul import faster_products
+from hatchrun.train.kernels.side_by_side import PLAIN, FastMemberRunner, MemberRunner
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
@@ -134,10 +134,10 @@ class Ensemble(nn.Module):
         return self._pool(self.member_outputs(x), temperature)
 
     def outputs(
-        self, x: Tensor, calibrated: bool = True, form: Form = as_it_is
+        self, x: Tensor, calibrated: bool = True, runner: MemberRunner = PLAIN
     ) -> dict[str, Tensor]:
         """What `predict` computes on the device, by name. The ONNX file is made of this."""
-        members, features = self.run(x, self.manifest.feature_layers, form)
+        members, features = self.run(x, self.manifest.feature_layers, runner)
         if self.calibration:
             pooled = self._pool(members, self.calibration.temperature if calibrated else 1.0)
             found = dict(zip(("probs", "entropy", "mutual_information"), pooled, strict=True))
@@ -148,7 +148,7 @@ class Ensemble(nn.Module):
         return found | ({"distance": self.distance(features)} if self.distance else {})
 
     def run(
-        self, x: Tensor, layers: list[str], form: Form = as_it_is
+        self, x: Tensor, layers: list[str], runner: MemberRunner = PLAIN
     ) -> tuple[Tensor, list[Tensor]]:
         """The members' outputs, and the inputs of these layers of the first member."""
         count, name, bodies = x.shape[0], self.manifest.sampled_head, list(self._bodies)
@@ -157,13 +157,21 @@ class Ensemble(nn.Module):
         if not torch.compiler.is_exporting():
             x = x.contiguous(memory_format=self._memory_format)
         if self._trunk and list(x.shape[1:]) == self.manifest.input_shape:
-            x = form(self._trunk, x)(x)
+            x = runner.form(self._trunk, x)(x)
         elif self._trunk:  # the tops were made for one input size
             bodies = [self.method.body(member, name) for member in self.members]
-        bodies = [form(body, x) for body in bodies]
-        with tapped(bodies[0], layers, count) as features:
-            first = bodies[0](x)
-        outputs = torch.stack([first, *(body(x) for body in bodies[1:])])
+        first, *others = (runner.form(body, x) for body in bodies)
+        features: list[Tensor] = []
+
+        def with_features() -> Tensor:
+            with tapped(first, layers, count) as found:
+                outputs = first(x)
+            features.extend(found)
+            return outputs
+
+        outputs = torch.stack(
+            runner.each([with_features, *(partial(body, x) for body in others)], x)
+        )
         head = None if name is None else self.members[0].get_submodule(name)
         outputs = self.method.member_outputs(outputs, head, self.draws)
         # A model that ends in `squeeze()` drops the batch axis of a lone input.
@@ -208,10 +216,10 @@ class Ensemble(nn.Module):
         x = in_columns(x, self.manifest.columns, "x")
         manifest, size = self.manifest, batch_size or self.batch_size
         arguments = max(1, len(manifest.adapter.inputs)) if manifest.adapter else 1
-        with evaluating(self):
+        runner = FastMemberRunner(self.batch_size, self._model_info.multiply_adds)
+        with evaluating(self), runner:
             batches = inputs.batches(x, size, manifest.geometry, arguments, manifest.input_dtype)
-            form = InferenceViews(self.batch_size)
-            parts = [self._predict_batch(batch, calibrated, form) for batch in batches]
+            parts = [self._predict_batch(batch, calibrated, runner) for batch in batches]
         if not parts:
             raise HatchrunError("There is nothing to predict on.")
         found: dict[str, Any] = {name: torch.cat([x[name] for x in parts]) for name in parts[0]}
@@ -261,7 +269,9 @@ class Ensemble(nn.Module):
             outputs = self.member_outputs(self.manifest.example().to(self.device)).flatten()
         return outputs[torch.linspace(0, len(outputs) - 1, 64).long()].float().cpu()
 
-    def _predict_batch(self, batch: Tensor, calibrated: bool, form: Form) -> dict[str, Tensor]:
+    def _predict_batch(
+        self, batch: Tensor, calibrated: bool, runner: MemberRunner
+    ) -> dict[str, Tensor]:
         manifest, shape = self.manifest, self.manifest.input_shape
         batch = batch.to(self.device)
         if batch.dtype == torch.uint8 and manifest.input_dtype.startswith("float"):
@@ -276,7 +286,7 @@ class Ensemble(nn.Module):
         try:
             with faster_products(self._model_info.multiply_adds, batch.device):
                 outputs = self.outputs(
-                    batch.to(getattr(torch, manifest.input_dtype)), calibrated, form
+                    batch.to(getattr(torch, manifest.input_dtype)), calibrated, runner
                 )
         except (RuntimeError, IndexError) as error:
             if hint := index_hint(self.members[0], error):

@@ -15,7 +15,7 @@ from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.saving import Manifest
 from hatchrun.methods import Method
 from hatchrun.models.inspection import ModelInfo
-from hatchrun.train.kernels.inference import Form, as_it_is
+from hatchrun.train.kernels.side_by_side import PLAIN, MemberRunner
 
 T = TypeVar("T")
 
@@ -45,9 +45,9 @@ class MixedEnsemble(Ensemble):
         return max((part._model_info for part in self._parts), key=lambda x: x.multiply_adds)
 
     def run(
-        self, x: Tensor, layers: list[str], form: Form = as_it_is
+        self, x: Tensor, layers: list[str], runner: MemberRunner = PLAIN
     ) -> tuple[Tensor, list[Tensor]]:
-        found = [part.run(x, layers * (i == 0), form) for i, part in enumerate(self._parts)]
+        found = [part.run(x, layers * (i == 0), runner) for i, part in enumerate(self._parts)]
         return torch.stack(in_turn(outputs.unbind() for outputs, _ in found)), found[0][1]
 
     def save(self, path: str | os.PathLike[str]) -> None:

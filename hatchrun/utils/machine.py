@@ -107,10 +107,11 @@ def keep_freed_memory() -> None:
     It lasts for the life of the process, so only hatchrun's own processes call it.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_max, 0)
+        mallopt(arena_max, 1)  # a thread's own arena would give its memory back all the same
 
 
 def describe(chosen: list[torch.device]) -> str:

@@ -12,7 +12,7 @@ from hatchrun.models.builtin import BUILTIN
 from hatchrun.utils import machine
 
 # Channels, side, and how many images.
-MODELS = {"lenet": (1, 28, 10_240), "cifar_vgg11": (3, 32, 768), "cifar_resnet18": (3, 32, 256)}
+MODELS = {"lenet": (1, 28, 10_240), "cifar_vgg11": (3, 32, 768), "cifar_resnet18": (3, 32, 270)}
 BATCH_SIZES = (32, 256)  # the bare passes get the better one
 
 

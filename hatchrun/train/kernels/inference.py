@@ -1,7 +1,6 @@
 """A network in the form that predicts fastest on a CPU, with the same weights."""
 
 from collections import Counter
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -9,9 +8,14 @@ from torch import Tensor, nn
 
 from hatchrun.models.reinit import view_of
 from hatchrun.models.trace import VALUE_READS, record
-from hatchrun.train.kernels.layers import FastConv2d, is_hooked, products_pay, use_products
-
-Form = Callable[[nn.Module, Tensor], nn.Module]  # what to run in place of a model, on this input
+from hatchrun.train.kernels.layers import (
+    FastConv2d,
+    is_hooked,
+    pooled_convolutions,
+    products_pay,
+    use_products,
+)
+from hatchrun.utils.machine import has_bf16
 
 
 def for_inference(model: nn.Module, example: Tensor, bf16: bool = False) -> nn.Module:
@@ -25,25 +29,9 @@ def for_inference(model: nn.Module, example: Tensor, bf16: bool = False) -> nn.M
     for conv, norm in _foldable(view, example):
         conv.__class__, norm.__class__ = _FoldingConv2d, _FoldedNorm
         vars(conv)["norm"] = norm  # not as a submodule, since it has its place already
-    use_products(view, bf16)
+    # With only MKL's products, pooled convolutions lose to PyTorch's own on more than one thread.
+    use_products(view, pooled_convolutions(view, bf16) if has_bf16(example.device) else set())
     return view
-
-
-def as_it_is(model: nn.Module, x: Tensor) -> nn.Module:
-    return model
-
-
-class InferenceViews:
-    """Makes each model's view once. A few inputs are done sooner without."""
-
-    def __init__(self, batch_size: int) -> None:
-        self.min_inputs = batch_size // 4
-        self._views: dict[nn.Module, nn.Module] = {}
-
-    def __call__(self, model: nn.Module, x: Tensor) -> nn.Module:
-        if model not in self._views and len(x) >= self.min_inputs:
-            self._views[model] = for_inference(model, x)
-        return self._views.get(model, model)
 
 
 def _foldable(model: nn.Module, example: Tensor) -> list[tuple[nn.Module, nn.Module]]:

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from hatchrun.train.kernels import pooled_conv, winograd
 from hatchrun.utils.machine import has_amx, has_avx2, has_bf16
 
-# Winograd's method pays from this many channels, and from this many tiles in a batch.
-MIN_CHANNELS, MIN_BF16_CHANNELS, MIN_TILES = 32, 128, 32
+# Winograd's method pays from this many channels, in some cases only from the second number, and from
+# this many tiles in a batch.
+MIN_CHANNELS, DEEP_CHANNELS, MIN_TILES = 32, 128, 32
 
 
 def products_pay(device: torch.device, bf16: bool) -> bool:
@@ -15,9 +16,11 @@ def products_pay(device: torch.device, bf16: bool) -> bool:
     return device.type == "cpu" and ((has_bf16(device) and not has_amx()) if bf16 else has_avx2())
 
 
-def use_products(model: nn.Module, bf16: bool) -> None:
-    """Change the classes of the model's layers. Its parameters and their names stay."""
-    pooled = pooled_convolutions(model, bf16)
+def use_products(model: nn.Module, pooled: set[nn.Module]) -> None:
+    """Change the classes of the model's layers. Its parameters and their names stay.
+
+    `pooled` is some of its `pooled_convolutions`.
+    """
     for module in model.modules():
         if module in pooled:
             module.__class__ = _PooledConv2d
@@ -62,9 +65,11 @@ def _tile(x: Tensor, channels: int) -> int | None:
     if x.dtype == torch.bfloat16:
         # Larger tiles would round too much. Products are cheap here, and the transforms cost in
         # proportion to the pixels, so only small, deep maps gain.
-        if channels < max(MIN_BF16_CHANNELS, 4 * pixels):
+        if channels < max(DEEP_CHANNELS, 4 * pixels):
             return None
         tile = 2
+    elif channels < DEEP_CHANNELS and has_bf16(x.device) and not torch.is_grad_enabled():
+        return None  # AVX-512's direct forward pass is too fast to beat with few channels
     return tile if pixels >= 4 and len(x) * winograd.tile_count(x, tile) >= MIN_TILES else None
 
 

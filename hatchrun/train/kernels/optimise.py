@@ -21,7 +21,7 @@ def optimised(model: nn.Module, example: Tensor, execution: Execution) -> nn.Mod
     # In either precision, so that a checkpoint's shapes suit a machine without bfloat16 too.
     unpadded = pooled_convolutions(model, True) | pooled_convolutions(model, False)
     model = _padded(model, example, execution, unpadded)
-    use_products(model, execution.bf16)
+    use_products(model, pooled_convolutions(model, execution.bf16))
     return model
 
 

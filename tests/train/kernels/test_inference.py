@@ -1,5 +1,7 @@
 """The form in which a network predicts, against the network itself."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 import hatchrun
 from hatchrun.models.builtin import cifar_resnet18, convnet, lenet
 from hatchrun.train.kernels import inference
+from hatchrun.train.parallel.device_worker import restoring_process_state
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +78,19 @@ def test_predict_follows_weights_that_were_changed_after_it():
     after = ensemble.predict(x, calibrated=False).probs
     assert not torch.allclose(before, after, atol=1e-3)
     torch.testing.assert_close(after, ensemble.members[0](x).softmax(1))
+
+
+def test_members_side_by_side_give_what_they_give_in_turn(monkeypatch):
+    monkeypatch.setattr("hatchrun.train.kernels.side_by_side.SIDE_BY_SIDE_FROM", 0)
+    x, y = torch.rand(300, 3, 8, 8), torch.arange(300) % 2
+    members = [with_statistics(convnet(2, 3, 8)) for _ in range(3)]
+    ensemble = hatchrun.Ensemble.from_members(members, (x, y))
+    in_turn = ensemble.predict(x, batch_size=8)
+    with restoring_process_state():
+        torch.set_num_threads(2)
+        together = ensemble.predict(x)
+        with ThreadPoolExecutor(1) as other:
+            assert torch.get_num_threads() == other.submit(torch.get_num_threads).result() == 2
+    assert not together.probs.requires_grad
+    torch.testing.assert_close(together.probs, in_turn.probs)
+    torch.testing.assert_close(together.distance, in_turn.distance, atol=0.01, rtol=0.01)
