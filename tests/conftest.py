@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,12 @@ torch.set_num_threads(1)
 def real_data():
     """Where the full suite finds the real data sets, or downloads them to."""
     return Path(os.environ.get("HATCHRUN_TEST_DATA", "data")).resolve()
+
+
+@pytest.fixture(autouse=True)
+def own_search_path(monkeypatch):
+    """Loading a user's file adds its folder, which a later test's spawned worker would inherit."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 @pytest.fixture

@@ -8,12 +8,8 @@ import pandas as pd
 from benchmark.measure import measure, run_contender, show
 
 TARGET_NLL = 0.2196
-COMMANDS = (  # the default, then ensembles at the least budget that is enough on held-out images
-    "budget=0.5",
-    "budget=0.3",
-    "budget=0.35 ensemble_size=2",
-    "budget=0.3 ensemble_size=2 method=deep_ens",
-)
+# Five members and two, each at the least budget that is enough on held-out images.
+COMMANDS = ("budget=0.3", "budget=0.35 ensemble_size=2")
 
 
 def main(options: Namespace) -> None:

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from hatchrun.train.kernels import pooled_conv, winograd
 from hatchrun.utils.machine import has_amx, has_avx2, has_bf16
 
-# Winograd's method pays from this many channels, in some cases only from the second number, and from
-# this many tiles in a batch.
+# Winograd's method needs this many channels, in some cases more, and tiles in a batch.
 MIN_CHANNELS, DEEP_CHANNELS, MIN_TILES = 32, 128, 32
 
 

@@ -61,7 +61,7 @@ class DeviceWorker:
                 clock += elapsed
                 for (key, trainer), share in zip(sharing, shares, strict=True):
                     trainer.charge(elapsed, share)
-                    if trainer.finished:
+                    if trainer.finished and key in self.trainers:  # its last step may have failed
                         with self._catching(key, ended):
                             ended.append(self._finish(key))
         if ended:
