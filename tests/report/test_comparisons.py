@@ -1,5 +1,6 @@
 """Differences with their intervals, and labels and costs that do not mislead."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from support import image_folder, planned, predictions, table
+from synthetic_results import make_result
 from torch import nn
 
+from hatchrun import report
 from hatchrun.cli.compose import compose
 from hatchrun.experiment.runs import plan_runs
 from hatchrun.models.inspection import inspect_model
 from hatchrun.report import canvas, figures, setups
 from hatchrun.report.differences import interval
+from hatchrun.runfolder import write_run
 
 
 @given(st.integers(0, 1000), st.integers(2, 50))
@@ -129,3 +133,11 @@ def test_attention_counts_in_the_multiply_adds():
     layer, tokens, width = nn.TransformerEncoderLayer(16, 2, 64, batch_first=True), 10, 16
     expected = tokens * (4 * width**2 + 2 * width * 64 + 2 * tokens * width)
     assert inspect_model(layer, torch.randn(1, tokens, width)).multiply_adds == expected
+
+
+def test_tiny_imagenet_c_is_not_passed_off_as_the_test_images_corrupted(tmp_path, no_figures):
+    result = make_result(extras=True)
+    shift = [row | {"source": "TinyImageNet-C"} for row in result.shift]
+    write_run(tmp_path / "run", replace(result, shift=shift))
+    report.build(tmp_path)
+    assert "other images than the clean test set" in (tmp_path / "report.html").read_text()
