@@ -83,7 +83,7 @@ class Evaluator:
     def distance(self, run: Run) -> FeatureDistance | None:
         """To the training set, in the first member's features. It needs held-out data."""
         spec, layers = run.plan.members[0], self.feature_layers
-        if not (self.task.tuning or self.task.conformal) or not layers:
+        if not layers:
             return None
         if (kept := self.store.cached(spec, "references")) is None:
             source = self.task.train
@@ -126,6 +126,9 @@ class Evaluator:
 
     @property
     def feature_layers(self) -> list[str]:
+        """Whose inputs give the distance. Without held-out data there is none, so no layers."""
+        if not (self.task.tuning or self.task.conformal):
+            return []
         return feature_layers(self.problem.model_info, self.problem.example)
 
     def features(self, run: Run) -> list[np.ndarray]:

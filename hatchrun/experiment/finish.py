@@ -119,7 +119,7 @@ def manifest_of(run: Run, evaluator: Evaluator, held_out: list[Any]) -> Manifest
         "widths": [member.widths for member in run.plan.members],
         "sampled_head": head if run.plan.samples or method.overrides("build") else None,
         "share": task.trunk and task.trunk.cut.name,
-        "feature_layers": evaluator.feature_layers if evaluator.distance(run) else [],
+        "feature_layers": evaluator.feature_layers,
     }
     if problem.classifies:
         values["calibration"] = Calibration.fit(*held_out).to_json()
