@@ -85,11 +85,14 @@ class _Larger(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (difference,) = ctx.saved_tensors
         if torch.is_grad_enabled():  # the gradient is to be differentiated too
-            upper = grad * (ctx.saved_tensors[0] > 0)
+            upper = grad * (difference > 0)
             return torch.cat([upper, grad - upper])
+        if grad.stride() != difference.stride():  # mixed layouts are many times slower
+            grad = torch.empty_like(difference).copy_(grad)
         both = grad.new_empty_strided(*ctx.layout)
         upper, lower = both.chunk(2)
-        torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0, grad_input=upper)
+        torch.ops.aten.threshold_backward(grad, difference, 0, grad_input=upper)
         torch.sub(grad, upper, out=lower)
         return both

@@ -1,8 +1,8 @@
 """3×3 convolutions by Winograd's F(2×2, 3×3) and F(4×4, 3×3), as in Lavin and Gray 2016.
 
 A map is cut into tiles. A tile of m×m outputs takes (m + 2)² multiplications for each pair of
-channels, where the direct way takes 9m². The transforms are matrix products too. A few images go
-through all the steps together, so that their tiles stay in the cache.
+channels, where the direct way takes 9m². A whole 2×2 map takes only nine. The transforms are matrix
+products too. A few images go through all the steps together, so that their tiles stay in the cache.
 """
 
 import math
@@ -18,7 +18,7 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 from hatchrun.train.kernels.matmul import uses_onednn
 
 POINTS = [0, 1, -1, 0.5, -2, -0.5, 2]  # where the polynomials are evaluated; these round little
-TILES_AT_ONCE = 128  # or more, for many channels, whose kernel each group has to read
+TILES_AT_ONCE = 128  # for each thread; more for many channels, whose kernel each group reads
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Tensor:
@@ -35,14 +35,14 @@ def tile_count(x: Tensor, tile: int) -> int:
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Tensor:
-        to_points, kernel_to_points, from_points = transforms(tile, x.dtype)
+        to_points, kernel_to_points, from_points = _transforms_for(x, tile)
         taps = weight.permute(2, 3, 0, 1).to(x.dtype, memory_format=torch.contiguous_format)
         kernel = (kernel_to_points @ taps.reshape(9, -1)).view(-1, *weight.shape[:2])
         y = _empty_like(x, len(weight))
         for images in _groups(x, tile):
             points = _transform(x[images], to_points, tile) @ kernel.mT
             if bias is not None:  # the point (1, 1) is added to each of a tile's outputs
-                points[tile + 3] += bias
+                points[len(to_points) + 1] += bias
             _transform_back(points, from_points, y[images])
         ctx.save_for_backward(x, weight, kernel)
         ctx.tile = tile
@@ -56,7 +56,7 @@ class _Convolution(torch.autograd.Function):
         if torch.is_grad_enabled():  # the gradients are to be differentiated too
             grad_x = conv2d_input(x.shape, weight.to(x.dtype), grad, padding=1)
             return grad_x, conv2d_weight(x, weight.shape, grad, padding=1), grad_bias, None
-        to_points, kernel_to_points, from_points = transforms(tile, x.dtype)
+        to_points, kernel_to_points, from_points = _transforms_for(x, tile)
         to_points, from_points = to_points.flip(1), from_points.flip(1)
         grad_x, grad_kernel = _empty_like(x, x.shape[1]), torch.empty_like(kernel)
         for images in _groups(x, tile):
@@ -74,7 +74,7 @@ def _empty_like(x: Tensor, channels: int) -> Tensor:
 
 
 def _groups(x: Tensor, tile: int) -> Iterator[slice]:
-    tiles = max(TILES_AT_ONCE, 4 * x.shape[1] // x.itemsize)
+    tiles = max(TILES_AT_ONCE * torch.get_num_threads(), 4 * x.shape[1] // x.itemsize)
     size = max(1, tiles // tile_count(x, tile))
     return (slice(start, start + size) for start in range(0, len(x), size))
 
@@ -111,18 +111,32 @@ def along_both_axes(matrix: Tensor, tiles: Tensor) -> Tensor:
     return matrix.expand(points, -1, -1) @ rows
 
 
+def _transforms_for(x: Tensor, tile: int) -> list[Tensor]:
+    whole = x.shape[2] == x.shape[3] == tile == 2
+    return _whole_map_transforms(x.dtype) if whole else transforms(tile, x.dtype)
+
+
 @cache
 def transforms(tile: int, dtype: torch.dtype) -> list[Tensor]:
     """The input's and the output's along one axis, with the kernel's along both between them.
 
-    Each is [points, pixels]. They are Toom-Cook's, with infinity as the last point.
+    Each is [points, pixels]. They are Toom-Cook's.
     """
-    points = torch.tensor(POINTS[: tile + 1], dtype=torch.float64)
-
-    def powers(count: int) -> Tensor:
-        return torch.cat([torch.vander(points, count, True), torch.eye(count)[-1:]])
-
-    inverse = powers(tile + 2).inverse().T.contiguous()
+    inverse = _powers(tile + 2, tile + 2).inverse().T.contiguous()
     scale = inverse.abs().amax(1, keepdim=True)  # so that bfloat16 holds F(2×2, 3×3)'s exactly
-    kernel = powers(3) * scale
-    return [x.to(dtype) for x in (inverse / scale, torch.kron(kernel, kernel), powers(tile))]
+    kernel = _powers(tile + 2, 3) * scale
+    matrices = inverse / scale, torch.kron(kernel, kernel), _powers(tile + 2, tile)
+    return [x.to(dtype) for x in matrices]
+
+
+@cache
+def _whole_map_transforms(dtype: torch.dtype) -> list[Tensor]:
+    """For two pixels between zeros. Input and kernel swap their parts, which saves a point."""
+    kernel = _powers(3, 3).inverse().T.flip(1).contiguous()
+    return [x.to(dtype) for x in (_powers(3, 2).flip(1), torch.kron(kernel, kernel), _powers(3, 2))]
+
+
+def _powers(points: int, count: int) -> Tensor:
+    """[points, count]: evaluates a polynomial at the first of `POINTS`, and last at infinity."""
+    finite = torch.tensor(POINTS[: points - 1], dtype=torch.float64)
+    return torch.cat([torch.vander(finite, count, True), torch.eye(count)[-1:]])

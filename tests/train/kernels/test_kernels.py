@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import conv2d, max_pool2d
@@ -35,6 +35,7 @@ def leaf(*shape):
 
 @settings(max_examples=60)
 @given(few, few, few, sides, sides, st.booleans(), st.sampled_from([2, 4]), seeds)
+@example(3, 2, 4, 2, 2, True, 2, 0)  # a whole 2×2 map has transforms of its own
 def test_winograd_is_a_convolution(count, inputs, outputs, height, width, biased, tile, seed):
     torch.manual_seed(seed)
     x, weight = leaf(count, inputs, height, width), leaf(outputs, inputs, 3, 3)
@@ -94,9 +95,10 @@ def test_a_pooled_convolution_is_one_also_at_ties(
     assert_same(pooled_conv.convolve_and_pool(*leaves, padding), theirs, leaves)
 
 
-def test_winograd_in_bfloat16_errs_by_under_a_hundredth():
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograd_in_bfloat16_errs_by_under_a_hundredth(side):
     torch.manual_seed(0)
-    x, weight = torch.randn(8, 128, 4, 4).relu(), torch.randn(128, 128, 3, 3)
+    x, weight = torch.randn(8, 128, side, side).relu(), torch.randn(128, 128, 3, 3)
     exact = conv2d(x, weight, padding=1)
     assert (winograd.convolve(x.bfloat16(), weight, None, 2) - exact).norm() < 0.01 * exact.norm()
 
