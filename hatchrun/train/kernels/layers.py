@@ -27,6 +27,8 @@ def use_products(model: nn.Module, pooled: set[nn.Module]) -> None:
             module.__class__ = PoolingSequential
         elif type(module) is nn.Conv2d and _suits_winograd(module):
             module.__class__ = FastConv2d
+        elif _halves(module):
+            module.__class__ = _HalvingPool
 
 
 def pooled_convolutions(model: nn.Module, bf16: bool) -> set[nn.Module]:
@@ -85,6 +87,16 @@ class _PooledConv2d(nn.Conv2d):
         return nn.functional.max_pool2d(super().forward(x), 2)
 
 
+class _HalvingPool(nn.MaxPool2d):
+    """PyTorch's own also finds where each maximum lies, which only a gradient needs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or x.shape[-2] % 2 or x.shape[-1] % 2:
+            return super().forward(x)
+        rows = torch.maximum(x[..., ::2, :], x[..., 1::2, :])
+        return torch.maximum(rows[..., ::2], rows[..., 1::2])
+
+
 class PoolingSequential(nn.Sequential):
     """Runs each narrow convolution together with its pool. A slice of it stays right."""
 
@@ -107,14 +119,21 @@ class PoolingSequential(nn.Sequential):
 def _pool_after(layers: list[nn.Module]) -> int | None:
     """The index of the 2×2 max-pool that follows the first layer, if there is one."""
     place = 2 if [type(x) for x in layers[1:2]] == [nn.ReLU] else 1  # pooling commutes with ReLU
-    if place >= len(layers) or type(pool := layers[place]) is not nn.MaxPool2d:
+    if place >= len(layers) or not _halves(layers[place]) or layers[place].ceil_mode:
         return None
-    halves = all(size in (2, (2, 2)) for size in (pool.kernel_size, pool.stride))
-    plain = (pool.padding, pool.dilation, pool.ceil_mode, pool.return_indices) == (0, 1, 0, 0)
     # The first layer's forward hooks would get its output already pooled, so each must allow that.
     allowed = all(hasattr(x, "commutes_with_pooling") for x in layers[0]._forward_hooks.values())
     unhooked = allowed and not any(map(is_hooked, layers[1 : place + 1]))
-    return place if halves and plain and unhooked else None
+    return place if unhooked else None
+
+
+def _halves(pool: nn.Module) -> bool:
+    """Whether it is a plain 2×2 max-pool."""
+    return (
+        type(pool) in (nn.MaxPool2d, _HalvingPool)
+        and all(size in (2, (2, 2)) for size in (pool.kernel_size, pool.stride))
+        and (pool.padding, pool.dilation, pool.return_indices) == (0, 1, False)
+    )
 
 
 def _memory_format(layer: nn.Module | None) -> torch.memory_format:

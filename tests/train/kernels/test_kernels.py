@@ -14,6 +14,7 @@ from training_support import CPU, PLAIN, first_job, learn, textbook_losses
 from hatchrun.methods.batch_ensemble import BatchEnsemble
 from hatchrun.models.builtin import cifar_resnet18, cifar_vgg11, lenet
 from hatchrun.train.kernels import pooled_conv, winograd
+from hatchrun.train.kernels.layers import use_products
 from hatchrun.train.kernels.matmul import faster_products
 from hatchrun.train.kernels.optimise import optimised
 from hatchrun.widening import unpad
@@ -63,6 +64,21 @@ def test_a_pooled_convolution_on_one_tile_is_one(count, inputs, outputs, side, p
     assert pooled_conv.is_one_tile(*leaves[:2], padding)
     theirs = max_pool2d(conv2d(*leaves, padding=padding), 2)
     assert_same(pooled_conv.convolve_and_pool(*leaves, padding), theirs, leaves)
+
+
+@given(few, st.integers(2, 9), st.integers(2, 9), st.booleans(), st.booleans(), seeds)
+def test_a_pool_without_gradients_keeps_its_values_and_layout(
+    channels, height, width, ceil_mode, channels_last, seed
+):
+    torch.manual_seed(seed)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    x = torch.randn(2, channels, height, width).contiguous(memory_format=layout)
+    x[0, 0, 1, 1] = torch.nan
+    use_products(pool := nn.MaxPool2d(2, ceil_mode=ceil_mode), set())
+    with torch.no_grad():
+        ours, theirs = pool(x), max_pool2d(x, 2, ceil_mode=ceil_mode)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    assert type(pool) is not nn.MaxPool2d and ours.is_contiguous(memory_format=layout)
 
 
 def test_a_gradient_penalty_can_be_differentiated():
