@@ -1,5 +1,6 @@
 """The `hatchrun` command. Each subcommand imports what it needs, so that --help is instant."""
 
+import gc
 import importlib
 import os
 import signal
@@ -12,6 +13,7 @@ from hatchrun import __version__
 from hatchrun.utils.errors import HatchrunError, is_out_of_memory
 
 COMMANDS = ("predict", "export", "report", "store")
+GC_THRESHOLD = 10_000  # new objects between two collections
 
 
 def main() -> NoReturn:
@@ -20,7 +22,12 @@ def main() -> NoReturn:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # As in UTF-8 mode: class names and paths print the same in any locale.
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
-    sys.exit(run(sys.argv[1:]))
+    # Importing PyTorch makes many objects that live for ever. Looking for garbage among them
+    # again and again, and once more on exit, would take most of a second.
+    gc.set_threshold(GC_THRESHOLD)
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:

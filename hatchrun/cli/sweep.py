@@ -43,7 +43,7 @@ def run_sweep(sweep: Sweep, plan_only: bool) -> int:
         print(f"Ensemble: {folder / finished[0].name / 'ensemble'}")
     elif len(finished) <= LISTED_ENSEMBLES and all(run.settings.task.path for run in finished):
         for run in finished:
-            models = ", ".join(str(part.task.model_name) for part in run.parts or [run])
+            models = ", ".join(str(part.task.model_name) for part in run.architectures)
             print(f"Ensemble: {folder / run.name / 'ensemble'} ({models})")
     failures += [f"{name}: {message}" for name, message in outcome.failures.items()]
     for failure in failures:

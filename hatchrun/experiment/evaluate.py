@@ -74,8 +74,8 @@ class Evaluator:
         return values.mean(0).numpy(), values.var(0, correction=0).numpy()
 
     def single(self, run: Run, source: BatchSource) -> np.ndarray:
-        """The log-probabilities of the SeedNet, or without one of the first network."""
-        first = next(iter(run.plan.networks.values()))
+        """The log-probabilities of `Plan.single`."""
+        first = run.plan.single
         (stored,) = self._stored([first], source)
         logits = first.method.member_outputs(stored[None], self.head(run), {})[0]
         return logits.double().log_softmax(1).numpy()

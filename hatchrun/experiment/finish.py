@@ -157,6 +157,7 @@ def result_of(run: Run, evaluator: Evaluator, held_out: list[Any], shift: list[R
         seed=settings.seed,
         settings=run.identity,
         changed=list(run.changed),
+        defaults=run.defaults,
         shortened=run.shortened,
         classes=task.classes,
         labels=task.test.targets.numpy(),
@@ -202,6 +203,7 @@ def _networks(run: Run, evaluator: Evaluator) -> list[NetworkSummary]:
         is_member, record = spec in run.plan.members, evaluator.record(spec)
         existed = spec.training is None or (run.plan.existed and not (is_member or spec.parent))
         measured = {k: x for k, x in vars(record).items() if k not in ("execution", "trunk")}
+        measured["is_single"] = spec == run.plan.single
         summaries.append(
             NetworkSummary(name, spec.key, is_member, existed, spec.widths, **measured)
         )

@@ -71,6 +71,7 @@ def _result(
         ensemble_size=run.size,
         settings=run.identity,
         changed=list(run.changed),
+        defaults=run.defaults,
         test=pooled([result.test for result in results]),
         networks=[renamed(x, i) for i, result in enumerate(results, 1) for x in result.networks],
         prediction_multiply_adds=sum(result.prediction_multiply_adds for result in results),

@@ -20,7 +20,7 @@ def overview(runs: Sequence[Run], store: MemoryStore) -> str:
         typed = [f"{key}={value}" for key, value in run.changed.items() if "task." not in key]
         details = [f"recipe={settings.recipe.name}", f"seed={settings.seed}", *typed]
         names = {spec.key: name for name, spec in run.plan.networks.items()}
-        for part in run.parts or [run]:
+        for part in run.architectures:
             if part.task is not task:
                 task = part.task
                 lines += _task(part)

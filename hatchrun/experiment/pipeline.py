@@ -80,7 +80,7 @@ def execute(
 
 
 def _parts(runs: Sequence[Run]) -> list[Run]:
-    return [part for run in runs for part in run.parts or [run]]
+    return [part for run in runs for part in run.architectures]
 
 
 def run_all(

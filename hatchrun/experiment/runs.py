@@ -45,6 +45,11 @@ class Run:
     parts: tuple["Run", ...] = ()
 
     @property
+    def architectures(self) -> tuple["Run", ...]:
+        """Its parts, or else itself."""
+        return self.parts or (self,)
+
+    @property
     def method_name(self) -> str:
         """For a user's own method, its class's."""
         return self.settings.method.name.rpartition(":")[2]
@@ -56,9 +61,9 @@ class Run:
     @property
     def shortened(self) -> bool:
         """On a built-in task, `budget` is a setting to study, and is named in the labels."""
-        task, usual = self.settings.task, Planner(self._defaults, self.planner.info)
+        task, usual = self.settings.task, Planner(self._usual_settings, self.planner.info)
         if not task.path:
-            return bool(task.subset) or self.planner.unit < (self._defaults.task.epochs or 0)
+            return bool(task.subset) or self.planner.unit < (self._usual_settings.task.epochs or 0)
         budget = self.settings.budget if self._matters("budget") else None
         share = (budget or self.planner.default_budget) / self.planner.default_budget
         return bool(task.subset) or self.planner.unit * share < usual.unit
@@ -66,12 +71,20 @@ class Run:
     @cached_property
     def changed(self) -> dict[str, Any]:
         """The settings that matter to this run and are not the built-in ones."""
-        usual = Planner(self._defaults, self.planner.info, length=self.planner.length)
-        defaults = _effective(self._defaults, usual)
+        usual = Planner(self._usual_settings, self.planner.info, length=self.planner.length)
+        defaults = _effective(self._usual_settings, usual)
         return {
             key: value
             for key, value in _effective(self.settings, self.planner).items()
             if self._matters(key) and value != defaults[key]
+        }
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The other settings that matter to it, where they have a value."""
+        values = _effective(self.settings, self.planner).items()
+        return {
+            k: x for k, x in values if self._matters(k) and k not in self.changed and x is not None
         }
 
     @cached_property
@@ -113,8 +126,8 @@ class Run:
         return f"{re.sub(r'[^A-Za-z0-9_-]+', '_', title)}-{signature[:6]}"
 
     @property
-    def _defaults(self) -> Settings:
-        found = _built_in(*(getattr(self.settings, g).name for g in ("task", "recipe", "widening")))
+    def _usual_settings(self) -> Settings:
+        found = _presets(*(getattr(self.settings, g).name for g in ("task", "recipe", "widening")))
         method = MethodSettings(name=self.settings.method.name)
         return methods.with_defaults(found.model_copy(update={"method": method}))
 
@@ -256,7 +269,7 @@ def _effective(settings: Settings, planner: Planner) -> dict[str, Any]:
 
 
 @cache
-def _built_in(task: str, recipe: str, widening: str) -> Settings:
+def _presets(task: str, recipe: str, widening: str) -> Settings:
     """The built-in files of these names, whatever the user's own files of those names say."""
     names = {"task": task, "recipe": recipe, "widening": widening}
     values = {g: _preset(g, name)[0] for g, name in names.items()}

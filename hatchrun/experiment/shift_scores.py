@@ -52,7 +52,7 @@ def _row(
     trained = [(member.key, evaluators[0].record(member).seconds) for member in members]
     name = digest([trained, run.plan.samples, bins, shift.digest])
     if (kept := store.cached(members[-1], name)) is None:
-        parts = zip(run.parts or [run], evaluators, strict=True)
+        parts = zip(run.architectures, evaluators, strict=True)
         found = pooled([each.outputs(part, each.source(load()), outputs) for part, each in parts])
         scores = metrics.summary(found.log_probs, load().labels, bins)
         tensors = {key: torch.tensor(scores[key], dtype=torch.float64) for key in METRICS}

@@ -100,6 +100,12 @@ class Plan:
     def method(self) -> Method:
         return self.members[-1].method
 
+    @property
+    def single(self) -> NetworkSpec:
+        """What the ensemble is compared with: the network that it came from, or else its first."""
+        lineage = self.members[0].lineage
+        return next((x for x in lineage[-2::-1] if x.role == "independent"), lineage[0])
+
     @cached_property
     def networks(self) -> dict[str, NetworkSpec]:
         """Every network that the ensemble needs, once, by name. Those it starts from come first."""

@@ -38,6 +38,7 @@ class Setup:
     runs: list[FinishedRun]  # by seed
     differences: dict[str, Any]  # its values of the settings that vary within its task
     name_recipe: bool  # false where every run of its task has the paper's recipe
+    defaults: dict[str, Any]  # its values of the rest of those, which its label leaves out
 
     @property
     def run(self) -> FinishedRun:
@@ -90,10 +91,11 @@ class Setup:
 
     @property
     def single_cost(self) -> float:
-        """The relative cost of the single network, with the trunk that it needs."""
-        single, *others = self.run.networks
-        trunks = [network for network in others if network.get("is_trunk")]
-        return self.run.relative_multiply_adds([single, *trunks[:1]])
+        """The relative cost of the single network, with what it came from and its trunk."""
+        networks = self.run.networks
+        single = next((i for i, x in enumerate(networks) if x.get("is_single")), 0)
+        trunks = [network for network in networks if network.get("is_trunk")]
+        return self.run.relative_multiply_adds([*networks[: single + 1], *trunks[:1]])
 
     @property
     def cost_is_partial(self) -> bool:
@@ -138,7 +140,8 @@ def load(directory: Path, folders: Sequence[Path] | None) -> tuple[list[Setup], 
             seeds = [_merge(copies) for copies in group(same, lambda run: run.seed)]
             own = _settings(seeds[0])
             differences = {key: shown(own[key]) for key in varying if key in own}
-            setups.append(Setup(seeds, differences, name_recipe))
+            defaults = {key: shown(x) for key, x in seeds[0].defaults.items() if key in varying}
+            setups.append(Setup(seeds, differences, name_recipe, defaults))
     return setups, skipped
 
 

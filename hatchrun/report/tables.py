@@ -88,7 +88,7 @@ def _over_seeds(
             key: [getattr(setup.run, key) for setup in setups]
             for key in ("task", "method", "ensemble_size", "recipe", "shortened")
         }
-    ).join(pd.DataFrame([setup.differences for setup in setups], dtype=object))
+    ).join(pd.DataFrame([setup.defaults | setup.differences for setup in setups], dtype=object))
     identity = identity.loc[scores.index].set_axis(scores.index)
     return pd.concat([identity.iloc[:, :3], scores, identity.iloc[:, 3:]], axis=1)
 

@@ -41,6 +41,7 @@ class FinishedRun:
     seed: int
     settings: dict[str, Any]
     changed: list[str]
+    defaults: dict[str, Any]
     shortened: bool
     classes: list[str]
     train_images: int
@@ -124,7 +125,7 @@ def read_run(folder: Path) -> FinishedRun:
             f"{path} has format {record['format_version']}, and this hatchrun reads up to "
             f"{FORMAT_VERSION}. Upgrade hatchrun."
         )
-    record["folder"] = folder
+    record = {"defaults": {}, **record, "folder": folder}
     for field in fields(FinishedRun):
         kind: Any = int | float if field.type is float else get_origin(field.type) or field.type
         if record["format_version"] == 1 and field.name in _ADDED_IN_FORMAT_2:

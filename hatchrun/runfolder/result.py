@@ -45,6 +45,7 @@ class NetworkSummary:
     # A frozen lower part that all the networks share. It ran once over the images, which counts
     # as a third of an epoch, and the other networks' sizes leave it out.
     is_trunk: bool = False
+    is_single: bool = False  # what the ensemble is compared with; if none is marked, the first
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,8 @@ class Result:
     classes: list[str]
     labels: np.ndarray  # [N] of the test images
     test: Outputs
-    single_log_probs: np.ndarray  # [N, K]: the SeedNet, or without one the first network, alone
-    networks: list[NetworkSummary]  # the single network comes first, and a trunk last
+    single_log_probs: np.ndarray  # [N, K], of the network that the ensemble is compared with
+    networks: list[NetworkSummary]  # each comes after its parent, and a trunk last
     unit_epochs: float  # `train.epochs`, the unit of cost
     unit_multiply_adds: int  # of one forward pass of the task's own, unwidened network
     train_images: int
@@ -80,6 +81,8 @@ class Result:
     shift: list[dict[str, Any]] = field(default_factory=list)
     ood: tuple[str, Outputs] | None = None  # an out-of-distribution set's name and outputs
     features: list[np.ndarray] | None = None  # each member's [n, D] on the first n test images
+    # The other settings that matter, for the tables' columns. They do not tell runs apart.
+    defaults: dict[str, Any] = field(default_factory=dict)
     own_images: bool = False  # the user's, as opposed to a built-in data set
     test_paths: list[str] | None = None
     train_counts: Sequence[int] | np.ndarray | None = None  # [K]: training images of each class

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from hatchrun.data.batches import Batch, in_order
 from hatchrun.models.inspection import inspect_model, outputs_on
+from hatchrun.train.divergence import advice, has_collapsed
 from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import JobRequest
 from hatchrun.train.kernels.cuda_graph import runner_for
@@ -26,14 +26,12 @@ from hatchrun.train.store import Record
 from hatchrun.train.targets import mixup_shares
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import read_or_discard
-from hatchrun.utils.errors import HatchrunError, setting
+from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)
 
 TIGHTER = 10  # a HatchNet that diverges starts again with its clipping norm divided by this
 SAVE_EVERY = 4.0  # seconds of training that may go unsaved, where epochs are shorter than that
-COLLAPSE_MIN_STEPS = 100  # before that, BatchNorm's lagging statistics can make a network constant
-COLLAPSE_SAMPLES = 4096  # on which a network must be constant to count as collapsed
 
 
 class Trainer:
@@ -216,36 +214,15 @@ class Trainer:
         }
 
     def _has_collapsed(self) -> bool:
-        """A layer of dead units leaves the loss finite, and the network useless."""
-        if self.step < COLLAPSE_MIN_STEPS:
-            return False
-        outputs_of = partial(outputs_on, self.train_step.model, self.train_step.memory_format)
-        if not _is_constant(outputs_of([(self._batch[0][:8], self._batch[1])])[0]):
-            return False
-        source = self.train_source  # on a few inputs, one output may well be the right answer
-        spread = torch.linspace(0, len(source) - 1, min(len(source), COLLAPSE_SAMPLES)).long()
-        outputs, targets = outputs_of(source.batches(spread, 32))
-        return _is_constant(outputs) and not _is_constant(targets)
+        return has_collapsed(self.train_step, self.train_source, self._batch, self.step)
 
     def _diverged(self, symptom: str | None = None) -> HatchrunError:
-        network, lr = self.job.network, self.job.training.lr
-        noise = ""
-        if network.noise:
-            noise = f", or {setting('method.noise')} (now {network.noise:g})"
-        epoch = math.ceil(self.step / self.job.epoch_steps)
         if self.checkpoint:
             self._saving.result()
             self.checkpoint.unlink(missing_ok=True)
+        epoch = math.ceil(self.step / self.job.epoch_steps)
         symptom = symptom or f"The loss became NaN or infinite in epoch {epoch}"
-        return HatchrunError(
-            f"{symptom}. The learning rate ({lr:g}) is probably too high: lower "
-            f"{setting('train.lr')}{noise}."
-            + (
-                ""
-                if network.share or getattr(self.train_source, "scaling", None)
-                else " Or standardise the inputs."
-            )
-        )
+        return HatchrunError(f"{symptom}. {advice(self.job, self.train_source)}")
 
     def _save(self) -> None:
         if self.checkpoint is None:
@@ -269,8 +246,3 @@ class Trainer:
         self.history = progress["history"]
         self.clip, self.lost_epochs = progress.get("restarts", (self.clip, 0.0))
         self.train_step.optimiser.clip = self.clip
-
-
-def _is_constant(values: Tensor) -> bool:
-    """Up to rounding, which can depend on an input's place in its batch."""
-    return torch.allclose(values, values[:1], rtol=1e-6, atol=0)

@@ -43,14 +43,27 @@ def test_the_manuals_example_runs_in_a_sweep(cli, mine):
     assert len(hatchrun.load(next(Path("out").glob("*NoisyInputs*/ensemble")))) == 2
 
 
-def test_it_trains_the_same_in_a_spawned_worker(cli, mine, monkeypatch):
+@pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
+def test_it_trains_the_same_in_a_new_process(cli, mine, monkeypatch, start_method):
+    Path("random.py").write_text("raise ImportError('this is not the standard module')")
     cli(*NOISY, "ensemble_size=1", "output_dir=here")
+    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
+    monkeypatch.setattr(
+        workers.ProcessWorker, "_context", lambda _: multiprocessing.get_context(start_method)
+    )
+    cli(*NOISY, "ensemble_size=1", "output_dir=there", "store_dir=other")
+    np.testing.assert_array_equal(predictions("here")["probs"], predictions("there")["probs"])
+
+
+def test_a_worker_that_dies_as_it_starts_is_reported(cli, monkeypatch):
     monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
     monkeypatch.setattr(
         workers.ProcessWorker, "_context", lambda _: multiprocessing.get_context("spawn")
     )
-    cli(*NOISY, "ensemble_size=1", "output_dir=there", "store_dir=other")
-    np.testing.assert_array_equal(predictions("here")["probs"], predictions("there")["probs"])
+    Path("broken/torch").mkdir(parents=True)
+    Path("broken/torch/__init__.py").write_text("raise SystemExit(3)")
+    monkeypatch.syspath_prepend(Path("broken").absolute())
+    assert "worker died (exit code 3)" in cli(*SHORT, status=1).err
 
 
 def test_an_edit_trains_anew_but_a_comment_does_not(cli, mine):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import laplace
 import pytest
@@ -17,7 +18,8 @@ from torch_uncertainty.models.mlp import mimo_mlp
 from training_support import trained
 
 import hatchrun
-from hatchrun.methods import swag
+from hatchrun import methods
+from hatchrun.methods import Planner, swag
 from hatchrun.methods.batch_ensemble import BatchEnsemble
 from hatchrun.methods.laplace import Laplace
 from hatchrun.methods.mimo import Mimo
@@ -200,3 +202,12 @@ def test_mimo_refuses_trained_weights():
     x = torch.randn(100, 4)
     with pytest.raises(hatchrun.HatchrunError, match="ruin trained weights"):
         hatchrun.hatch(mlp(), (x, torch.arange(100) % 3), method="mimo")
+
+
+@pytest.mark.parametrize("method", ["laplace", "swag"])
+def test_on_pretrained_weights_the_single_network_is_the_tuned_one(method):
+    run = planned(f"method={method}", "recipe=fast")
+    info = replace(run.planner.info, weights="pretrained", has_head=True)
+    plan = methods.plan(Planner(run.settings, info))
+    assert plan.single.parent.role == "probe"
+    assert plan.single.training.optimizer == "adamw" and plan.single not in plan.members

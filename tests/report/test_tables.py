@@ -224,3 +224,24 @@ def test_names_stay_text():
     table = display.Table("Table", ["NLL"], {"[a]<b>&_%": [display.Row("$x$\\", ["1±2"])]})
     expected = r"{[}a{]}\textless{}b\textgreater{}\&\_\% & \$x\$\textbackslash{} & 1$\pm$2 \\"
     assert expected in formats.to_latex(table).splitlines()
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_swept_settings_default_is_in_its_column(cli):
+    cli("-m", "train.mixup=0,0.2", "method=vanilla", "train.epochs=1", "output_dir=out")
+    assert sorted(pd.read_csv("out/table1.csv")["train.mixup"]) == [0, 0.2]
+
+
+def test_the_single_networks_cost_includes_what_it_came_from(tmp_path):
+    result = make_result()
+    seednet, first, *others = result.networks
+    write_runs(
+        tmp_path, replace(result, networks=[seednet, replace(first, is_single=True), *others])
+    )
+    ((setup,), _), work = (
+        setups.load(tmp_path, None),
+        [x.epochs * x.multiply_adds for x in result.networks],
+    )
+    assert setup.single_cost == pytest.approx(
+        setup.mean("relative_multiply_adds") * sum(work[:2]) / sum(work)
+    )

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import sysconfig
 import threading
 import types
 from collections.abc import Iterator
@@ -22,6 +23,12 @@ from hatchrun.utils.errors import warn_once
 from hatchrun.utils.machine import keep_freed_memory
 
 log = logging.getLogger("hatchrun")
+
+ENVIRONMENT = {
+    # Threads that spin while they wait stall each other whenever something else takes a core.
+    "GOMP_SPINCOUNT": "10000",
+    "PYTHONSAFEPATH": "1",  # nothing is imported from the working folder while Python starts
+}
 
 
 class Worker:
@@ -52,18 +59,26 @@ class ProcessWorker(Worker):
         self._process: Any = None
 
     def run_slice(self, requests: list[JobRequest]) -> None:
-        if self.connection:
+        inherited = self.connection is None and self._start(requests)
+        assert self.connection
+        if not inherited:
             with suppress(OSError):  # if it has died, `statuses` says so
                 self.connection.send(requests)
-            return
+
+    def _start(self, requests: list[JobRequest]) -> bool:
+        """True if the process has inherited the requests."""
         context = self._context()
+        method = context.get_start_method()
         self.connection, theirs = context.Pipe()
+        # Large arguments would block `start` for ever if the process died before it read them.
+        first = requests if method == "fork" else None
+        arguments = theirs, self.device, first, method, sys.path, dict(os.environ)
         # No daemon, since that could not start a Dataset's readers. It ends with its parent anyway.
-        forks = context.get_start_method() != "spawn"
-        self._process = context.Process(target=_serve, args=(theirs, self.device, requests, forks))
+        self._process = context.Process(target=_serve, args=arguments)
         with _starting_worker():
             self._process.start()
         theirs.close()
+        return method == "fork"
 
     def statuses(self) -> list[JobStatus]:
         """Raises ChildProcessError if the process has died."""
@@ -109,27 +124,37 @@ def _autograd_has_threads() -> bool:
 
 @contextmanager
 def _starting_worker() -> Iterator[None]:
-    """Keep a spawned worker from running the user's script again: cloudpickle brings its parts."""
+    """Keep a spawned worker from running the user's script again: cloudpickle brings its parts.
+
+    Nor may a file of theirs, such as `random.py`, replace a standard module while it starts.
+    """
     main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
     stand_in = types.ModuleType("__main__")
     stand_in.__dict__.update(vars(main), __spec__=None, __file__=None)
-    # Threads that spin while they wait stall each other whenever something else takes a core.
-    spin = "GOMP_SPINCOUNT" not in os.environ
-    sys.modules["__main__"] = stand_in
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    path, added = sys.path, {name: x for name, x in ENVIRONMENT.items() if name not in os.environ}
+    sys.modules["__main__"], sys.path = stand_in, [sysconfig.get_path("stdlib"), *path]
+    os.environ.update(added)
     try:
         yield
     finally:
-        sys.modules["__main__"] = main
+        sys.modules["__main__"], sys.path = main, path
         multiprocessing.set_start_method(method, force=True)  # spawning fixes it, if it was unset
-        if spin:
-            del os.environ["GOMP_SPINCOUNT"]
+        for name in added:
+            del os.environ[name]
 
 
 def _serve(
-    connection: Connection, device: torch.device, requests: list[JobRequest], forks: bool
+    connection: Connection,
+    device: torch.device,
+    requests: list[JobRequest] | None,
+    start_method: str,
+    path: list[str],
+    environment: dict[str, str],
 ) -> None:
-    if forks:  # for the readers
+    sys.path = path  # with the next two lines, as it was before `_starting_worker`
+    os.environ.clear()
+    os.environ.update(environment)
+    if start_method != "spawn":  # for the readers
         multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
     # Ctrl-C and Slurm's warning reach every process. They are the parent's to act on.
@@ -142,6 +167,7 @@ def _serve(
     worker, unsent = DeviceWorker(device), BufferingHandler(sys.maxsize)
     log.handlers, log.propagate = [unsent], False  # the parent tells the user
     with suppress(EOFError, ConnectionError):
+        requests = connection.recv() if requests is None else requests
         while True:
             statuses = worker.run_slice(requests)
             connection.send((statuses, [(x.levelno, x.getMessage()) for x in unsent.buffer]))
