@@ -155,7 +155,7 @@ def _problem(
         outputs = problem.model_info.output_shape
     except HatchrunError as error:
         raise HatchrunError(
-            f"task.model={task.model} does not suit these images' size or channels. {error}"
+            f"The model {task.model} does not suit these images' size or channels. {error}"
         ) from error
     if outputs != (classes,):
         raise HatchrunError(

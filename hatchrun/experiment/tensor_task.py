@@ -24,10 +24,10 @@ from hatchrun.experiment.starting_weights import StartingWeights
 from hatchrun.experiment.task import Task
 from hatchrun.methods.base import Loss
 from hatchrun.methods.widths import Layer
-from hatchrun.models.adapter import Adapter
+from hatchrun.models.adapter import Adapter, adapter_of
 from hatchrun.models.custom import source_digest
 from hatchrun.models.describe import describe
-from hatchrun.models.inspection import head_of, inspect_model
+from hatchrun.models.inspection import WEIGHTED, head_of, inspect_model
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.models.trace import trace_digest
 from hatchrun.settings import Settings, is_own_method
@@ -52,7 +52,10 @@ def tensor_task(
     """`data` is by argument name. If the networks are `stored`, their keys must be lasting."""
     if isinstance(loss, type) or not (loss is None or callable(loss)):
         raise HatchrunError("loss must be a function or an instance, such as nn.L1Loss().")
-    template = user_model.prepared(model)
+    template, method = user_model.prepared(model), methods.find(settings.method.name)
+    if isinstance(template, WEIGHTED) and method.overrides("build"):
+        # The method acts on the layer, and the units must be converted outside that.
+        template = user_model.prepared(model := user_model.in_container(model))
     parts = read_parts(data, user_model.argument_count(template), data_key, stored)
     parts, objective = fit_together(template, parts, loss)
     example = first_input(parts[TRAIN].source)
@@ -73,7 +76,7 @@ def tensor_task(
     manifest: dict[str, Any] = {"architecture": describe(template, example)}
     # Units are written into the first and last layers, unless the method changes what those do.
     # Then hooks convert them, but a user's `body` may end before the hook on the outputs.
-    loss, method = objective.loss, methods.find(settings.method.name)
+    loss = objective.loss
     folds = method.keeps_layers or not method.overrides("build")
     unscaled = not folds and method.overrides("body") and is_own_method(settings.method.name)
     if objective.rescales:
@@ -84,7 +87,8 @@ def tensor_task(
     if start.kind != "checkpoint":  # a new last layer is drawn for standardised targets already
         template = start.first(measured.head if objective.rescales else None)
     scaler = ColumnScaler.of(template, train, start.own) if start.kind == "scratch" else None
-    scaler = replace(scaler, layer=None) if scaler and not folds else scaler
+    if scaler and (not folds or (scaler.layer == measured.head and method.overrides("body"))):
+        scaler = replace(scaler, layer=None)  # a `body` may end before the only layer
     seen = [scaler.source(x) if scaler else x for x in (train, tuning)]
     adapter = scaler.adapter(objective.adapter) if scaler else objective.adapter
     if isinstance(loss, ScaledLoss) and loss.rewrites and not folds:
@@ -165,7 +169,7 @@ def fit_together(
         (x.shape[1:], each == torch.int64) for x, each in zip(train.inputs, types, strict=True)
     ]
     inputs = tuple((tuple(shape), indices) for shape, indices in shapes) if len(types) > 1 else ()
-    Adapter(inputs=inputs).install(template.to(dtype))
+    replace(adapter_of(template) or Adapter(), inputs=inputs).install(template.to(dtype))
 
     example = first_input(train.source).to(input_dtype)
     with seeded(0):

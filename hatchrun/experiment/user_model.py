@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hatchrun.data import samples
 from hatchrun.data.batches import BatchSource, in_order
-from hatchrun.models.adapter import Adapter
+from hatchrun.models.adapter import Adapter, adapter_of
 from hatchrun.models.inspection import embeddings, evaluating, outputs_on, run_model
 from hatchrun.models.named_device import on_cpu
 from hatchrun.models.reinit import clone, seeded
@@ -44,10 +44,19 @@ def prepared(model: Any, seed: int = 0) -> nn.Module:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.layout != torch.strided:
             raise HatchrunError(f"The model's {name} is a sparse tensor. Store it with to_dense().")
-    copy = Adapter().install(on_cpu(model))  # an ensemble's member may have an adapter
+    adapter = adapter_of(model) or Adapter()  # an ensemble's member may have one
+    copy = adapter.only_units().install(on_cpu(model))
     for table in embeddings(copy).values():
         table.sparse = False  # the optimisers take dense gradients
     return copy if next(model.parameters()).dtype == torch.float64 else copy.float()
+
+
+def in_container(model: Any) -> Any:
+    """A model that is one bare layer, or a function that builds one, in a Sequential."""
+    if not isinstance(model, nn.Module):
+        return lambda: in_container(model())
+    adapter = adapter_of(model) or Adapter()
+    return adapter.install(nn.Sequential(Adapter().install(clone(model))))
 
 
 def shape_lazy_layers(model: nn.Module, example: Tensor) -> None:

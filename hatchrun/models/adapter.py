@@ -5,7 +5,7 @@ A model with hooks is still an instance of its class, with the same state dict.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -32,6 +32,10 @@ class Adapter:
     logits: int | None = None  # reshape to [N, logits]. A single logit z becomes two: 0 and z.
     output_scale: tuple[float, ...] = ()  # with `output_shift`, gives a regression its units
     output_shift: tuple[float, ...] = ()
+
+    def only_units(self) -> "Adapter":
+        """What the model's weights depend on. The rest can be worked out again from the data."""
+        return replace(self, part=None, function=None, eval_only=False, logits=None)
 
     def install(self, model: nn.Module) -> nn.Module:
         """Put the hooks on `model`, in place of any other adapter's."""

@@ -118,7 +118,7 @@ def display_table(
             rows.append(Row(INTERVAL, intervals, is_reference=True))
         references = {"paper": "paper_"}
         if run.method != "vanilla":
-            references = {"single network": "single_"} | references
+            references = {setup.single_name: "single_"} | references
         for name, prefix in references.items():
             cells = [_cell(record, column, prefix) for column in columns]
             if any(cells):

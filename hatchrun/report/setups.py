@@ -38,7 +38,7 @@ class Setup:
     runs: list[FinishedRun]  # by seed
     differences: dict[str, Any]  # its values of the settings that vary within its task
     name_recipe: bool  # false where every run of its task has the paper's recipe
-    defaults: dict[str, Any]  # its values of the rest of those, which its label leaves out
+    defaults: dict[str, Any]  # those that it has at their defaults; its label may leave them out
 
     @property
     def run(self) -> FinishedRun:
@@ -90,6 +90,12 @@ class Setup:
         return self.mean("calibrated_nll" if self.run.shows_calibrated else "nll")
 
     @property
+    def single_name(self) -> str:
+        """Among mixed members it is of the first architecture, which need not be the best."""
+        models = self.run.settings.get("method.models")
+        return f"single {shown(models[0])}" if models else "single network"
+
+    @property
     def single_cost(self) -> float:
         """The relative cost of the single network, with what it came from and its trunk."""
         networks = self.run.networks
@@ -138,9 +144,12 @@ def load(directory: Path, folders: Sequence[Path] | None) -> tuple[list[Setup], 
         name_recipe = any(run.recipe != "paper" for run in of_task)
         for same in group(of_task, lambda run: (run.ensemble_size, family(run))):
             seeds = [_merge(copies) for copies in group(same, lambda run: run.seed)]
-            own = _settings(seeds[0])
+            first = seeds[0]
+            defaults = {key: shown(x) for key, x in first.defaults.items() if key in varying}
+            alike = [x for x in of_task if (x.method, x.recipe) == (first.method, first.recipe)]
+            swept = {key for run in alike for key in run.changed} & defaults.keys()
+            own = {key: first.defaults[key] for key in swept} | _settings(first)
             differences = {key: shown(own[key]) for key in varying if key in own}
-            defaults = {key: shown(x) for key, x in seeds[0].defaults.items() if key in varying}
             setups.append(Setup(seeds, differences, name_recipe, defaults))
     return setups, skipped
 

@@ -31,8 +31,8 @@ def answer(setups: list[Setup], differences: list[Difference]) -> list[str]:
     if best.run.method != "vanilla":
         raw = f" Before calibration, the ensemble has {best.mean('nll'):.4f}." * calibrated
         sentences.append(
-            f"The single network it came from has accuracy {best.mean('single_acc'):.2%} and test "
-            f"NLL {best.mean('single_nll'):.4f}.{raw}"
+            f"The {best.single_name} it came from has accuracy {best.mean('single_acc'):.2%} and "
+            f"test NLL {best.mean('single_nll'):.4f}.{raw}"
         )
     if no_gain and not calibrated:
         sentences.append(f"No better in NLL than its own single network: {_names(no_gain)}.")
@@ -59,7 +59,10 @@ def _rivals(best: Setup, others: list[Setup], differences: list[Difference]) -> 
     tied = [other for other in others if id(other) in found and found[id(other)].nll.is_tie]
     if any(each is not others[0] for each in tied):
         sentences.append(f"Tied with {best.label()} on the test images: {_names(tied)}.")
-        if (cheapest := min([best, *tied], key=lambda s: s.mean(_COST))) not in (best, *named):
+        # One that scores below a loser ties only because its seeds vary so much.
+        lost = min((x.nll.mean for x in differences if x.verdict == "worse"), default=math.inf)
+        close = [each for each in tied if found[id(each)].nll.mean < lost]
+        if (cheapest := min([best, *close], key=lambda s: s.mean(_COST))) not in (best, *named):
             named.append(cheapest)
             sentences.append(f"The cheapest of the tie is {described(cheapest)}")
     cheaper = [s for s in others if s.mean(_COST) <= best.mean(_COST) / 2]
@@ -76,7 +79,8 @@ def _rivals(best: Setup, others: list[Setup], differences: list[Difference]) -> 
 
 def _cost(setup: Setup) -> str:
     total, extra = setup.mean(_COST), setup.mean("extra_multiply_adds")
-    text = f"{total:.2f} times one network's multiply-adds and {setup.mean('seconds'):,.0f} s"
+    seconds = f"{setup.mean('seconds'):,.0f}" if setup.mean("seconds") >= 1 else "under 1"
+    text = f"{total:.2f} times one network's multiply-adds and {seconds} s"
     if setup.cost_is_partial:
         return f"{text}, plus the checkpoint's unknown cost"
     return f"{text} ({extra:.2f} beyond what existed)" if extra < 0.999 * total else text

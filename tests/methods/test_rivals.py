@@ -153,6 +153,48 @@ def test_a_regression_on_a_table_keeps_its_units(method, tmp_path):
     )
 
 
+def table_in_odd_units():
+    torch.manual_seed(0)
+    z = torch.randn(600, 3)
+    return z, z * torch.tensor([12, 9000, 1]) + torch.tensor([45, 50_000, 0])
+
+
+@pytest.mark.parametrize("method", ["batch_ensemble", "laplace", "mc_dropout", "swag"])
+@pytest.mark.parametrize(
+    "model", [nn.Linear(3, 2), lambda: nn.Linear(3, 2), nn.Sequential(nn.Linear(3, 2))]
+)
+def test_a_single_layer_gives_the_same_in_any_units(method, model, tmp_path):
+    z, x = table_in_odd_units()
+    plain, odd = (hatchrun.fit(model, (each, z[:, 0] > z[:, 1]), method, 2, 3) for each in (z, x))
+    odd.save(tmp_path)
+    found = hatchrun.load(tmp_path).predict(x, calibrated=False).probs
+    torch.testing.assert_close(found, plain.predict(z, calibrated=False).probs, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("regression", [False, True])
+@pytest.mark.parametrize("method", ["batch_ensemble", "mimo", "deep_ens"])
+def test_a_member_keeps_its_units_in_another_ensemble(method, regression):
+    z, x = table_in_odd_units()
+    y = 100 * z[:, :1] + 5000 if regression else z[:, 0] > z[:, 1]
+    model = nn.Sequential(nn.Linear(3, 8, bias=False), *mlp(8, 2 - regression))  # so a hook scales
+    member = hatchrun.fit(model, (x, y), method, 2, 10).members[0]
+    with torch.no_grad():
+        found = hatchrun.Ensemble.from_members([member], (x, y)).member_outputs(x)[0]
+        torch.testing.assert_close(found, member(x))
+
+
+@pytest.mark.parametrize("share", ["auto", "none"])
+def test_a_member_keeps_its_units_when_it_is_hatched(share, tmp_path):
+    z, x = table_in_odd_units()
+    y, model = (
+        z[:, 0] > z[:, 1],
+        nn.Sequential(nn.Linear(3, 64, bias=False), *mlp(64, 16), *mlp(16, 2)),
+    )
+    member = hatchrun.fit(model, (x, y), "vanilla", epochs=10).members[0]
+    hatchrun.hatch(member, (x, y), 2, 1, share=share).save(tmp_path)
+    assert (hatchrun.load(tmp_path).predict(x).label == y).float().mean() > 0.95
+
+
 @pytest.mark.parametrize("method", ["batch_ensemble", "swag", "laplace"])
 @pytest.mark.parametrize("share", ["none", "1"])
 def test_it_starts_from_a_trained_model(method, share, tmp_path):

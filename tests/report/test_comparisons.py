@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from support import image_folder, planned, predictions, table
-from synthetic_results import make_result
+from synthetic_results import make_result, write_runs
 from torch import nn
 
 from hatchrun import report
@@ -18,7 +18,9 @@ from hatchrun.cli.compose import compose
 from hatchrun.experiment.runs import plan_runs
 from hatchrun.models.inspection import inspect_model
 from hatchrun.report import canvas, figures, setups
-from hatchrun.report.differences import interval
+from hatchrun.report.differences import Difference, Interval, interval
+from hatchrun.report.setups import ranked
+from hatchrun.report.summary import answer
 from hatchrun.runfolder import write_run
 
 
@@ -141,3 +143,20 @@ def test_tiny_imagenet_c_is_not_passed_off_as_the_test_images_corrupted(tmp_path
     write_run(tmp_path / "run", replace(result, shift=shift))
     report.build(tmp_path)
     assert "other images than the clean test set" in (tmp_path / "report.html").read_text()
+
+
+def test_a_tie_that_scores_below_a_loser_is_not_recommended(tmp_path):
+    write_runs(
+        tmp_path, *(make_result(method=x) for x in ("deep_ens", "hatch_b", "snapshot", "swag"))
+    )
+    found = ranked(setups.load(tmp_path, None)[0])
+    best, close, loser, erratic = found
+    erratic.run.cost["relative_multiply_adds"] = 1e-3
+
+    def said(gap):
+        gaps = Interval(0.01, -0.1, 0.1), Interval(0.2, 0.1, 0.3), Interval(gap, -1, 2)
+        pairs = zip((close, loser, erratic), gaps, strict=True)
+        return " ".join(answer(found, [Difference(setup, best, x, x) for setup, x in pairs]))
+
+    advice = f"The cheapest of the tie is {erratic.label()}"
+    assert advice in said(0.1) and advice not in said(0.5)

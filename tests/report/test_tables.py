@@ -227,8 +227,9 @@ def test_names_stay_text():
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_a_swept_settings_default_is_in_its_column(cli):
-    cli("-m", "train.mixup=0,0.2", "method=vanilla", "train.epochs=1", "output_dir=out")
+def test_a_swept_settings_default_is_in_its_column_and_label(cli):
+    said = cli("-m", "train.mixup=0,0.2", "method=vanilla", "train.epochs=1", "output_dir=out").out
+    assert "vanilla (train.mixup=0.0," in said
     assert sorted(pd.read_csv("out/table1.csv")["train.mixup"]) == [0, 0.2]
 
 
