@@ -8,6 +8,7 @@ import torch
 from support import planned
 from torch import nn
 
+from hatchrun.models.inspection import inspect_model
 from hatchrun.train.initial import starting_model
 from hatchrun.train.job import Execution, Job, JobRequest
 from hatchrun.train.parallel import device_worker, scheduler
@@ -16,6 +17,7 @@ from hatchrun.train.store import MemoryStore
 from hatchrun.train.trainer import Trainer
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+LARGE = inspect_model(torch.nn.Linear(512, 512), torch.zeros(1, 512))  # enough for oneDNN
 PLAIN = Execution(threads=1, bf16=False, compiled=False, pad_to=1, pad_all=False, products=False)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -213,12 +213,12 @@ class Evaluator:
         """Each step's results. The data is read once, in smaller batches if memory runs out."""
         rows = torch.arange(len(source)) if rows is None else rows
         size, done = pooling.batch_size(self.problem.model_info, self.device), 0
-        work, results = self.problem.model_info.multiply_adds, list[Tensor]()
+        info, results = self.problem.model_info, list[Tensor]()
         while done < len(rows):
             try:
-                with FastMemberRunner(size, work) as runner:
+                with FastMemberRunner(size, info) as runner:
                     for x, _ in source.to(self.device).batches(rows[done:], size):
-                        with faster_products(work, self.device):
+                        with faster_products(info, self.device):
                             outputs = runner.each([partial(step, x) for step in steps], x)
                         results = results or [
                             torch.empty(len(rows), y.shape[1], dtype=y.dtype) for y in outputs

@@ -16,12 +16,12 @@ class TrunkRunner:
 
     def __init__(self, trunk: nn.Module, whole: Problem, bf16: bool) -> None:
         self.trunk, self.example, self.bf16 = trunk, whole.example, bf16
-        self.multiply_adds = whole.model_info.multiply_adds
+        self.model_info = whole.model_info
         self._ready: tuple[nn.Module, torch.memory_format] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         trunk, memory_format = self._ready = self._ready or self._prepared(x.device)
-        kernels = faster_products(self.multiply_adds, x.device)
+        kernels = faster_products(self.model_info, x.device)
         with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, self.bf16), kernels:
             outputs = trunk(x.contiguous(memory_format=memory_format))
         if not torch.stack(outputs.aminmax()).isfinite().all():

@@ -216,7 +216,7 @@ class Ensemble(nn.Module):
         x = in_columns(x, self.manifest.columns, "x")
         manifest, size = self.manifest, batch_size or self.batch_size
         arguments = max(1, len(manifest.adapter.inputs)) if manifest.adapter else 1
-        runner = FastMemberRunner(self.batch_size, self._model_info.multiply_adds)
+        runner = FastMemberRunner(self.batch_size, self._model_info)
         with evaluating(self), runner:
             batches = inputs.batches(x, size, manifest.geometry, arguments, manifest.input_dtype)
             parts = [self._predict_batch(batch, calibrated, runner) for batch in batches]
@@ -284,7 +284,7 @@ class Ensemble(nn.Module):
         if batch.ndim != len(shape) + 1:
             raise HatchrunError(expected)
         try:
-            with faster_products(self._model_info.multiply_adds, batch.device):
+            with faster_products(self._model_info, batch.device):
                 outputs = self.outputs(
                     batch.to(getattr(torch, manifest.input_dtype)), calibrated, runner
                 )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
+from hatchrun.models.attention import AttentionCalls
 from hatchrun.models.reinit import with_module
 from hatchrun.utils.errors import HatchrunError
 
@@ -31,6 +32,7 @@ class ModelInfo:
     gives_probabilities: bool
     batch_norms: int
     normalised: bool  # a BatchNorm follows every layer but the last, so their scale has no effect
+    attention: set[str]  # the kinds that it calls: see `AttentionCalls`
 
     @property
     def output_size(self) -> int:
@@ -89,7 +91,7 @@ def inspect_model(model: nn.Module, example: Tensor) -> ModelInfo:
 
     hooks = [module.register_forward_hook(note) for module in names if not any(module.children())]
     try:
-        with evaluating(model):
+        with evaluating(model), AttentionCalls() as attention:
             output = run_model(model, example)
     finally:
         for hook in hooks:
@@ -111,6 +113,7 @@ def inspect_model(model: nn.Module, example: Tensor) -> ModelInfo:
         gives_probabilities=bool(output.min() >= 0 and (output.sum(-1) - 1).abs().max() < 1e-5),
         batch_norms=sum(isinstance(module, BATCH_NORMS) for module in names),
         normalised=0 < norms == len(weighted) - 1,
+        attention=attention.kinds,
     )
 
 

@@ -76,7 +76,7 @@ def train_probe(job: Job, store: MemoryStore, device: torch.device) -> None:
     batches = in_order(problem.train.to(device), job.batch_size)
     shown = tqdm(batches, "Probe", job.epoch_steps, leave=False, disable=None)
     lower = torch.autocast(device.type, torch.bfloat16, job.execution(device, False).bf16)
-    with lower, faster_products(info.multiply_adds, device):
+    with lower, faster_products(info, device):
         features, labels = outputs_on(
             without_head(model.to(device), info.head), memory_format, shown
         )

@@ -45,7 +45,7 @@ class TrainStep:
         hidden = {name: cast(Tensor, layer.weight).shape for name, layer in layers.items()}
         dtype = torch.bfloat16 if low else torch.float32
         self.optimiser = Optimiser(self.model, job.training, hidden, dtype)
-        self._kernel_work = problem.model_info.multiply_adds if execution.products else 0
+        self._model_info = problem.model_info if execution.products else None
         self.margins = None
         plain = not (
             job.network.method.overrides("loss") or job.training.mixup or job.only_collects
@@ -61,7 +61,7 @@ class TrainStep:
     def __call__(self, x: Tensor, y: Tensor) -> None:
         x, y = softened(x, y, self.mixup_share, self.job.training, self.job.problem)
         x = x.contiguous(memory_format=self.memory_format)
-        with faster_products(self._kernel_work, self.device):
+        with faster_products(self._model_info, self.device):
             loss, outputs = self._gradients(x, y)
             self.optimiser.step()
         self.total_loss += loss
@@ -89,7 +89,7 @@ class TrainStep:
 
     @contextmanager
     def validating(self) -> Iterator[None]:
-        with self.autocast(), faster_products(self._kernel_work, self.device):
+        with self.autocast(), faster_products(self._model_info, self.device):
             yield
 
     def written(self) -> list[Tensor]:
@@ -101,7 +101,7 @@ class TrainStep:
     def run_part(self, part: Callable[..., None], batches: Iterable[Batch], *others: float) -> None:
         """Call the method's `collect` or `tune`."""
         ready = ((x.contiguous(memory_format=self.memory_format), y) for x, y in batches)
-        with faster_products(self._kernel_work, self.device):
+        with faster_products(self._model_info, self.device):
             part(self.model, ready, *others)
 
     def python_objects(self) -> list[Any]:

@@ -13,23 +13,25 @@ from typing import Any, cast
 
 import torch
 
+from hatchrun.models.inspection import ModelInfo
 from hatchrun.train.kernels.attention import PlainAttention
 from hatchrun.utils.machine import has_amx, has_bf16
 
-# Multiply-adds for one input. A smaller model would only pay the overhead.
-ONEDNN_FROM, ATTENTION_FROM = 2e5, 2e7
+ONEDNN_FROM = 2e5  # multiply-adds for one input; a smaller model would only pay the overhead
 
 _lock, _users = Lock(), list[str]()  # each open context's; the first holds the setting to restore
 
 
 @contextmanager
-def faster_products(multiply_adds: int, device: torch.device) -> Iterator[None]:
-    """In this context, a model of this size uses oneDNN and plain attention where they help."""
+def faster_products(model: ModelInfo | None, device: torch.device) -> Iterator[None]:
+    """In this context and this thread, the model uses oneDNN and plain attention if they help."""
     with ExitStack() as stack:
-        if device.type == "cpu" and has_bf16(device) and not has_amx():
-            if multiply_adds >= ONEDNN_FROM and _onednn_keeps_float32():
+        suits = device.type == "cpu" and has_bf16(device) and not has_amx()
+        if suits and model and model.multiply_adds >= ONEDNN_FROM:
+            # Fused attention makes many tiny products, which take oneDNN up to 20 times as long.
+            if "other" not in model.attention and _onednn_keeps_float32():
                 stack.enter_context(_allowing_bf16())
-            if multiply_adds >= ATTENTION_FROM:
+            if "plain" in model.attention:
                 stack.enter_context(PlainAttention())
         yield
 

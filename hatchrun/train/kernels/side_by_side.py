@@ -7,7 +7,9 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from hatchrun.models.inspection import ModelInfo
 from hatchrun.train.kernels.inference import for_inference
+from hatchrun.train.kernels.matmul import faster_products
 
 T = TypeVar("T")
 
@@ -33,9 +35,9 @@ class FastMemberRunner(MemberRunner):
     of its own. A few inputs are done sooner in the plain way.
     """
 
-    def __init__(self, batch_size: int, multiply_adds: int) -> None:
+    def __init__(self, batch_size: int, model: ModelInfo) -> None:
         self.min_inputs, self.threads = batch_size // 4, torch.get_num_threads()
-        self.multiply_adds = multiply_adds  # of one member, on one input
+        self.model = model  # one member
         self._views: dict[nn.Module, nn.Module] = {}
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by their number of workers
 
@@ -54,13 +56,18 @@ class FastMemberRunner(MemberRunner):
 
     def each(self, calls: Sequence[Callable[[], T]], x: Tensor) -> list[T]:
         workers = min(len(calls), self.threads)
-        if workers == 1 or not x.is_cpu or len(x) * self.multiply_adds < SIDE_BY_SIDE_FROM:
+        if workers == 1 or not x.is_cpu or len(x) * self.model.multiply_adds < SIDE_BY_SIDE_FROM:
             return super().each(calls, x)
         if workers not in self._pools:
             share = (self.threads // workers,)
             self._pools[workers] = ThreadPoolExecutor(workers, "member", _start_worker, share)
         even = len(calls) - len(calls) % workers  # the rest would leave workers idle
-        found = list(self._pools[workers].map(lambda call: call(), calls[:even]))
+
+        def in_worker(call: Callable[[], T]) -> T:
+            with faster_products(self.model, x.device):
+                return call()
+
+        found = list(self._pools[workers].map(in_worker, calls[:even]))
         return found + super().each(calls[even:], x)
 
 

@@ -9,7 +9,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import conv2d, max_pool2d
-from training_support import CPU, PLAIN, first_job, learn, textbook_losses
+from training_support import CPU, LARGE, PLAIN, first_job, learn, textbook_losses
 
 from hatchrun.methods.batch_ensemble import BatchEnsemble
 from hatchrun.models.builtin import cifar_resnet18, cifar_vgg11, lenet
@@ -48,7 +48,7 @@ def test_winograd_is_a_convolution(count, inputs, outputs, height, width, biased
 def test_winograd_in_float32_errs_by_under_1e_5_over_several_groups_of_images(tile):
     torch.manual_seed(0)
     leaves = leaf(11, 40, 24, 24), leaf(48, 40, 3, 3), leaf(48)
-    with faster_products(10**9, CPU):
+    with faster_products(LARGE, CPU):
         ours, theirs = (
             winograd.convolve(*(x.float() for x in leaves), tile),
             conv2d(*leaves, padding=1),
