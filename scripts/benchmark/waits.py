@@ -5,6 +5,7 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ def main(options: Namespace) -> None:
             _repeats(root, options),
             _hatching(),
             _using(root, options),
+            _tables(options),
             _tiny(root),
         ]
         show("Waits", [{"": what, "measured": value} for part in parts for what, value in part])
@@ -118,6 +120,27 @@ def _using(root: Path, options: Namespace) -> Rows:
         yield (
             f"predict, {count:,} images",
             f"{timed[count].seconds:.1f} s, {timed[count].megabytes:.0f} MB",
+        )
+
+
+def _tables(options: Namespace) -> Rows:
+    """The library, on a table with 20 columns."""
+    torch.manual_seed(0)
+    x = torch.randn(1_000_000, 20)
+    y = (x[:, :3] + 0.2 * torch.randn(len(x), 3)).argmax(1)
+    model = torch.nn.Sequential(torch.nn.Linear(20, 64), torch.nn.ReLU(), torch.nn.Linear(64, 3))
+    for count in (2_000, 100_000):
+        start = time.perf_counter()
+        ensemble = hatchrun.fit(
+            model, (x[:count], y[:count]), device=options.device, progress=False
+        )
+        yield f"fit, {count:,} rows", f"{time.perf_counter() - start:.1f} s"
+    for rows in (x[:10_000], x):
+        plain = _seconds(partial(ensemble.predict, rows))
+        decided = _seconds(partial(ensemble.predict, rows, coverage=0.9, max_error=0.05))
+        yield (
+            f"predict, {len(rows):,} rows",
+            f"{plain:.2f} s, and {decided:.2f} s with sets and decisions",
         )
 
 
