@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +63,9 @@ class ProcessWorker(Worker):
         inherited = self.connection is None and self._start(requests)
         assert self.connection
         if not inherited:
+            pickled = ForkingPickler.dumps(requests)  # an error in this must not be suppressed
             with suppress(OSError):  # if it has died, `statuses` says so
-                self.connection.send(requests)
+                self.connection.send_bytes(pickled)
 
     def _start(self, requests: list[JobRequest]) -> bool:
         """True if the process has inherited the requests."""
