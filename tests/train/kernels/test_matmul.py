@@ -11,16 +11,19 @@ from hatchrun.train.kernels.attention import PlainAttention
 ATTENTION_OPTIONS = [{}, {"is_causal": True}, {"scale": 0.5}, {"attn_mask": torch.eye(9) > 0}]
 
 
-@pytest.mark.parametrize(("dtype", "error"), [(torch.bfloat16, 0.03), (torch.float32, 1e-5)])
+@pytest.mark.parametrize(
+    ("dtype", "error", "gradient_error"),
+    [(torch.bfloat16, 0.02, 0.03), (torch.float32, 1e-5, 1e-5)],
+)
 @pytest.mark.parametrize("options", ATTENTION_OPTIONS)
-def test_attention_and_its_gradient_are_pytorchs(options, dtype, error):
+def test_attention_and_its_gradient_are_pytorchs(options, dtype, error, gradient_error):
     qkv = torch.randn(3, 2, 4, 9, 16, generator=torch.Generator().manual_seed(0)).requires_grad_()
     with PlainAttention():
         ours = functional.scaled_dot_product_attention(*qkv.to(dtype), **options).float()
     theirs = functional.scaled_dot_product_attention(*qkv, **options)
     assert (ours - theirs).norm() < error * theirs.norm()
     ours, theirs = (torch.autograd.grad(y.square().sum(), qkv)[0] for y in (ours, theirs))
-    assert (ours - theirs).norm() < error * theirs.norm()
+    assert (ours - theirs).norm() < gradient_error * theirs.norm()
 
 
 def test_faster_products_keep_float32_and_put_the_setting_back():
