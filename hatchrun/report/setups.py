@@ -142,12 +142,14 @@ def load(directory: Path, folders: Sequence[Path] | None) -> tuple[list[Setup], 
     for of_task in group(sorted(runs, key=_order), lambda run: run.task):
         varying = _varying(of_task)
         name_recipe = any(run.recipe != "paper" for run in of_task)
+        changed = defaultdict[tuple[str, str], set[str]](set)  # by any run of a method and recipe
+        for run in of_task:
+            changed[run.method, run.recipe].update(run.changed)
         for same in group(of_task, lambda run: (run.ensemble_size, family(run))):
             seeds = [_merge(copies) for copies in group(same, lambda run: run.seed)]
             first = seeds[0]
             defaults = {key: shown(x) for key, x in first.defaults.items() if key in varying}
-            alike = [x for x in of_task if (x.method, x.recipe) == (first.method, first.recipe)]
-            swept = {key for run in alike for key in run.changed} & defaults.keys()
+            swept = changed[first.method, first.recipe] & defaults.keys()
             own = {key: first.defaults[key] for key in swept} | _settings(first)
             differences = {key: shown(own[key]) for key in varying if key in own}
             setups.append(Setup(seeds, differences, name_recipe, defaults))
