@@ -47,3 +47,14 @@ def cli(tmp_path, monkeypatch, capsys):
 def no_figures(monkeypatch):
     """Figures take most of a small run's time, and have tests of their own."""
     monkeypatch.setattr("hatchrun.report.figures.draw", lambda *_: [])
+
+
+@pytest.fixture
+def small_backbone(monkeypatch):
+    """A small, untrained stand-in for the download."""
+    import timm
+
+    def create(name, pretrained, create=timm.create_model, **options):
+        return create(name, depth=8, embed_dim=24, num_heads=2, init_values=0.1, **options)
+
+    monkeypatch.setattr(timm, "create_model", create)

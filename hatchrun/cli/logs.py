@@ -3,12 +3,12 @@
 import logging
 import sys
 
-from tqdm import tqdm
+from hatchrun.utils.bars import Bar
 
 
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(record.getMessage(), file=sys.stderr)
+        Bar.write(record.getMessage(), file=sys.stderr)
 
 
 def to_terminal() -> None:

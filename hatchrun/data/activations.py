@@ -10,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from hatchrun.data.batches import Batch, BatchSource, in_order
 from hatchrun.data.disk import writing
 from hatchrun.utils import checksummed
+from hatchrun.utils.bars import Bar
 from hatchrun.utils.files import digest
 
 FILE_BYTES = 2**25  # an interrupted pass loses at most one file
@@ -97,6 +97,22 @@ def _hash(x: Tensor) -> str:
     return hashlib.sha256(values.data).hexdigest()[:24]
 
 
+class _SharedBatch:
+    """A batch that one member made and others read. On a GPU, each has a stream of its own."""
+
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self._batch = x, y
+        self._ready = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
+
+    def take(self) -> Batch:
+        if self._ready:
+            stream = torch.cuda.current_stream(self._batch[0].device)
+            stream.wait_event(self._ready)
+            for tensor in self._batch:  # or its memory could be reused while this stream reads it
+                tensor.record_stream(stream)
+        return self._batch
+
+
 @dataclass(frozen=True)
 class TrunkSource:
     """The trunk's outputs on another source's inputs, computed for each batch.
@@ -106,7 +122,7 @@ class TrunkSource:
 
     source: BatchSource
     trunk: Callable[[Tensor], Tensor]
-    _last: dict[Any, Batch] = field(default_factory=dict, init=False)
+    _last: dict[Any, "_SharedBatch"] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -128,8 +144,8 @@ class TrunkSource:
             if key not in self._last:
                 x, y = next(self.source.batches(part, size, None if seed is None else seed + index))
                 self._last.clear()
-                self._last[key] = self.trunk(x), y
-            yield self._last[key]
+                self._last[key] = _SharedBatch(self.trunk(x), y)
+            yield self._last[key].take()
 
 
 @dataclass(frozen=True)
@@ -151,7 +167,7 @@ class CachingSource(TrunkSource):
         names: list[str] = []
         unsaved: dict[str, Tensor] = {}
         seconds = 0.0
-        with tqdm(None, "Trunk", len(self), False, unit=" inputs", disable=None) as bar:
+        with Bar(None, "Trunk", len(self), unit=" inputs") as bar:
             for x, _ in in_order(self.source, size):
                 names += (batch := [_hash(row) for row in x])
                 new = [

@@ -2,19 +2,22 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import starmap
 from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import Dataset
 
 from hatchrun.data.images import Images
+from hatchrun.data.readers import Readers
 from hatchrun.data.scaling import Scaling, unit_range
 from hatchrun.data.tensors import collate
-from hatchrun.utils.machine import cores, shared_memory
 
 Batch = tuple[Tensor, Tensor]
 
@@ -106,9 +109,14 @@ class DatasetSource:
     digest: str = ""
     is_random: bool = False  # a sample differs each time that it is read
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    # By `collate`. The parts that `replace` makes of one Dataset share them.
+    readers: dict[object, Readers] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"readers": {}}
 
     def to(self, device: torch.device) -> Self:
         return replace(self, device=device)
@@ -119,35 +127,25 @@ class DatasetSource:
 
     def read(self, order: Tensor, size: int, seed: int = 0) -> Iterator[Any]:
         """The batches as `collate` gives them."""
-        batches = _SeededBatches(self.dataset, self.rows[order].split(size), self.collate, seed)
-        return iter(DataLoader(batches, None, num_workers=self._readers()))
+        read = partial(_read_batch, self.dataset, self.collate)
+        calls = ((rows.tolist(), seed + i) for i, rows in enumerate(self.rows[order].split(size)))
+        if self.device.type != "cuda" or self._is_on_gpu():  # a CPU worker reads for itself
+            return starmap(read, calls)
+        if self.collate not in self.readers:
+            self.readers[self.collate] = Readers(read)
+        return self.readers[self.collate].map(calls)
 
-    def _readers(self) -> int:
-        """A CPU worker reads for itself. A GPU needs readers, if they can be forked."""
-        context = torch.multiprocessing
-        forks = (context.get_start_method(True) or context.get_all_start_methods()[0]) == "fork"
-        if self.device.type != "cuda" or not forks or context.current_process().daemon:
-            return 0
-        on_gpu = any(getattr(part, "is_cuda", False) for part in self.dataset[int(self.rows[0])])
-        # Readers hand their batches over in shared memory, of which a container may have 64 MB.
-        return 0 if on_gpu or shared_memory() < 2**30 else min(4, cores())
+    def _is_on_gpu(self) -> bool:
+        sample = self.dataset[int(self.rows[0])]
+        return any(getattr(part, "is_cuda", False) for part in tree_leaves(sample))
 
 
-@dataclass(frozen=True)
-class _SeededBatches(Dataset[Batch]):
+def _read_batch(
+    dataset: Dataset[Any], collate: Callable[[list[Any]], Any], rows: list[int], seed: int
+) -> Any:
     """Each batch has its own seed, so it is the same whoever reads it, and whatever came before."""
-
-    dataset: Dataset[Any]
-    rows: Sequence[Tensor]
-    collate: Callable[[list[Any]], Any]
-    seed: int
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Batch:
-        seed_process(self.seed + index)
-        return self.collate([self.dataset[row] for row in self.rows[index].tolist()])
+    seed_process(seed)
+    return collate([dataset[row] for row in rows])
 
 
 def seed_process(seed: int) -> None:

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
-from tqdm import tqdm
 
 from hatchrun.data.disk import require_space, sole_writer, writing
 from hatchrun.data.pool import Pool, summarise, summary_type
+from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic, digest, file_digest
 
@@ -104,9 +104,7 @@ def cached(
         require_space(entry.parent, math.prod(shape), f"Decoding {shape[0]:,} images")
         with atomic(entry) as draft:
             draft.mkdir()
-            progress = tqdm(
-                examples, f"Decoding {name}", shape[0], leave=False, unit=" images", disable=None
-            )
+            progress = Bar(examples, f"Decoding {name}", shape[0], unit=" images")
             _write(draft, key, shape, progress, summary_type(shape[-1], fingerprints))
         return _read(entry, key)
 

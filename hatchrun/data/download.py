@@ -9,10 +9,9 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
 from hatchrun.data.disk import require_space, sole_writer
 from hatchrun.data.scan import subfolders
+from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic, file_digest
 
@@ -73,7 +72,8 @@ def _download(url: str, path: Path) -> None:
     with urllib.request.urlopen(url, timeout=TIMEOUT) as response, path.open("wb") as file:
         size = response.length
         require_space(path.parent, size or 0, f"Downloading {url}")
-        with tqdm.wrapattr(response, "read", total=size, desc=url.rpartition("/")[2]) as counted:
+        shown = {"desc": url.rpartition("/")[2], "leave": True, "disable": False}
+        with Bar.wrapattr(response, "read", size, True, **shown) as counted:
             shutil.copyfileobj(counted, file)
         if response.length:
             raise ConnectionError(f"the connection closed after {file.tell():,} of {size:,} bytes")

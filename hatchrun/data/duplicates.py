@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import xxhash
 from PIL import Image
-from tqdm import tqdm
+
+from hatchrun.utils.bars import Bar
 
 VERSION = 1  # raise it when the same fingerprints would give other clusters
 SIDE = 32  # of a thumbnail
@@ -126,7 +127,7 @@ def _neighbours(spectra: np.ndarray) -> np.ndarray:
     similarities = np.full((128, depth * buckets), -1, np.float32)
     found = []
     batches = list(_batches(count, len(similarities)))
-    for rows in tqdm(batches, "Finding duplicates", leave=False, disable=None, delay=1):
+    for rows in Bar(batches, "Finding duplicates", delay=1):
         own = np.arange(len(features[rows]))
         np.matmul(features[rows], features.T, out=similarities[: len(own), :count])
         similarities[own, own + rows.start] = -1

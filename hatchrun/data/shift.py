@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from hatchrun.data import cache, corruptions, scan
 from hatchrun.data.download import Archive, provide
 from hatchrun.data.imagefiles import examples
 from hatchrun.data.images import Geometry, Images, Splits
 from hatchrun.data.split import sample
+from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 
@@ -100,7 +100,7 @@ def _cifar_shifts(splits: Splits, data_dir: Path, most: int | None) -> list[Shif
 
     shifts = []
     files = [file for file in sorted(root.glob("[!.]*.npy")) if file != labels_file]
-    for file in tqdm(files, "Checking CIFAR-10-C", leave=False, disable=None):
+    for file in Bar(files, "Checking CIFAR-10-C"):
         pixels, shape = _open_array(file), (len(labels), *splits.test.pixels.shape[1:])
         if pixels.shape != shape or pixels.dtype != np.uint8:
             raise _damaged(file, f"holds {pixels.dtype} {pixels.shape}, not uint8 {shape}")
@@ -146,9 +146,7 @@ def _tiny_shifts(splits: Splits, data_dir: Path, most: int | None) -> list[Shift
 
     shifts = []
     geometry = Geometry(splits.test.pixels.shape[1])
-    for corruption, severity, folder in tqdm(
-        slices, "Checking TinyImageNet-C", leave=False, disable=None
-    ):
+    for corruption, severity, folder in Bar(slices, "Checking TinyImageNet-C"):
         files = _tiny_files(folder, splits.classes, most)
         contents = cache.contents_digest(data_dir, folder, [file for file, _ in files])
         name = digest([cache.VERSION, contents, [label for _, label in files]])

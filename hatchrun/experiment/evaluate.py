@@ -30,7 +30,7 @@ from hatchrun.models.reinit import seeded
 from hatchrun.runfolder.result import Outputs
 from hatchrun.train.initial import load_network
 from hatchrun.train.kernels.inference import for_inference
-from hatchrun.train.kernels.matmul import faster_products
+from hatchrun.train.kernels.matmul import matmul_settings
 from hatchrun.train.kernels.side_by_side import FastMemberRunner
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.utils.checksummed import Tensors, detached
@@ -218,7 +218,7 @@ class Evaluator:
             try:
                 with FastMemberRunner(size, info) as runner:
                     for x, _ in source.to(self.device).batches(rows[done:], size):
-                        with faster_products(info, self.device):
+                        with matmul_settings(info, self.device):
                             outputs = runner.each([partial(step, x) for step in steps], x)
                         results = results or [
                             torch.empty(len(rows), y.shape[1], dtype=y.dtype) for y in outputs

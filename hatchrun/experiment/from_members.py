@@ -26,6 +26,7 @@ from hatchrun.models.adapter import adapter_of
 from hatchrun.models.describe import describe
 from hatchrun.models.inspection import inspect_model
 from hatchrun.settings import MAX_MEMBERS
+from hatchrun.train.kernels.matmul import matmul_settings
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
 
@@ -103,11 +104,12 @@ def _run(
     ensemble: Ensemble, parts: list[tuple[BatchSource, Tensor]]
 ) -> tuple[Tensor, list[Tensor], Tensor]:
     """The members' outputs, the first member's features and the targets, on these rows."""
-    found = [
-        (*ensemble.run(x, ensemble.manifest.feature_layers), y)
-        for source, rows in parts
-        for x, y in source.to(ensemble.device).batches(rows, ensemble.batch_size)
-    ]
+    with matmul_settings(None, ensemble.device):
+        found = [
+            (*ensemble.run(x, ensemble.manifest.feature_layers), y)
+            for source, rows in parts
+            for x, y in source.to(ensemble.device).batches(rows, ensemble.batch_size)
+        ]
     outputs, features, targets = zip(*found, strict=True)
     joined = [torch.cat(layer).cpu() for layer in zip(*features, strict=True)]
     return torch.cat(outputs, 1).cpu(), joined, torch.cat(targets).cpu()

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import torch
-from tqdm import tqdm
 
 from hatchrun import metrics
 from hatchrun.data import Images, Shift
@@ -12,6 +11,7 @@ from hatchrun.experiment.evaluate import Evaluator, pooled
 from hatchrun.experiment.runs import Run
 from hatchrun.metrics import METRICS
 from hatchrun.train.store import MemoryStore
+from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 
@@ -28,7 +28,7 @@ def shift_rows(
     rows: dict[Run, list[Row]] = {run: [] for run in runs}
     failures: dict[str, str] = {}
     shifts = {shift.digest: shift for run in runs for shift in run.shifts}
-    for shift in tqdm(shifts.values(), "Shift", leave=False, disable=None if shifts else True):
+    for shift in Bar(shifts.values(), "Shift", disable=None if shifts else True):
         load, outputs = cache(shift.load), MemoryStore()
         for run in runs:
             if run.name not in failures and any(x.digest == shift.digest for x in run.shifts):

@@ -28,6 +28,7 @@ from hatchrun.models.adapter import Adapter, adapter_of
 from hatchrun.models.custom import source_digest
 from hatchrun.models.describe import describe
 from hatchrun.models.inspection import WEIGHTED, head_of, inspect_model
+from hatchrun.models.named_device import on_any_device
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.models.trace import trace_digest
 from hatchrun.settings import Settings, is_own_method
@@ -175,6 +176,7 @@ def fit_together(
     with seeded(0):
         user_model.shape_lazy_layers(template, example)
     loss = clone(loss).to("cpu", dtype) if isinstance(loss, nn.Module) else loss
+    loss = None if loss is None else on_any_device(loss)
     targets = {name: part.source.targets for name, part in parts.items()}
     objective = infer_objective(template, example, targets, train.classes, loss)
     if objective.classifies and len(train.target_columns or []) > 1:  # as get_dummies gives them

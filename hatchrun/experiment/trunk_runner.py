@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from hatchrun.models.inspection import fastest_memory_format
 from hatchrun.models.reinit import clone
 from hatchrun.train.kernels.inference import for_inference
-from hatchrun.train.kernels.matmul import faster_products
+from hatchrun.train.kernels.matmul import matmul_settings
 from hatchrun.train.problem import Problem
 from hatchrun.utils.errors import HatchrunError
 
@@ -17,11 +17,17 @@ class TrunkRunner:
     def __init__(self, trunk: nn.Module, whole: Problem, bf16: bool) -> None:
         self.trunk, self.example, self.bf16 = trunk, whole.example, bf16
         self.model_info = whole.model_info
-        self._ready: tuple[nn.Module, torch.memory_format] | None = None
+        self._ready: dict[torch.device, tuple[nn.Module, torch.memory_format]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        """A worker prepares the trunk again, for its own device."""
+        return vars(self) | {"_ready": {}}
 
     def __call__(self, x: Tensor) -> Tensor:
-        trunk, memory_format = self._ready = self._ready or self._prepared(x.device)
-        kernels = faster_products(self.model_info, x.device)
+        if x.device not in self._ready:
+            self._ready[x.device] = self._prepared(x.device)
+        trunk, memory_format = self._ready[x.device]
+        kernels = matmul_settings(self.model_info, x.device)
         with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, self.bf16), kernels:
             outputs = trunk(x.contiguous(memory_format=memory_format))
         if not torch.stack(outputs.aminmax()).isfinite().all():

@@ -24,7 +24,7 @@ from hatchrun.models.inspection import (
     index_hint,
     inspect_model,
 )
-from hatchrun.train.kernels.matmul import faster_products
+from hatchrun.train.kernels.matmul import matmul_settings
 from hatchrun.train.kernels.side_by_side import PLAIN, FastMemberRunner, MemberRunner
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import Tensors
@@ -284,7 +284,7 @@ class Ensemble(nn.Module):
         if batch.ndim != len(shape) + 1:
             raise HatchrunError(expected)
         try:
-            with faster_products(self._model_info, batch.device):
+            with matmul_settings(self._model_info, batch.device):
                 outputs = self.outputs(
                     batch.to(getattr(torch, manifest.input_dtype)), calibrated, runner
                 )

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from hatchrun.data import find_images
 from hatchrun.inference import inputs
 from hatchrun.inference.calibration import DECISIONS
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.prediction import Prediction
+from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 
 
@@ -43,7 +43,7 @@ def agreement(
     session, size = _session(content), ensemble.batch_size
     labels, decisions, gaps = [], [], []
     batches = inputs.batches(images, size, ensemble.manifest.geometry)
-    for x in tqdm(batches, "Checking", -(-len(images) // size), leave=False, disable=None):
+    for x in Bar(batches, "Checking", -(-len(images) // size)):
         expected = ensemble.predict(x, max_error=max_error)
         assert isinstance(expected, Prediction)
         probs, *_, last = session.run(None, {"input": x.contiguous().numpy()})

@@ -1,32 +1,49 @@
-"""Models whose own code names a device, as in `torch.zeros(n, device="cuda")` or `x.cuda()`.
+"""Models and losses whose own code is tied to a device.
 
-hatchrun inspects and widens a model on the CPU, and may train it on any GPU. Hooks send whatever
-such a model makes to the device that its input is on.
+It may name one, as in `x.cuda()`, or hold a tensor that `to` does not move, such as class weights.
+hatchrun inspects and widens a model on the CPU, and may train it on any GPU. So whatever such code
+makes or holds is sent to the device that its input is on.
 """
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hatchrun.models.reinit import clone
 
-LIBRARIES = ("torch.", "torchvision.", "timm.")  # their models follow their input already
+LIBRARIES = ("torch.", "torchvision.", "timm.")  # their code follows its input already
+
+# For each tensor and device, its version and its copy. A CUDA graph cannot copy it at each step.
+_copies = WeakIdKeyDictionary()
 
 
 def on_cpu(model: nn.Module) -> nn.Module:
     """A copy on the CPU that runs on any device."""
-    own = [x for x in model.modules() if not type(x).__module__.startswith(LIBRARIES)]
-    values = [*model.parameters(), *(x for module in own for x in vars(module).values())]
+    custom = list(filter(_is_custom, model.modules()))
+    attributes = [x for module in custom for x in vars(module).values()]
+    names_gpu = any(map(_is_gpu, [*model.parameters(), *attributes]))
+    holds_tensor = torch.cuda.is_available() and any(map(torch.is_tensor, attributes))
     copy = clone(model).cpu()
-    if own and any(map(_is_gpu, values)) and _enter not in copy._forward_pre_hooks.values():
-        copy.register_forward_pre_hook(_enter)
-        copy.register_forward_hook(_leave, always_call=True)
-    return copy
+    return _with_hooks(copy) if custom and (names_gpu or holds_tensor) else copy
+
+
+def on_any_device(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A loss that runs wherever the outputs that it is given are."""
+    parts = loss.modules() if isinstance(loss, nn.Module) else [loss]
+    if not (torch.cuda.is_available() and any(map(_is_custom, parts))):
+        return loss
+    return _with_hooks(clone(loss)) if isinstance(loss, nn.Module) else partial(_redirected, loss)
+
+
+def _is_custom(code: object) -> bool:
+    return not (getattr(code, "__module__", None) or "").startswith(LIBRARIES)
 
 
 def _is_gpu(value: Any) -> bool:
@@ -46,13 +63,45 @@ class _Redirect(TorchFunctionMode):
     ) -> Any:
         if func is Tensor.cuda:
             return args[0].to(self.device)
-        args, kwargs = tree_map(self._moved, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        args, kwargs = tree_map(self._moved_off_gpu, (args, kwargs or {}))
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            # Tensors leave the CPU only now, since some must stay, such as a sequence's lengths.
+            left = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.is_cpu]
+            if self.device.type == "cpu" or not left:
+                raise
+            versions = [self._moved(x)._version for x in left]
+            args, kwargs = tree_map_only(Tensor, self._moved, (args, kwargs))
+            result = func(*args, **kwargs)
+            if versions != [self._moved(x)._version for x in left]:  # it wrote to a mere copy
+                raise error
+            return result
 
-    def _moved(self, value: Any) -> Any:
+    def _moved_off_gpu(self, value: Any) -> Any:
         if not _is_gpu(value):
             return value
-        return value.to(self.device) if isinstance(value, Tensor) else self.device
+        return self._moved(value) if isinstance(value, Tensor) else self.device
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        if tensor.device == self.device or tensor.requires_grad:
+            return tensor.to(self.device)
+        copies = _copies.setdefault(tensor, {})
+        if self.device not in copies or copies[self.device][0] != tensor._version:
+            copies[self.device] = tensor._version, tensor.to(self.device)
+        return copies[self.device][1]
+
+
+def _redirected(loss: Callable[..., Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
+    with _Redirect(outputs.device):
+        return loss(outputs, targets)
+
+
+def _with_hooks(module: nn.Module) -> nn.Module:
+    if _enter not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_enter)
+        module.register_forward_hook(_leave, always_call=True)
+    return module
 
 
 def _enter(model: nn.Module, inputs: tuple[Tensor, ...]) -> None:

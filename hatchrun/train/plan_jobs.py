@@ -4,20 +4,20 @@ import time
 from dataclasses import replace
 
 import torch
-from tqdm import tqdm
 
 from hatchrun.data.batches import in_order
 from hatchrun.methods import Method, Plan
 from hatchrun.models.inspection import fastest_memory_format, head_of, outputs_on, without_head
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.train.job import Job
-from hatchrun.train.kernels.matmul import faster_products
+from hatchrun.train.kernels.matmul import matmul_settings
 from hatchrun.train.linear_probe import fit_probe
 from hatchrun.train.margins import MARGINS, margins
 from hatchrun.train.problem import Problem, trunk_record
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.train.targets import check_softening
 from hatchrun.utils import checksummed, user_code
+from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 
 
@@ -74,9 +74,9 @@ def train_probe(job: Job, store: MemoryStore, device: torch.device) -> None:
     model = clone(problem.template)
     head, memory_format = head_of(model, info.head), fastest_memory_format(model, problem.example)
     batches = in_order(problem.train.to(device), job.batch_size)
-    shown = tqdm(batches, "Probe", job.epoch_steps, leave=False, disable=None)
+    shown = Bar(batches, "Probe", job.epoch_steps)
     lower = torch.autocast(device.type, torch.bfloat16, job.execution(device, False).bf16)
-    with lower, faster_products(info, device):
+    with lower, matmul_settings(info, device):
         features, labels = outputs_on(
             without_head(model.to(device), info.head), memory_format, shown
         )

@@ -18,6 +18,7 @@ from hatchrun.methods.widths import Layer
 from hatchrun.models.inspection import ModelInfo, inspect_model
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.utils.machine import shared_memory
+from hatchrun.utils.processes import pickled_size
 from hatchrun.widening import Channels
 
 AUTOMATIC_LAYERS = 3  # how many layers are widened when nobody says which
@@ -131,15 +132,23 @@ class Problem:
     def release(self) -> None:
         self._placed.clear()
 
+    def copied_bytes(self) -> float:
+        """How much a worker that is not forked has to copy. Infinite if it cannot."""
+        return pickled_size(self._to_send()[0])
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrays go by multiprocessing's pickler, which shares their memory. The rest goes by
         # cloudpickle, which can carry a class or function that a notebook defined.
+        rest, arrays = self._to_send()
+        return _unpack, (cloudpickle.dumps(rest), arrays)
+
+    def _to_send(self) -> tuple[dict[str, Any], dict[str, ArraySource]]:
+        """The fields that are copied, and those that go through shared memory."""
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
         arrays = {name: value for name, value in values.items() if isinstance(value, ArraySource)}
         size = sum(getattr(source.inputs, "nbytes", 0) for source in arrays.values())
         arrays = arrays if size < shared_memory() / 2 else {}
-        rest = {name: value for name, value in values.items() if name not in arrays}
-        return _unpack, (cloudpickle.dumps(rest), arrays)
+        return {name: value for name, value in values.items() if name not in arrays}, arrays
 
 
 def trunk_record(problem: Problem) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, cast
 
@@ -14,7 +14,8 @@ from hatchrun.methods.base import Loss, Method
 from hatchrun.models.inspection import fastest_memory_format
 from hatchrun.models.reinit import clone, is_frozen
 from hatchrun.train.job import Execution, Job
-from hatchrun.train.kernels.matmul import faster_products
+from hatchrun.train.kernels.determinism import deterministic, lacks_deterministic_kernel
+from hatchrun.train.kernels.matmul import matmul_settings
 from hatchrun.train.kernels.optimise import optimised
 from hatchrun.train.margins import TrainingMargins
 from hatchrun.train.optim import Optimiser
@@ -46,6 +47,8 @@ class TrainStep:
         dtype = torch.bfloat16 if low else torch.float32
         self.optimiser = Optimiser(self.model, job.training, hidden, dtype)
         self._model_info = problem.model_info if execution.products else None
+        self._tf32 = job.training.precision != "fp32" and problem.classifies
+        self._strict = True  # until an operation turns out to have no deterministic kernel
         self.margins = None
         plain = not (
             job.network.method.overrides("loss") or job.training.mixup or job.only_collects
@@ -61,7 +64,7 @@ class TrainStep:
     def __call__(self, x: Tensor, y: Tensor) -> None:
         x, y = softened(x, y, self.mixup_share, self.job.training, self.job.problem)
         x = x.contiguous(memory_format=self.memory_format)
-        with faster_products(self._model_info, self.device):
+        with self._matmul_settings():
             loss, outputs = self._gradients(x, y)
             self.optimiser.step()
         self.total_loss += loss
@@ -72,10 +75,14 @@ class TrainStep:
         for parameter in self.optimiser.parameters:
             parameter.grad = None
         try:
-            with self.autocast():
-                loss, outputs = self.forward(self.method, self.model, self.loss, x, y)
-            loss.backward()
+            with deterministic(self.device, self._strict):
+                with self.autocast():
+                    loss, outputs = self.forward(self.method, self.model, self.loss, x, y)
+                loss.backward()
         except Exception as error:  # as without a compiler, or on code that it cannot take
+            if self._strict and lacks_deterministic_kernel(error):
+                self._strict = False  # PyTorch now warns of that operation instead
+                return self._gradients(x, y)
             if self.forward is _forward or is_out_of_memory(error):
                 raise
             self.forward, cause = _forward, str(error).strip().partition("\n")[0]
@@ -84,12 +91,15 @@ class TrainStep:
             return result
         return loss.detach(), outputs
 
+    def _matmul_settings(self) -> AbstractContextManager[None]:
+        return matmul_settings(self._model_info, self.device, self._tf32)
+
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
     @contextmanager
     def validating(self) -> Iterator[None]:
-        with self.autocast(), faster_products(self._model_info, self.device):
+        with self.autocast(), self._matmul_settings():
             yield
 
     def written(self) -> list[Tensor]:
@@ -101,7 +111,7 @@ class TrainStep:
     def run_part(self, part: Callable[..., None], batches: Iterable[Batch], *others: float) -> None:
         """Call the method's `collect` or `tune`."""
         ready = ((x.contiguous(memory_format=self.memory_format), y) for x, y in batches)
-        with faster_products(self._model_info, self.device):
+        with self._matmul_settings():
             part(self.model, ready, *others)
 
     def python_objects(self) -> list[Any]:

@@ -17,14 +17,6 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 QUICK = ("task=folder", "task.path=photos", "task.image_size=28", "ensemble_size=2", "output_dir=o")
 
 
-@pytest.fixture
-def small_backbone(monkeypatch):
-    def create(name, pretrained, create=timm.create_model, **options):
-        return create(name, depth=8, embed_dim=24, num_heads=2, init_values=0.1, **options)
-
-    monkeypatch.setattr(timm, "create_model", create)
-
-
 def test_the_default_goes_from_a_sheet_to_decisions_and_onnx(cli, small_backbone):
     image_folder(Path("photos"), (150, 150, 100), size=32)
     files = sorted(Path("photos").glob("*/*"))

@@ -1,6 +1,5 @@
 """A method from a file of the user's."""
 
-import multiprocessing
 import shutil
 from pathlib import Path
 
@@ -11,7 +10,8 @@ from support import ROOT, image_folder, planned, predictions, stored, table
 
 import hatchrun
 from hatchrun.data import load_dataset
-from hatchrun.train.parallel import scheduler, workers
+from hatchrun.train.parallel import scheduler
+from hatchrun.utils import processes
 
 EXAMPLE = ROOT / "docs/examples/own_method.py"
 SHORT = "train.epochs=1", "ensemble_size=2"
@@ -48,18 +48,14 @@ def test_it_trains_the_same_in_a_new_process(cli, mine, monkeypatch, start_metho
     Path("random.py").write_text("raise ImportError('this is not the standard module')")
     cli(*NOISY, "ensemble_size=1", "output_dir=here")
     monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
-    monkeypatch.setattr(
-        workers.ProcessWorker, "_context", lambda _: multiprocessing.get_context(start_method)
-    )
+    monkeypatch.setattr(processes, "start_method", lambda: start_method)
     cli(*NOISY, "ensemble_size=1", "output_dir=there", "store_dir=other")
     np.testing.assert_array_equal(predictions("here")["probs"], predictions("there")["probs"])
 
 
 def test_a_worker_that_dies_as_it_starts_is_reported(cli, monkeypatch):
     monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
-    monkeypatch.setattr(
-        workers.ProcessWorker, "_context", lambda _: multiprocessing.get_context("spawn")
-    )
+    monkeypatch.setattr(processes, "start_method", lambda: "spawn")
     Path("broken/torch").mkdir(parents=True)
     Path("broken/torch/__init__.py").write_text("raise SystemExit(3)")
     monkeypatch.syspath_prepend(Path("broken").absolute())

@@ -1,8 +1,7 @@
 """What can go wrong on a GPU, with stand-ins for one. The graphs' own tests are in kernels/."""
 
 import logging
-import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -13,11 +12,11 @@ from torch import nn
 from training_support import CPU, GPU, PLAIN, first_job, learn, needs_gpu
 
 import hatchrun
-from hatchrun.data.batches import DatasetSource
 from hatchrun.models import catalog
 from hatchrun.train import step
 from hatchrun.train.job import JobRequest
 from hatchrun.train.kernels import cuda_graph
+from hatchrun.train.kernels.determinism import deterministic
 from hatchrun.train.parallel import device_worker, scheduler, workers
 from hatchrun.train.plan_jobs import jobs_of
 from hatchrun.train.store import MemoryStore, Store
@@ -65,7 +64,7 @@ def test_full_gpus_are_left_out_and_the_freest_scores(gpus, caplog):
 
 def test_a_gpu_that_fills_up_hands_its_networks_to_the_others(monkeypatch, caplog):
     class OnCpu(workers.Worker):
-        def __init__(self, device, threads):
+        def __init__(self, device):
             super().__init__(CPU)
             self.device = device
 
@@ -106,22 +105,12 @@ def test_a_librarys_own_lack_of_memory_is_retried(monkeypatch, message):
     assert not errors
 
 
-@pytest.mark.parametrize(
-    ("version", "stream", "said"),
-    [
-        ("2.10.0", lambda _: MagicMock(), "PyTorch 2.11"),
-        ("2.11.0", RuntimeError("no stream"), "no stream"),
-        ("2.11.0", lambda _: MagicMock(), ""),
-    ],
-)
-def test_no_capture_is_tried_where_it_cannot_be_safe(monkeypatch, caplog, version, stream, said):
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+def test_without_streams_no_capture_is_tried(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "default_generators", [MagicMock()])
-    monkeypatch.setattr(torch.cuda, "default_stream", MagicMock())
-    monkeypatch.setattr(torch.cuda, "Stream", MagicMock(side_effect=stream))
-    assert [cuda_graph.runner_for(GPU, True).enabled for _ in range(2)] == [not said] * 2
-    assert len(caplog.messages) == bool(said)
-    assert said in caplog.text
+    monkeypatch.setattr(torch.cuda, "Stream", MagicMock(side_effect=RuntimeError("no stream")))
+    assert not any(cuda_graph.runner_for(GPU, True).enabled for _ in range(2))
+    (message,) = caplog.messages
+    assert "no stream" in message
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
@@ -141,13 +130,10 @@ def test_a_failed_compilation_trains_eagerly_and_says_so_once(monkeypatch, caplo
     assert caplog.messages == ["Training without torch.compile, which failed: no compiler"]
 
 
-def test_compiling_and_gpu_kernels_are_asked_to_be_deterministic(monkeypatch):
+def test_compiling_is_asked_to_be_deterministic(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda _, **options: options)
     monkeypatch.setattr("torch._dynamo.config", SimpleNamespace(accumulated_recompile_limit=1))
     assert step._compiled_forward.__wrapped__()["options"] == {"deterministic": True}
-    with device_worker._repeatable(GPU):
-        assert torch.are_deterministic_algorithms_enabled()
-    assert not torch.are_deterministic_algorithms_enabled()
 
 
 @needs_gpu
@@ -159,7 +145,7 @@ def test_a_compiled_network_is_the_same_each_time():
     found = []
     for _ in range(2):
         torch.compiler.reset()
-        with device_worker._repeatable(GPU):
+        with deterministic(GPU, strict=False):
             found.append(learn(job, execution, GPU).result()[0])
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
@@ -201,38 +187,6 @@ def test_a_bf16_run_goes_on_in_fp32_where_there_is_none(monkeypatch, tmp_path, c
         assert scheduler.train([job], store, [CPU]) == {}
     assert store.record(job.network).execution["bf16"] is False
     assert "goes on in fp32" in caplog.text
-
-
-@dataclass
-class NotingReaders:
-    folder: object
-
-    def __getitem__(self, row):
-        if torch.utils.data.get_worker_info():
-            (self.folder / str(os.getppid())).touch()
-        return torch.full((1, 8, 8), row / 64), row % 10
-
-
-class AsIfOnGpu(DatasetSource):
-    def batches(self, order, size, seed=None):
-        return replace(self, device=GPU).read(order, size, seed or 0)
-
-
-def test_each_worker_has_readers_of_its_own(monkeypatch, tmp_path):
-    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
-    monkeypatch.setattr("hatchrun.data.batches.shared_memory", lambda: GB)
-    monkeypatch.setattr(
-        workers.ProcessWorker, "_context", lambda _: torch.multiprocessing.get_context("fork")
-    )
-    run, store = planned("method=deep_ens", "ensemble_size=2", "train.epochs=1"), MemoryStore()
-    source = AsIfOnGpu(NotingReaders(tmp_path), torch.arange(64))
-    assert (
-        scheduler.train(
-            jobs_of(run.plan, replace(run.task.problem, train=source), store), store, [CPU]
-        )
-        == {}
-    )
-    assert len({file.name for file in tmp_path.iterdir()} - {str(os.getpid())}) == 2
 
 
 @pytest.mark.parametrize(

@@ -199,18 +199,6 @@ def test_a_network_does_not_depend_on_what_trains_beside_it(monkeypatch, method,
     torch.testing.assert_close(store.weights(run.plan.members[0]), alone, rtol=0, atol=0)
 
 
-@needs_gpu
-def test_a_network_that_cannot_be_captured_still_trains():
-    job = first_job("train.epochs=3")
-
-    def reading_back(logits, labels):
-        return nn.functional.cross_entropy(logits, labels) * (1 + 0 * logits.sum().item())
-
-    trainer = learn(replace(job, problem=replace(job.problem, loss=reading_back)), PLAIN, GPU)
-    assert trainer.runner.replay is None
-    assert trainer.history[-1]["val_acc"] > 0.8
-
-
 def test_without_noise_a_hatchnet_starts_as_its_seednet():
     run = planned("task.model=convnet", "train.epochs=1", "method.noise=0", "ensemble_size=1")
     member, problem = run.plan.members[0], run.task.problem

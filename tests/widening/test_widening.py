@@ -215,9 +215,11 @@ def test_an_inexact_operation_in_training_mode_only_is_refused(operation):
     assert list(Channels(model, images()).widenable) == ["free"]
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_code_that_the_trace_cannot_see_is_caught_by_its_values():
-    hidden = torch.jit.trace(lambda h: (h * h).sum(1, keepdim=True), torch.ones(1, 4, 6, 6))
+    def hidden(h):
+        with torch._C.DisableTorchFunction():  # as inside a C++ extension
+            return (h * h).sum(1, keepdim=True)
+
     model = between(lambda m, h: h * hidden(h))
     for layer in (model.free, model.a):
         nn.init.zeros_(layer.bias)

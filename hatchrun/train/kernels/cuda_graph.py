@@ -16,7 +16,6 @@ from hatchrun.utils.errors import warn_once
 log = logging.getLogger(__name__)
 
 POOL = 32  # the streams that PyTorch has on each GPU
-FIRST_SAFE_TORCH = "2.11"  # before it, a capture that fails leaves the process unusable
 
 
 class CudaGraphRunner(GraphRunner):
@@ -27,8 +26,6 @@ class CudaGraphRunner(GraphRunner):
         super().__init__(enabled)
         self.shared = torch.cuda.default_generators[device.index]
         self.generator = self.shared.clone_state()
-        if enabled and torch.__version__ < FIRST_SAFE_TORCH:
-            self.go_eager(f"that needs PyTorch {FIRST_SAFE_TORCH} or later.")
         try:
             self.stream = self._free_stream(device)
         except RuntimeError as error:

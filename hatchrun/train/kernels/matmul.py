@@ -1,15 +1,17 @@
-"""Which library multiplies matrices on this CPU.
+"""How float32 products are computed: by which library on a CPU, and how precisely on a GPU.
 
 PyTorch gives float32 products to MKL, which does not use AVX-512 on AMD's CPUs and so runs at under
 half of oneDNN's speed there. PyTorch turns to oneDNN only when it may round to bfloat16. Without
 AMX, oneDNN makes no use of that permission, which is checked before it is given.
+
+On a GPU, cuDNN by default rounds float32 to TF32, which has only three digits.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from threading import Lock
-from typing import Any, cast
 
 import torch
 
@@ -19,13 +21,25 @@ from hatchrun.utils.machine import has_amx, has_bf16
 
 ONEDNN_FROM = 2e5  # multiply-adds for one input; a smaller model would only pay the overhead
 
-_lock, _users = Lock(), list[str]()  # each open context's; the first holds the setting to restore
+_lock = Lock()
+# By setting, the value that each open context found. The first of them is the one to restore.
+_found = defaultdict[str, list[object]](list)
 
 
 @contextmanager
-def faster_products(model: ModelInfo | None, device: torch.device) -> Iterator[None]:
-    """In this context and this thread, the model uses oneDNN and plain attention if they help."""
+def matmul_settings(
+    model: ModelInfo | None, device: torch.device, tf32: bool = False
+) -> Iterator[None]:
+    """Run a model inside this context, in the thread that entered it.
+
+    On a CPU it then uses oneDNN and plain attention if they help. On a GPU, float32 is rounded to
+    TF32 only if `tf32` allows it.
+    """
     with ExitStack() as stack:
+        if device.type == "cuda" and not tf32:
+            # PyTorch raises if the caller has chosen a precision for each operation. That stands.
+            with suppress(RuntimeError):
+                stack.enter_context(_holding(torch.backends.cudnn, "allow_tf32", False))
         suits = device.type == "cpu" and has_bf16(device) and not has_amx()
         if suits and model and model.multiply_adds >= ONEDNN_FROM:
             # Fused attention makes many tiny products, which take oneDNN up to 20 times as long.
@@ -37,21 +51,24 @@ def faster_products(model: ModelInfo | None, device: torch.device) -> Iterator[N
 
 
 def uses_onednn(dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 or (dtype == torch.float32 and bool(_users))
+    return dtype == torch.bfloat16 or (dtype == torch.float32 and bool(_found["fp32_precision"]))
+
+
+def _allowing_bf16() -> AbstractContextManager[None]:
+    return _holding(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
 
 
 @contextmanager
-def _allowing_bf16() -> Iterator[None]:
+def _holding(backend: object, setting: str, value: object) -> Iterator[None]:
     """The setting belongs to the process, and several threads may predict at once."""
-    setting = cast(Any, torch.backends.mkldnn).matmul
     with _lock:
-        _users.append(setting.fp32_precision)
-        setting.fp32_precision = "bf16"
+        _found[setting].append(getattr(backend, setting))
+        setattr(backend, setting, value)
     try:
         yield
     finally:
         with _lock:
-            setting.fp32_precision = _users.pop()
+            setattr(backend, setting, _found[setting].pop())
 
 
 @cache

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hatchrun.models.inspection import ModelInfo
 from hatchrun.train.kernels.inference import for_inference
-from hatchrun.train.kernels.matmul import faster_products
+from hatchrun.train.kernels.matmul import matmul_settings
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class FastMemberRunner(MemberRunner):
         even = len(calls) - len(calls) % workers  # the rest would leave workers idle
 
         def in_worker(call: Callable[[], T]) -> T:
-            with faster_products(self.model, x.device):
+            with matmul_settings(self.model, x.device):
                 return call()
 
         found = list(self._pools[workers].map(in_worker, calls[:even]))

@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 
 from hatchrun.train.job import JobRequest
+from hatchrun.train.kernels.determinism import deterministic
 from hatchrun.train.problem import Problem
 from hatchrun.train.store import Record
 from hatchrun.train.trainer import Trainer
@@ -45,7 +45,7 @@ class DeviceWorker:
         """Take on new networks, then step them all in rotation for a moment."""
         ended: list[JobStatus] = []
         gpu = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
-        with gpu, _repeatable(self.device), torch.enable_grad():
+        with gpu, deterministic(self.device, strict=False), torch.enable_grad():
             for request in requests:
                 with self._catching(request.job.network.key, ended):
                     self._start(request)
@@ -112,26 +112,6 @@ def _shares(trainers: list[Trainer]) -> list[float]:
     warming = any(trainer.runner.warming_up for trainer in trainers)
     weights = [x.job.step_work * (x.runner.warming_up or not warming) for x in trainers]
     return [weight / sum(weights) for weight in weights]
-
-
-@contextmanager
-def _repeatable(device: torch.device) -> Iterator[None]:
-    """On a GPU, autotuning and atomic sums would give another result each run."""
-    if device.type != "cuda":
-        yield
-        return
-    cudnn: Any = torch.backends.cudnn  # its `flags` would also reset the caller's choice of TF32
-    memory: Any = torch.utils.deterministic
-    before = cudnn.deterministic, cudnn.benchmark, memory.fill_uninitialized_memory
-    required = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    cudnn.deterministic, cudnn.benchmark, memory.fill_uninitialized_memory = True, False, False
-    torch.use_deterministic_algorithms(True, warn_only=warn_only or not required)
-    try:
-        yield
-    finally:
-        cudnn.deterministic, cudnn.benchmark, memory.fill_uninitialized_memory = before
-        torch.use_deterministic_algorithms(required, warn_only=warn_only)
 
 
 @contextmanager

@@ -6,13 +6,13 @@ import time
 from dataclasses import dataclass, field
 from typing import Self
 
-from tqdm import tqdm
-
 from hatchrun.train.job import Execution, Job
+from hatchrun.utils.bars import Bar
 
 log = logging.getLogger(__name__)
 
 FIRST_LINE, NEXT_LINE = 15, 60  # seconds between lines, where the output is not a terminal
+OVERALL = "{percentage:3.0f}%|{bar}| {desc}"
 
 
 @dataclass(eq=False)
@@ -95,11 +95,11 @@ class Progress:
     def __init__(self, queue: list[PendingJob], capacity: int, quiet: bool) -> None:
         self.queue, self.capacity = queue, capacity
         self.total = sum(pending.work for pending in queue if pending.required)
-        self.bars: dict[PendingJob, tqdm] = {}
-        self.doneall = None
+        self.bars: dict[PendingJob, Bar] = {}
+        self.overall = None
         self.next_line = time.monotonic() + FIRST_LINE
         if not quiet and (sys.stderr.isatty() or "ipykernel" in sys.modules):
-            self.doneall = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}")
+            self.overall = Bar(total=1.0, bar_format=OVERALL, leave=True, disable=False)
 
     def __enter__(self) -> Self:
         return self
@@ -107,36 +107,35 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         for bar in self.bars.values():
             bar.close()
-        if self.doneall is not None:
+        if self.overall is not None:
             self.show()
-            self.doneall.close()
+            self.overall.close()
 
     def show(self) -> None:
-        if self.doneall is None and time.monotonic() < self.next_line:
+        if self.overall is None and time.monotonic() < self.next_line:
             return
         required = [pending for pending in self.queue if pending.required]
         share = 1 - sum(pending.work for pending in required) / self.total
         left = seconds_left(self.queue, self.capacity)
         text = f"{sum(pending.done for pending in required)} of {len(required)} networks"
         text += f", about {duration(left)} left" if left else ""
-        if self.doneall is None:
+        if self.overall is None:
             self.next_line = time.monotonic() + NEXT_LINE
             log.info(f"{share:4.0%} trained: {text}")
             return
-        self.doneall.n = share
-        self.doneall.set_description_str(text)
+        self.overall.n = share
+        self.overall.set_description_str(text)
         for pending in self.queue if sys.stderr.isatty() else []:
             if pending.running:
                 self._bar(pending).update(pending.step - self._bar(pending).n)
             elif pending in self.bars:
                 self.bars.pop(pending).close()
 
-    def _bar(self, pending: PendingJob) -> tqdm:
+    def _bar(self, pending: PendingJob) -> Bar:
         if pending not in self.bars:
-            self.bars[pending] = tqdm(
+            self.bars[pending] = Bar(
                 desc=pending.job.label,
                 total=pending.job.steps,
-                leave=False,
                 bar_format="{percentage:3.0f}%|{bar:20}| {desc}",
             )
         return self.bars[pending]

@@ -3,7 +3,7 @@
 import logging
 import multiprocessing
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
@@ -18,8 +18,9 @@ from hatchrun.train.parallel.progress import PendingJob, Progress
 from hatchrun.train.parallel.workers import ProcessWorker, Worker
 from hatchrun.train.plan_jobs import train_probe
 from hatchrun.train.store import MemoryStore
-from hatchrun.utils import machine
+from hatchrun.utils import machine, processes
 from hatchrun.utils.checksummed import read_or_discard
+from hatchrun.utils.errors import warn_once
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ class Scheduler:
         self.capacity = len(devices) if self.gpu else machine.cores()
         work = sum(pending.work for pending in queue.values())
         alone = len(devices) == 1 if self.gpu else work < MIN_PROCESS_WORK
-        self.inline = alone or multiprocessing.current_process().daemon
+        self.inline = alone or not _workers_can_train(queue.values(), self.capacity)
         # The last few networks share the cores in time slices, so more can run than there are.
         self.limit = workers or (STREAMS * self.capacity if self.gpu else 2 * self.capacity - 1)
         if not self.gpu:
@@ -183,7 +184,6 @@ class Scheduler:
     def _assign(self, pending: PendingJob) -> None:
         network = pending.job.network
         checkpoint = self.store.checkpoint(network)
-        # Before a worker is chosen, since one that was forked cannot have more threads.
         if saved := checkpoint and read_or_discard(checkpoint):
             begun = Execution(**saved[1]["execution"])
             pending.execution = pending.execution.resuming(begun)
@@ -216,7 +216,7 @@ class Scheduler:
         if self.gpu and (self.slots if self.inline else not unused):
             return min(self.slots, key=lambda slot: len(slot.jobs))
         device = (unused or self.devices)[0]
-        worker = Worker(device) if self.inline else ProcessWorker(device, pending.threads)
+        worker = Worker(device) if self.inline else ProcessWorker(device)
         self.slots.append(WorkerSlot(worker))
         return self.slots[-1]
 
@@ -291,6 +291,20 @@ class Scheduler:
         pending.done = True
         if error:
             self.failures[pending.key] = error
+
+
+def _workers_can_train(queue: Iterable[PendingJob], count: int) -> bool:
+    """Unless they are forked, `count` workers each need a copy of the user's model and Dataset."""
+    if multiprocessing.current_process().daemon:  # which may not start processes
+        return False
+    if processes.start_method() == "fork":
+        return True
+    problems = {pending.job.problem.key: pending.job.problem for pending in queue}
+    if all(count * x.copied_bytes() < machine.free_memory() for x in problems.values()):
+        return True
+    reason = "the model or the data cannot be pickled, or is too large to copy"
+    warn_once(log, f"Training in one process, which is slower: {reason}.")
+    return False
 
 
 def _log_job(pending: PendingJob, news: str, level: int = logging.INFO) -> None:

@@ -15,7 +15,7 @@ from hatchrun.methods.batch_ensemble import BatchEnsemble
 from hatchrun.models.builtin import cifar_resnet18, cifar_vgg11, lenet
 from hatchrun.train.kernels import pooled_conv, winograd
 from hatchrun.train.kernels.layers import use_products
-from hatchrun.train.kernels.matmul import faster_products
+from hatchrun.train.kernels.matmul import matmul_settings
 from hatchrun.train.kernels.optimise import optimised
 from hatchrun.widening import unpad
 
@@ -48,7 +48,7 @@ def test_winograd_is_a_convolution(count, inputs, outputs, height, width, biased
 def test_winograd_in_float32_errs_by_under_1e_5_over_several_groups_of_images(tile):
     torch.manual_seed(0)
     leaves = leaf(11, 40, 24, 24), leaf(48, 40, 3, 3), leaf(48)
-    with faster_products(LARGE, CPU):
+    with matmul_settings(LARGE, CPU):
         ours, theirs = (
             winograd.convolve(*(x.float() for x in leaves), tile),
             conv2d(*leaves, padding=1),

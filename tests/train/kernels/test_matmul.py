@@ -26,10 +26,10 @@ def test_attention_and_its_gradient_are_pytorchs(options, dtype, error, gradient
     assert (ours - theirs).norm() < gradient_error * theirs.norm()
 
 
-def test_faster_products_keep_float32_and_put_the_setting_back():
+def test_the_settings_keep_float32_and_put_the_setting_back():
     x = torch.randn(3, 200, 200, generator=torch.Generator().manual_seed(0))
     before, exact = torch.backends.mkldnn.matmul.fp32_precision, x.double() @ x.double()
-    with matmul.faster_products(LARGE, CPU), matmul.faster_products(LARGE, CPU):
+    with matmul.matmul_settings(LARGE, CPU), matmul.matmul_settings(LARGE, CPU):
         found = x @ x, torch.stack([functional.linear(each, each.T) for each in x])
     assert all((y - exact).abs().max() < 1e-4 for y in found)
     assert torch.backends.mkldnn.matmul.fp32_precision == before
@@ -59,5 +59,5 @@ def test_onednn_is_not_used_for_attention_that_stays_fused(model, kinds, monkeyp
         monkeypatch.setattr(matmul, name, lambda *_, value=value: value)
     info = inspect_model(nn.Sequential(model, nn.Linear(128, 128)), torch.randn(1, 20, 128))
     assert info.attention == kinds
-    with matmul.faster_products(info, CPU):
+    with matmul.matmul_settings(info, CPU):
         assert matmul.uses_onednn(torch.float32) == ("other" not in kinds)

@@ -1,0 +1,143 @@
+"""Starting other processes, from a script without a main guard or from a notebook too."""
+
+import ctypes
+import io
+import math
+import multiprocessing
+import os
+import signal
+import sys
+import sysconfig
+import threading
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+ENVIRONMENT = {
+    # Threads that spin while they wait stall each other whenever something else takes a core.
+    "GOMP_SPINCOUNT": "10000",
+    "PYTHONSAFEPATH": "1",  # nothing is imported from the working folder while Python starts
+}
+SLOW_IMPORTS = ("torchvision", "timm")  # the fork server imports these once, if they are in use
+OMP_PAUSE_HARD = 2  # from omp.h
+
+
+def start_method() -> str:
+    """The quickest way to start a process that is safe now.
+
+    A fork is instant and shares this process's memory. But it copies only the calling thread, so
+    a lock that another thread holds would stay locked. CUDA does not survive a fork either.
+    """
+    if sys.platform != "linux" or multiprocessing.get_start_method(allow_none=True) == "spawn":
+        return "spawn"
+    return "forkserver" if torch.cuda.is_available() or _has_other_threads() else "fork"
+
+
+def _has_other_threads() -> bool:
+    """Apart from the idle pools of OpenMP and OpenBLAS, which start again when they are needed."""
+    if threading.active_count() > 1:
+        return True
+    with suppress(AttributeError):  # a PyTorch without OpenMP has no such pool
+        ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_HARD)
+    # OpenBLAS stops its threads only for a fork. Python then counts those that are left, and warns.
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if not (child := os.fork()):
+            os._exit(0)
+    os.waitpid(child, 0)
+    return bool(caught)
+
+
+def start(
+    method: str, serve: Callable[..., None], *arguments: Any, daemon: bool = False
+) -> tuple[BaseProcess, Connection]:
+    """Run `serve(connection, *arguments)` in a new process, which ends with this one.
+
+    Unless it is forked, keep the arguments small. Large ones would block this call for ever if the
+    process died before it read them.
+    """
+    context: Any = multiprocessing.get_context(method)
+    if method == "forkserver":
+        in_use = [name for name in SLOW_IMPORTS if name in sys.modules]
+        context.set_forkserver_preload([serve.__module__, *in_use])
+    ours, theirs = context.Pipe()
+    arguments = sys.path, dict(os.environ), serve, theirs, *arguments
+    process = context.Process(target=_run, args=arguments, daemon=daemon)
+    with nullcontext() if method == "fork" else _without_users_code():
+        process.start()
+    theirs.close()
+    return process, ours
+
+
+def pickled_size(value: object) -> float:
+    """About how many bytes it takes to send `value` to a process. Infinite if that cannot be done.
+
+    Arrays are measured without being copied, since one may be mapped from a huge file.
+    """
+    arrays = {}
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            if not isinstance(part, np.ndarray | torch.Tensor):
+                return None
+            arrays[id(part)] = part
+            return id(part)
+
+    try:
+        Pickler(file := io.BytesIO()).dump(value)
+        return file.tell() + sum(array.nbytes for array in arrays.values())
+    except Exception:  # the user's own objects may raise anything
+        return math.inf
+
+
+@contextmanager
+def _without_users_code() -> Iterator[None]:
+    """Keep a new Python from running the user's script again: cloudpickle brings its parts.
+
+    Nor may a file of theirs, such as `random.py`, replace a standard module while it starts.
+    """
+    main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
+    stand_in = types.ModuleType("__main__")
+    vars(stand_in).update(vars(main), __spec__=None)
+    vars(stand_in).pop("__file__", None)
+    path, added = sys.path, {name: x for name, x in ENVIRONMENT.items() if name not in os.environ}
+    sys.modules["__main__"], sys.path = stand_in, [sysconfig.get_path("stdlib"), *path]
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        sys.modules["__main__"], sys.path = main, path
+        multiprocessing.set_start_method(method, force=True)  # spawning fixes it, if it was unset
+        for name in added:
+            del os.environ[name]
+
+
+def _run(
+    path: list[str], environment: dict[str, str], serve: Callable[..., None], *arguments: Any
+) -> None:
+    sys.path = path  # with the next two lines, as it was before `_without_users_code`
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    # Ctrl-C and Slurm's warning reach every process. They are the parent's to act on.
+    for name in ("SIGINT", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    with suppress(EOFError, ConnectionError):  # the parent has closed its end
+        serve(*arguments)
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
