@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from hatchrun.inference.loading import load
     from hatchrun.widening import widen
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Ensemble",
     "HatchrunError",

@@ -16,7 +16,7 @@ from hatchrun.settings import MAX_MEMBERS
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import seed_from
 
-Folder = str | PathLike[str]
+type Folder = str | PathLike[str]
 
 
 def fit(

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from importlib import resources
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -29,22 +29,22 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_not_a_flag)]
-Number = Annotated[float, BeforeValidator(_not_a_flag)]
-Name = Annotated[str, Field(min_length=1)]
-Location = Annotated[Name, AfterValidator(os.path.expanduser)]
-Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
-Width = Annotated[Whole, Field(ge=1, le=MAX_WIDTH)]
-Epochs = Annotated[Number, Field(gt=0, le=100_000)]
-Budget = Annotated[Number, Field(gt=0, le=100)]
-BatchSize = Annotated[Whole, Field(ge=2, le=65_536)]
-Rate = Annotated[Number, Field(gt=0, le=1e30)]
-Share = Annotated[Number, Field(ge=0, le=1)]
-OpenShare = Annotated[Number, Field(gt=0, lt=1)]
-Optimizer = Literal["sgd", "muon", "adamw"]
-Warmup = Annotated[Number, Field(ge=0, lt=1)]
-Momentum = Annotated[Number, Field(gt=0, lt=1)]
-Noise = Annotated[Number, Field(ge=0, le=100)]
+type Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+type Number = Annotated[float, BeforeValidator(_not_a_flag)]
+type Name = Annotated[str, Field(min_length=1)]
+type Location = Annotated[Name, AfterValidator(os.path.expanduser)]
+type Seed = Annotated[Whole, Field(ge=0, lt=2**32)]
+type Width = Annotated[Whole, Field(ge=1, le=MAX_WIDTH)]
+type Epochs = Annotated[Number, Field(gt=0, le=100_000)]
+type Budget = Annotated[Number, Field(gt=0, le=100)]
+type BatchSize = Annotated[Whole, Field(ge=2, le=65_536)]
+type Rate = Annotated[Number, Field(gt=0, le=1e30)]
+type Share = Annotated[Number, Field(ge=0, le=1)]
+type OpenShare = Annotated[Number, Field(gt=0, lt=1)]
+type Optimizer = Literal["sgd", "muon", "adamw"]
+type Warmup = Annotated[Number, Field(ge=0, lt=1)]
+type Momentum = Annotated[Number, Field(gt=0, lt=1)]
+type Noise = Annotated[Number, Field(ge=0, le=100)]
 
 
 class Group(BaseModel):
@@ -220,10 +220,7 @@ class Settings(Group):
         return self
 
 
-G = TypeVar("G", bound=Group)
-
-
-def validate(kind: type[G], values: dict[str, Any]) -> G:
+def validate[G: Group](kind: type[G], values: dict[str, Any]) -> G:
     """Check `values`, and explain the first fault in one line."""
     try:
         return kind.model_validate(values)

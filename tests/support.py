@@ -1,5 +1,6 @@
 """What several test files need: planned runs, image folders, and commands in their own process."""
 
+import importlib.util
 import subprocess
 import sys
 import time
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from PIL import Image
 
 from hatchrun.cli.compose import compose
@@ -15,6 +17,16 @@ from hatchrun.experiment.runs import plan_runs
 
 ROOT = Path(__file__).parents[1]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 70), "red": (210, 50, 40)}
+needs_onnx = pytest.mark.skipif(
+    sys.version_info >= (3, 15) and not importlib.util.find_spec("onnxruntime"),
+    reason="onnxruntime has no build for this Python",
+)
+
+
+def onnx_session(file):
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(file)
 
 
 @cache

@@ -1,5 +1,6 @@
 """The `hatchrun` command. Each subcommand imports what it needs, so that --help is instant."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -23,11 +24,24 @@ def main() -> NoReturn:
     # As in UTF-8 mode: class names and paths print the same in any locale.
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     # Importing PyTorch makes many objects that live for ever. Looking for garbage among them
-    # again and again, and once more on exit, would take most of a second.
+    # again and again would slow the start.
     gc.set_threshold(GC_THRESHOLD)
-    status = run(sys.argv[1:])
-    gc.freeze()
-    sys.exit(status)
+    finished: list[int] = []
+    atexit.register(_exit_at_once, finished)  # before any library's handler, so that it runs last
+    finished.append(run(sys.argv[1:]))
+    sys.exit(finished[0])
+
+
+def _exit_at_once(finished: list[int]) -> None:
+    """Skip Python's freeing of every object, which takes over a second once PyTorch is loaded.
+
+    The user's own code may rely on that, as for a file that it has left open.
+    """
+    user_code = sys.modules.get("hatchrun.utils.user_code")
+    if finished and not (user_code and user_code.LOADED):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(finished[0])
 
 
 def run(arguments: Sequence[str]) -> int:

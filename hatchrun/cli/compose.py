@@ -20,7 +20,7 @@ from hatchrun.cli.overrides import AS_TYPED, FOLDERS, MAX_RUNS, parse
 from hatchrun.settings import MethodSettings, Settings, is_own_method, validate
 from hatchrun.utils.errors import HatchrunError
 
-Grid = dict[str, list[Any]]
+type Grid = dict[str, list[Any]]
 
 SHARED = (*FOLDERS, "device", "workers")  # one value for a whole sweep
 

@@ -1,5 +1,6 @@
 """A sweep's runs as the jobs of a Hydra launcher plugin: Slurm through submitit, or joblib."""
 
+import copy
 import logging
 import shutil
 from collections.abc import Sequence
@@ -61,7 +62,7 @@ def launch(launcher: DictConfig, runs: Sequence[Run], _: object, folder: Any) ->
     sweep = [run.settings for run in runs]
     if "n_jobs" in launcher and not sweep[0].workers:  # joblib's jobs share this machine's cores
         jobs = min(len(runs), launcher.n_jobs if launcher.n_jobs > 0 else machine.cores())
-        sweep = [s.model_copy(update={"workers": max(1, machine.cores() // jobs)}) for s in sweep]
+        sweep = [copy.replace(s, workers=max(1, machine.cores() // jobs)) for s in sweep]
     if launcher._target_.endswith("SlurmLauncher") and not shutil.which("sbatch"):
         raise HatchrunError("hydra/launcher=submitit_slurm needs Slurm, and sbatch is not here.")
     for run in runs:

@@ -33,7 +33,7 @@ def parser_for(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def open_ensemble(options: argparse.Namespace, device: str) -> "Ensemble":
+def open_ensemble(options: argparse.Namespace, device: str) -> Ensemble:
     from hatchrun.inference.loading import load
     from hatchrun.inference.saving import read_manifest
     from hatchrun.models.catalog import build

@@ -33,7 +33,7 @@ class ActivationCache:
         for file in sorted(folder.glob("[!.]*.safetensors")):
             try:
                 self._index(file, checksummed.peek(file)["inputs"])
-            except (checksummed.DamagedFile, KeyError):
+            except checksummed.DamagedFile, KeyError:
                 file.unlink(missing_ok=True)
 
     def has(self, name: str) -> bool:
@@ -122,7 +122,7 @@ class TrunkSource:
 
     source: BatchSource
     trunk: Callable[[Tensor], Tensor]
-    _last: dict[Any, "_SharedBatch"] = field(default_factory=dict, init=False)
+    _last: dict[Any, _SharedBatch] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.source)

@@ -19,7 +19,7 @@ from hatchrun.data.readers import Readers
 from hatchrun.data.scaling import Scaling, unit_range
 from hatchrun.data.tensors import collate
 
-Batch = tuple[Tensor, Tensor]
+type Batch = tuple[Tensor, Tensor]
 
 # Values gathered, augmented and scaled in one go: a cache's worth on a CPU, and on a GPU enough
 # that launching those kernels costs nothing beside the steps.
@@ -167,7 +167,7 @@ class BatchSource(Protocol):
 
     def __len__(self) -> int: ...
 
-    def to(self, device: torch.device) -> "BatchSource": ...
+    def to(self, device: torch.device) -> BatchSource: ...
 
     def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]: ...
 

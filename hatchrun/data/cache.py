@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -19,8 +19,7 @@ from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic, digest, file_digest
 
-T = TypeVar("T")
-Example = tuple[Any, ...]  # an image, its label, and its fingerprint if the entry keeps those
+type Example = tuple[Any, ...]  # an image, its label, and its fingerprint if the entry keeps those
 
 CACHE_FOLDER = "hatchrun"
 VERSION = 1  # raise it when the same files would decode to other pixels
@@ -41,7 +40,7 @@ def stamp(root: Path, files: Iterable[str]) -> str:
     return state.hexdigest()
 
 
-def remembered(data_dir: Path, kind: str, key: str, compute: Callable[[], T]) -> T:
+def remembered[T](data_dir: Path, kind: str, key: str, compute: Callable[[], T]) -> T:
     """The JSON value that `compute` gave for this `key` before, or else gives now."""
     file = data_dir / CACHE_FOLDER / kind / f"{key}.json"
     with suppress(OSError, ValueError, TypeError):

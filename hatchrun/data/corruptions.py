@@ -70,7 +70,7 @@ def jpeg_compression(x: np.ndarray, quality: float, rng: Generator) -> np.ndarra
     return np.stack([round_trip(image) for image in _to_bytes(x)]) / np.float32(255)
 
 
-Corruption = Callable[[np.ndarray, float, Generator], np.ndarray]
+type Corruption = Callable[[np.ndarray, float, Generator], np.ndarray]
 
 CORRUPTIONS: dict[str, tuple[Corruption, tuple[float, ...]]] = {
     "gaussian_noise": (gaussian_noise, (0.04, 0.06, 0.08, 0.09, 0.10)),

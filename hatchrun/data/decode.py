@@ -1,13 +1,11 @@
 """From an image file to a network's input. Training and prediction both come through here."""
 
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -16,8 +14,6 @@ from PIL.ImageFile import ImageFile
 from hatchrun.data import depth, filetypes
 from hatchrun.data.images import Geometry
 from hatchrun.utils.errors import HatchrunError
-
-T = TypeVar("T")
 
 DECODER = 2  # the `Geometry.decoder` of new ensembles
 # Pillow's other formats include documents, videos, and EPS, which runs Ghostscript.
@@ -47,7 +43,7 @@ def is_image(file: str) -> bool:
             return True
     except Image.DecompressionBombError:
         return True
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
 
 
@@ -91,7 +87,7 @@ def read_images(
     return read_each(partial(read_image, geometry=geometry), paths)
 
 
-def read_each(
+def read_each[T](
     read: Callable[[Path], T], paths: Iterable[Path]
 ) -> Iterator[tuple[Path, T | HatchrunError]]:
     """Each file with the result of `read` or its error, in order. Threads read a little ahead."""
@@ -102,14 +98,8 @@ def read_each(
         except HatchrunError as error:
             return path, HatchrunError(str(error))  # without the traceback, which holds pixels
 
-    ahead: deque[Future[tuple[Path, T | HatchrunError]]] = deque()
     with ThreadPoolExecutor(thread_count()) as threads:
-        for path in paths:
-            ahead.append(threads.submit(attempt, path))
-            if len(ahead) > 8 * thread_count():
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+        yield from threads.map(attempt, paths, buffersize=8 * thread_count())
 
 
 def _can_draft(geometry: Geometry) -> bool:

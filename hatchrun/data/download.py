@@ -91,8 +91,6 @@ def _unpack(file: Path, target: Path) -> None:
                 zipped.extractall(draft)
         else:
             with tarfile.open(file) as tarred:
-                # The filter is missing before Python 3.11.4, but the md5 has been checked.
-                tarred.extraction_filter = getattr(tarfile, "data_filter", None)
                 tarred.extractall(draft)
         if len(tops := subfolders(draft)) == 1:
             # Rename it first, in case it holds a child with the same name as itself.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-ValueRange = tuple[float, float]
+type ValueRange = tuple[float, float]
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from hatchrun.utils.errors import HatchrunError
 
 SMALL_SIDE = 32  # only images up to this size are decoded to look for colour
 
-Columns = Mapping[str, str | None]
-Found = dict[str, dict[str, list[str]]]  # the files of each class, in each part
+type Columns = Mapping[str, str | None]
+type Found = dict[str, dict[str, list[str]]]  # the files of each class, in each part
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,9 @@ class Pool:
     train_only: np.ndarray | None = None  # images that are never tested on or held out
 
     @classmethod
-    def in_memory(cls, pixels: np.ndarray, labels: np.ndarray) -> "Pool":
-        summaries = np.fromiter(map(summarise, pixels, labels), summary_type(pixels.shape[-1]))
+    def in_memory(cls, pixels: np.ndarray, labels: np.ndarray) -> Pool:
+        records = map(summarise, pixels, labels, strict=True)
+        summaries = np.fromiter(records, summary_type(pixels.shape[-1]))
         return cls(pixels, summaries, np.arange(len(pixels)))
 
     def __len__(self) -> int:
@@ -52,18 +53,18 @@ class Pool:
     def hashes(self) -> np.ndarray:
         return self.summaries["hash"][self.rows]
 
-    def take(self, which: np.ndarray | slice) -> "Pool":
+    def take(self, which: np.ndarray | slice) -> Pool:
         return replace(self, rows=self.rows[which])
 
     def select(self, values: np.ndarray | None) -> np.ndarray | None:
         """This pool's rows of `paths`, `groups` or `train_only`."""
         return None if values is None else values[self.rows]
 
-    def by_content(self) -> "Pool":
+    def by_content(self) -> Pool:
         """The same images, in an order that does not depend on their file names."""
         return self.take(np.lexsort((self.labels, self.hashes)))
 
-    def as_stored(self) -> "Pool":
+    def as_stored(self) -> Pool:
         return replace(self, rows=np.sort(self.rows))
 
     def images(self) -> Images:

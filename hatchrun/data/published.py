@@ -26,7 +26,7 @@ from hatchrun.data.split import (
 )
 from hatchrun.utils.errors import HatchrunError
 
-Part = Literal["train", "test"]
+type Part = Literal["train", "test"]
 NUMERALS = tuple("0123456789")
 SVHN = "http://ufldl.stanford.edu/housenumbers/"
 

@@ -14,9 +14,7 @@ from itertools import cycle
 from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
-
-from hatchrun.utils import processes
+from hatchrun.utils import pickling, processes
 from hatchrun.utils.errors import warn_once
 from hatchrun.utils.machine import cores, free_memory
 
@@ -31,14 +29,14 @@ class Readers:
 
     def __init__(self, read: Callable[..., Any]) -> None:
         self.read = read
-        copies_that_fit = int(free_memory() / 2 / processes.pickled_size(read))
+        copies_that_fit = int(free_memory() / 2 / pickling.pickled_size(read))
         count = min(MAX_READERS, cores(), copies_that_fit)
         if multiprocessing.current_process().daemon:  # which may not start processes
             count = 0
         elif not count:
             _warn("it cannot be pickled, or is too large to copy")
         self._readers = [_Reader() for _ in range(count)]
-        pickled = cloudpickle.dumps(read) if count else b""
+        pickled = pickling.dumps(read) if count else b""
         for reader in self._readers:
             with suppress(OSError):
                 reader.connection.send_bytes(pickled)
@@ -56,7 +54,7 @@ class Readers:
         while asked:
             yield self._result(*asked.popleft())
 
-    def _result(self, reader: "_Reader", answer: Future[Any], arguments: tuple[Any, ...]) -> Any:
+    def _result(self, reader: _Reader, answer: Future[Any], arguments: tuple[Any, ...]) -> Any:
         if (batch := reader.wait_for(answer)) is None:
             batch = self.read(*arguments)  # which raises if the fault is the Dataset's own
             _warn("it fails in other processes")
@@ -87,7 +85,7 @@ class _Reader:
 
 def _serve(connection: Connection) -> None:
     with suppress(Exception):  # the parent then reads the batch itself, and sees any error
-        read = cloudpickle.loads(connection.recv_bytes())
+        read = connection.recv()
         while True:
             connection.send(read(*connection.recv()))
 

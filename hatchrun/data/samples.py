@@ -34,7 +34,7 @@ class Samples:
     hashes: list[int] = field(default_factory=list)  # of each input, unless they are in memory
     origins: list[Hashable] = field(default_factory=list)  # see `datasets.origins`
 
-    def labelled_like(self, train: "Samples", name: str) -> Self:
+    def labelled_like(self, train: Samples, name: str) -> Self:
         """The same samples, with each class numbered as in the training data."""
         own, classes = self.classes, train.classes
         if (self.is_text or train.is_text) and None in (own, classes):

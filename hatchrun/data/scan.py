@@ -24,7 +24,8 @@ ANNOTATIONS = "val_annotations.txt"  # TinyImageNet's labels for val/images
 
 NO_CLASS = ""  # where `files_by_class` puts the images that are in no class folder
 
-ErrorHandler = Callable[[HatchrunError], None]  # gets an unreadable folder, which is then skipped
+# Gets an unreadable folder, which is then skipped.
+type ErrorHandler = Callable[[HatchrunError], None]
 
 
 def find_images(paths: Iterable[Path], on_error: ErrorHandler | None = None) -> Iterator[Path]:

@@ -17,7 +17,7 @@ from hatchrun.data.notes import Notes, abbreviate, counted
 from hatchrun.data.parts import PART_NAMES
 from hatchrun.utils.errors import HatchrunError, suggest
 
-Table = list[tuple[int, list[str]]]  # the rows that are not empty, each with its number
+type Table = list[tuple[int, list[str]]]  # the rows that are not empty, each with its number
 
 # The headers that need no `task.columns`, as `_plain` spells them.
 HEADERS = {

@@ -50,7 +50,7 @@ def draw_groups(
             fit = own[(turn[own] < len(queue)) & (2 * images <= images.sum())]
             if len(own) > 2 and len(fit) and not chosen[own].any():
                 chosen[fit[turn[fit].argmin()]] = True
-        total = sizes[chosen].sum()
+        total = int(sizes[chosen].sum())
     for group in queue:
         if not chosen[group] and total + sizes[group] / 2 <= count:  # it brings the total nearer
             chosen[group], total = True, total + sizes[group]

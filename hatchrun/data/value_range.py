@@ -15,7 +15,7 @@ FEWEST_LEVELS = 4  # of 256: an image that spans fewer has lost its contents
 MOST_FLATTENED = 0.25  # the share of such images beyond which the set is refused
 
 # A deep image's place among the files, whether it holds floats, and its `depth.bulk`.
-Measured = tuple[int, bool, ValueRange | None]
+type Measured = tuple[int, bool, ValueRange | None]
 
 
 def find_value_range(files: list[str], notes: Notes, data_dir: Path) -> ValueRange | None:

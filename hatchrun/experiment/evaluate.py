@@ -36,7 +36,7 @@ from hatchrun.train.store import MemoryStore, Record
 from hatchrun.utils.checksummed import Tensors, detached
 from hatchrun.utils.errors import HatchrunError, is_out_of_memory, setting
 
-Step = Callable[[Tensor], Tensor]
+type Step = Callable[[Tensor], Tensor]
 
 TSNE_IMAGES = 2000
 POOLED_AT_ONCE = 2**21  # of the members' outputs

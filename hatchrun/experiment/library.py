@@ -1,5 +1,6 @@
 """From the arguments of `fit` and `hatch` to a task and settings, and through the pipeline."""
 
+import copy
 import os
 import threading
 from contextvars import copy_context
@@ -112,7 +113,7 @@ def _task(arguments: dict[str, Any], settings: Settings, trained: bool, stored: 
             "set group_pattern."
         )
     first = (settings.method.models or [settings.task.model])[0]
-    return image_task(settings.model_copy(update={"task": with_model(settings.task, first)}))
+    return image_task(copy.replace(settings, task=with_model(settings.task, first)))
 
 
 def _with_safe_precision(settings: Settings, task: Task) -> Settings:
@@ -120,16 +121,16 @@ def _with_safe_precision(settings: Settings, task: Task) -> Settings:
     function = getattr(task.manifest.get("adapter"), "function", None)
     if function != "logit" or settings.train.precision != "auto":
         return settings
-    train = settings.train.model_copy(update={"precision": "fp32"})
-    return settings.model_copy(update={"train": train})
+    train = copy.replace(settings.train, precision="fp32")
+    return copy.replace(settings, train=train)
 
 
 def _with_member_epochs(settings: Settings, task: Task) -> Settings:
     """`train.epochs` is the unit of cost. Scale it so that each member trains for that long."""
 
     def with_unit(epochs: float) -> Settings:
-        train = settings.train.model_copy(update={"epochs": epochs})
-        return settings.model_copy(update={"train": train})
+        train = copy.replace(settings.train, epochs=epochs)
+        return copy.replace(settings, train=train)
 
     asked = settings.train.epochs or DEFAULT_EPOCHS
     lineage = methods.plan(methods.Planner(with_unit(asked), task.info)).members[-1].lineage

@@ -1,5 +1,6 @@
 """The model and input size for a folder, from its images alone, so that all machines agree."""
 
+import copy
 from dataclasses import replace
 
 from torch import nn
@@ -69,7 +70,7 @@ def largest_geometry(settings: Settings, folder: FolderInfo) -> Geometry:
     found = []
     for name in settings.method.models or [settings.task.model]:
         task = with_model(settings.task, name)
-        task = with_model(task, model_name(settings.model_copy(update={"task": task}), folder))
+        task = with_model(task, model_name(copy.replace(settings, task=task), folder))
         found.append(geometry(task, folder, weights_origin(task)))
     if len({each.channels for each in found}) > 1:
         raise HatchrunError(
@@ -79,7 +80,7 @@ def largest_geometry(settings: Settings, folder: FolderInfo) -> Geometry:
 
 
 def with_model(task: TaskSettings, name: str) -> TaskSettings:
-    return task.model_copy(update={"model": name})
+    return copy.replace(task, model=name)
 
 
 def _channels(model: str) -> int:

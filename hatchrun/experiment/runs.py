@@ -1,5 +1,6 @@
 """A run before any training: its data, its plan, and what tells it from other runs."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -42,10 +43,10 @@ class Run:
     ood: Images | None
     sharing: Sharing | None = None
     # With `method.models`, a run for each. The first one's task and planner are also this run's.
-    parts: tuple["Run", ...] = ()
+    parts: tuple[Run, ...] = ()
 
     @property
-    def architectures(self) -> tuple["Run", ...]:
+    def architectures(self) -> tuple[Run, ...]:
         """Its parts, or else itself."""
         return self.parts or (self,)
 
@@ -129,7 +130,7 @@ class Run:
     def _usual_settings(self) -> Settings:
         found = _presets(*(getattr(self.settings, g).name for g in ("task", "recipe", "widening")))
         method = MethodSettings(name=self.settings.method.name)
-        return methods.with_defaults(found.model_copy(update={"method": method}))
+        return methods.with_defaults(copy.replace(found, method=method))
 
     def _matters(self, key: str) -> bool:
         group = key.partition(".")[0]
@@ -208,10 +209,8 @@ def _mixed(settings: Settings, planned: Callable[[Settings], Run]) -> Run:
     parts = []
     for name, size in Counter(islice(cycle(models), settings.ensemble_size)).items():
         layers = task.layers if name == task.model else None  # they name the task's own model's
-        own = task.model_copy(update={"model": name, "layers": layers})
-        parts.append(
-            part := planned(settings.model_copy(update={"task": own, "ensemble_size": size}))
-        )
+        own = copy.replace(task, model=name, layers=layers)
+        parts.append(part := planned(copy.replace(settings, task=own, ensemble_size=size)))
         if part.plan.samples or settings.method.name == "vanilla" or part.size != size:
             raise HatchrunError(
                 f"method.models needs a network for each member, and {part.method_name} does not "

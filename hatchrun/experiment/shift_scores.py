@@ -15,7 +15,7 @@ from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 
-Row = dict[str, object]
+type Row = dict[str, object]
 
 
 def shift_rows(

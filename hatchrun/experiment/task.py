@@ -19,7 +19,7 @@ class Trunk:
 
     cut: Cut
     model: nn.Module  # a whole model with the trunk's weights, in the user's own units
-    whole: "Task"
+    whole: Task
     run: Callable[[Tensor], Tensor]
 
 

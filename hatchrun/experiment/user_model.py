@@ -1,6 +1,5 @@
 """A user's module, or a function that builds it, made ready for the engine."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,6 +13,7 @@ from hatchrun.models.adapter import Adapter, adapter_of
 from hatchrun.models.inspection import embeddings, evaluating, outputs_on, run_model
 from hatchrun.models.named_device import on_cpu
 from hatchrun.models.reinit import clone, seeded
+from hatchrun.utils import user_code
 from hatchrun.utils.errors import HatchrunError
 
 FAR = 1e4  # a column this many standard deviations from 0 loses its detail in float32
@@ -35,8 +35,6 @@ def prepared(model: Any, seed: int = 0) -> nn.Module:
         raise HatchrunError(
             "model must be an nn.Module with parameters to train, or a function that returns one."
         )
-    if isinstance(model, torch.jit.ScriptModule):
-        raise HatchrunError("A TorchScript model cannot be widened. Pass the original module.")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return prepared(model.module)
     if isinstance(compiled := getattr(model, "_orig_mod", None), nn.Module):
@@ -67,8 +65,7 @@ def shape_lazy_layers(model: nn.Module, example: Tensor) -> None:
 
 def argument_count(model: nn.Module) -> int:
     """How many inputs the model needs."""
-    parameters = inspect.signature(model.forward).parameters.values()
-    return max(1, sum(x.default is x.empty and "*" not in str(x) for x in parameters))
+    return max(1, sum(user_code.parameters(model.forward).values()))
 
 
 def needs_float64(values: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """A trained ensemble: predicting, saving and loading."""
 
+import copy
 import os
 from collections.abc import Iterable
 from functools import cached_property, partial
@@ -72,7 +73,7 @@ class Ensemble(nn.Module):
         validation_data: Any,
         train_data: Any = None,
         device: str | torch.device = "auto",
-    ) -> "Ensemble":
+    ) -> Ensemble:
         """Calibrate networks that were trained elsewhere, as one ensemble. Nothing is trained.
 
         Args:
@@ -260,7 +261,7 @@ class Ensemble(nn.Module):
         parts["distance"] = self.distance.state_dict() if self.distance else {}
         manifest = self.manifest.with_mark(self.members)
         if manifest.needs_code:
-            manifest = manifest.model_copy(update={"method_mark": self.method_mark().tolist()})
+            manifest = copy.replace(manifest, method_mark=self.method_mark().tolist())
         saving.write_ensemble(Path(path).expanduser(), manifest, members, parts)
 
     def method_mark(self) -> Tensor:

@@ -61,8 +61,7 @@ def _pictures_of(x: Any) -> Iterator[Image.Image] | None:
 
 
 def _batched(images: Iterator[np.ndarray], size: int) -> Iterator[Tensor]:
-    while batch := list(itertools.islice(images, size)):
-        yield stacked(batch)
+    return map(stacked, itertools.batched(images, size, strict=False))
 
 
 def stacked(images: Sequence[np.ndarray]) -> Tensor:

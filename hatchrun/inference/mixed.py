@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +16,8 @@ from hatchrun.methods import Method
 from hatchrun.models.inspection import ModelInfo
 from hatchrun.train.kernels.side_by_side import PLAIN, MemberRunner
 
-T = TypeVar("T")
 
-
-def in_turn(groups: Iterable[Iterable[T]]) -> list[T]:
+def in_turn[T](groups: Iterable[Iterable[T]]) -> list[T]:
     """The first of each group, then the second of each, and so on."""
     return [each for row in zip_longest(*groups) for each in row if each is not None]
 

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,7 @@ def export(
     Args:
         check: Image files and folders on which to compare the file with the ensemble.
     """
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise HatchrunError("Exporting needs ONNX: pip install onnx onnxscript onnxruntime")
+    _require_onnx()
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise HatchrunError(f"{path} is not the name of an .onnx file.")
     if sum(parameter.nbytes for parameter in ensemble.parameters()) > MAX_BYTES:
@@ -93,6 +93,17 @@ def export(
     with atomic(path) as draft:
         draft.write_bytes(content)
     return "\n".join(lines)
+
+
+def _require_onnx() -> None:
+    if all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        return
+    if sys.version_info < (3, 15):
+        raise HatchrunError("Exporting needs ONNX: pip install onnx onnxscript onnxruntime")
+    raise HatchrunError(
+        "Exporting needs onnxruntime, which has no build for Python 3.15 yet. Install hatchrun "
+        "with its `onnx` extra on Python 3.14, and export this same ensemble there."
+    )
 
 
 def _graph(model: _Exported) -> Any:

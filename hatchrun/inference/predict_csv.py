@@ -56,7 +56,7 @@ def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -
 
     images = _readable(truth or find_images(paths, on_error), geometry, on_error)
     writer, scored, count = csv.writer(sys.stdout, lineterminator="\n"), [], 0
-    while batch := list(itertools.islice(images, ensemble.batch_size)):
+    for batch in itertools.batched(images, ensemble.batch_size, strict=False):
         files, pixels = zip(*batch, strict=True)
         found = ensemble.predict(
             stacked(pixels),

@@ -1,5 +1,6 @@
 """Ensemble methods. Each is a subclass of `Method`, in a file of this folder or of the user's."""
 
+import copy
 import importlib
 import pkgutil
 from dataclasses import replace
@@ -35,7 +36,7 @@ def find(name: str) -> type[Method]:
 def with_defaults(settings: Settings) -> Settings:
     """With the values of the settings that its method brings."""
     method = own.with_defaults(find(settings.method.name), settings.method)
-    return settings.model_copy(update={"method": method})
+    return copy.replace(settings, method=method)
 
 
 def plan(planner: Planner) -> Plan:

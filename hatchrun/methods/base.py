@@ -1,19 +1,20 @@
 """The parts of an ensemble method, each with a default."""
 
+import pickle
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import cloudpickle
 from torch import Tensor, nn
 
+from hatchrun.utils import pickling
 from hatchrun.utils.checksummed import Tensors
 
 if TYPE_CHECKING:
     from hatchrun.methods.planner import Planner
     from hatchrun.methods.spec import NetworkSpec, Plan
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+type Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ class Method:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # cloudpickle can carry a class from a user's file to a worker, which could not import it.
-        return _unpickle, (cloudpickle.dumps(type(self)), self.options, self.source)
+        return _unpickle, (pickling.dumps(type(self)), self.options, self.source)
 
-    def plan(self, planner: "Planner") -> "Plan":
+    def plan(self, planner: Planner) -> Plan:
         """Which networks to train, and from which parents."""
         raise NotImplementedError
 
@@ -83,7 +84,7 @@ class Method:
         """The part of a network that runs once for each input. The store keeps its outputs."""
         return network
 
-    def draw(self, spec: "NetworkSpec", samples: int, head: nn.Module | None) -> Tensors:
+    def draw(self, spec: NetworkSpec, samples: int, head: nn.Module | None) -> Tensors:
         """The random draws behind a plan's `samples`, a row for each. They are saved too."""
         return {}
 
@@ -104,4 +105,4 @@ class Method:
 
 
 def _unpickle(kind: bytes, options: dict[str, Any], source: str) -> Method:
-    return cloudpickle.loads(kind)(options, source)
+    return pickle.loads(kind)(options, source)

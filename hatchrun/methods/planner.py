@@ -1,5 +1,6 @@
 """How a recipe turns settings into networks: their epochs, rates, widths and starting weights."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -162,9 +163,9 @@ class Planner:
         if self.origin:
             return self.origin, bool(self.given)
         if self.use("method.seednet") == "paper":
-            train = self.settings.train.model_copy(update={"lr": None, "batch_size": None})
+            train = copy.replace(self.settings.train, lr=None, batch_size=None)
             recipe = validate(Recipe, preset("recipe", "paper")[0])
-            paper = self.settings.model_copy(update={"recipe": recipe, "train": train})
+            paper = copy.replace(self.settings, recipe=recipe, train=train)
             return Planner(paper, self.info).single(), True
         share = self._start.seednet_share
         return self._fresh(0, share * self._total if share else self.unit), False

@@ -45,7 +45,7 @@ class NetworkSpec:
     index: int
     seed: int
     training: Training | None  # None for the user's own weights, which are taken as they are
-    parent: "NetworkSpec | None" = None  # whose weights it starts from
+    parent: NetworkSpec | None = None  # whose weights it starts from
     widths: dict[str, int] = field(default_factory=dict)
     noise: float = 0.0
     keep: float = 1.0  # how much of the starting weights is kept; the rest is drawn afresh
@@ -69,7 +69,7 @@ class NetworkSpec:
         return digest(self.description)
 
     @property
-    def lineage(self) -> list["NetworkSpec"]:
+    def lineage(self) -> list[NetworkSpec]:
         """Its ancestors, oldest first, and itself."""
         return [*(self.parent.lineage if self.parent else []), self]
 

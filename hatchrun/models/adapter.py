@@ -33,7 +33,7 @@ class Adapter:
     output_scale: tuple[float, ...] = ()  # with `output_shift`, gives a regression its units
     output_shift: tuple[float, ...] = ()
 
-    def only_units(self) -> "Adapter":
+    def only_units(self) -> Adapter:
         """What the model's weights depend on. The rest can be worked out again from the data."""
         return replace(self, part=None, function=None, eval_only=False, logits=None)
 

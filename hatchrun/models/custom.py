@@ -15,10 +15,10 @@ def call_builder(name: str, classes: int) -> nn.Module:
     """Call the function or class, with the number of classes if it takes that."""
     with user_code.explained(f"Could not build the model {name}"):
         builder = user_code.attribute(name)
-        parameters = inspect.signature(builder).parameters
+        parameters = user_code.parameters(builder)
         named = [key for key in ("num_classes", "n_classes", "classes") if key in parameters]
-        required = [p for p in parameters.values() if p.default is p.empty and "*" not in str(p)]
-        model = builder(**{named[0]: classes}) if named else builder(*[classes][: len(required)])
+        required = sum(parameters.values())
+        model = builder(**{named[0]: classes}) if named else builder(*[classes][:required])
     if not isinstance(model, nn.Module):
         raise HatchrunError(f"{name} must return an nn.Module, not a {type(model).__name__}.")
     return model

@@ -1,6 +1,5 @@
 """An architecture as JSON, from which it can be built again without running the user's code."""
 
-import inspect
 import json
 import sys
 from collections import OrderedDict
@@ -14,9 +13,10 @@ from hatchrun.models import catalog
 from hatchrun.models.adapter import Adapter, adapter_of
 from hatchrun.models.inspection import evaluating
 from hatchrun.models.reinit import seeded
+from hatchrun.utils import user_code
 from hatchrun.utils.errors import HatchrunError
 
-Description = dict[str, Any]
+type Description = dict[str, Any]
 
 
 def named(name: str, classes: int, channels: int, size: int) -> Description:
@@ -36,7 +36,7 @@ def describe(model: nn.Module, example: Tensor) -> Description:
                 adapter.install(twin).load_state_dict(model.state_dict())
                 if repr(twin) == repr(model) and torch.allclose(twin(example), expected, atol=1e-5):
                     return description
-            except (HatchrunError, RuntimeError, TypeError, AssertionError):
+            except HatchrunError, RuntimeError, TypeError, AssertionError:
                 continue
     return {"custom": type(model).__name__}
 
@@ -85,7 +85,7 @@ def _layers(module: nn.Module) -> Description:
         return {
             "children": {name: _layers(x) for name, x in module._modules.items() if x is not None}
         }
-    names = set(inspect.signature(type(module)).parameters) - {"device", "dtype"}
+    names = set(user_code.parameters(type(module))) - {"device", "dtype"}
     arguments = {name: getattr(module, name) for name in sorted(names) if hasattr(module, name)}
     if "bias" in arguments:
         arguments["bias"] = arguments["bias"] is not None

@@ -54,8 +54,8 @@ def view_of(model: nn.Module) -> nn.Module:
 
     @cache
     def view(module: nn.Module | None) -> Any:
-        if module is None or isinstance(module, torch.jit.ScriptModule):
-            return module
+        if module is None:
+            return None
         made, values = object.__new__(type(module)), vars(module)
         hooks = {k: x.copy() for k, x in values.items() if "_hooks" in k and isinstance(x, dict)}
         children = {name: view(child) for name, child in module._modules.items()}

@@ -198,10 +198,9 @@ class _Recorder(TorchFunctionMode):
 
         with ExitStack() as hooks:
             for name, module in self._model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
-                    hook = partial(enter, name)
-                    hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
-                    hooks.enter_context(module.register_forward_hook(leave))
+                hook = partial(enter, name)
+                hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
+                hooks.enter_context(module.register_forward_hook(leave))
             yield
 
     def promote(self, tensor: Tensor) -> Tensor:

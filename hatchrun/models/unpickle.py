@@ -23,7 +23,7 @@ class Placeholder(dict[Any, Any]):
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    def __call__(self, *_: Any, **__: Any) -> "Placeholder":
+    def __call__(self, *_: Any, **__: Any) -> Placeholder:
         return Placeholder()
 
     def __setstate__(self, state: Any) -> None:

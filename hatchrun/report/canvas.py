@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-Drawn = Iterator[tuple[str, Figure, str]]  # a name, the figure, and its caption
+type Drawn = Iterator[tuple[str, Figure, str]]  # a name, the figure, and its caption
 
 # Okabe and Ito's palette, then some of Paul Tol's: both are safe for colour-blind readers.
 _COLOURS = {

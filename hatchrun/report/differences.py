@@ -78,7 +78,7 @@ def _image_scores(setup: Setup) -> np.ndarray | None:
     """[scores, seeds, images]. None if a run's predictions are gone."""
     try:
         return np.stack([_of_run(run) for run in setup.runs], 1)
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+    except OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile:
         return None
 
 

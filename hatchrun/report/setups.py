@@ -9,13 +9,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, TypeVar
+from typing import Any
 
 from hatchrun.runfolder import RUN_FILE, FinishedRun, read_run
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
-
-T = TypeVar("T")
 
 METHODS = {
     "vanilla": "Vanilla",
@@ -156,7 +154,7 @@ def load(directory: Path, folders: Sequence[Path] | None) -> tuple[list[Setup], 
     return setups, skipped
 
 
-def group(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def group[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     """The items with equal keys, in order of first appearance."""
     groups = defaultdict(list)
     for item in items:

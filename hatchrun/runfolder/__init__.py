@@ -143,5 +143,5 @@ def read_pictures(run: FinishedRun) -> dict[str, np.ndarray]:
     try:
         with (run.folder / _PICTURES_FILE).open("rb") as file:
             return dict(np.load(file))
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+    except OSError, ValueError, EOFError, zipfile.BadZipFile:
         return {}

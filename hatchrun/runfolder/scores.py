@@ -77,7 +77,7 @@ def evaluate(result: Result, calibration: Calibration | None = None) -> dict[str
 def _image_scores(
     log_probs: np.ndarray, labels: np.ndarray, calibration: Calibration | None = None
 ) -> ImageScores:
-    scale = calibration.apply if calibration else np.asarray
+    scale = calibration.apply if calibration else lambda x: x
     return _joined(
         [metrics.image_scores(scale(log_probs[i]), labels[i]) for i in chunks(log_probs)]
     )

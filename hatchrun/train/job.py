@@ -30,7 +30,7 @@ class Execution:
     pad_all: bool  # on a GPU all of them are; on a CPU only narrow ones that lack a few channels
     products: bool  # some convolutions are computed as matrix products: see `kernels`
 
-    def resuming(self, begun: "Execution") -> "Execution":
+    def resuming(self, begun: Execution) -> Execution:
         """The choices that training began with. On another kind of device, only their shapes."""
         if begun.pad_all == self.pad_all:
             threads = min(begun.threads, cores())
@@ -76,7 +76,7 @@ class Job:
         probe = self.problem.model_info
         return 6 * probe.activations * self.batch_size + 24 * probe.parameters + 2**28
 
-    def shares_batches(self, other: "Job") -> bool:
+    def shares_batches(self, other: Job) -> bool:
         """Whether the two get the same batches from a trunk that runs on each."""
         same = self.problem.key == other.problem.key and self.network.seed == other.network.seed
         return same and self.network.per_batch and other.network.per_batch

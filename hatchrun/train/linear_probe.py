@@ -88,7 +88,7 @@ class _Solver:
     def logits(self, x: Tensor) -> Tensor:
         return torch.addmm(self.bias, x, self.weight)
 
-    def fit(self, strength: float, start: "_Solver | None" = None) -> "_Solver":
+    def fit(self, strength: float, start: _Solver | None = None) -> _Solver:
         """Starts from the last result, or from another solver's."""
         start = start or self
         scales = (start.curvature * self.variances + strength).rsqrt(), start.curvature**-0.5

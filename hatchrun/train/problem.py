@@ -1,11 +1,11 @@
 """An architecture with the data and the loss that it learns from."""
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,8 @@ from hatchrun.methods.spec import NetworkSpec
 from hatchrun.methods.widths import Layer
 from hatchrun.models.inspection import ModelInfo, inspect_model
 from hatchrun.models.reinit import clone, seeded
+from hatchrun.utils import pickling
 from hatchrun.utils.machine import shared_memory
-from hatchrun.utils.processes import pickled_size
 from hatchrun.widening import Channels
 
 AUTOMATIC_LAYERS = 3  # how many layers are widened when nobody says which
@@ -134,13 +134,13 @@ class Problem:
 
     def copied_bytes(self) -> float:
         """How much a worker that is not forked has to copy. Infinite if it cannot."""
-        return pickled_size(self._to_send()[0])
+        return pickling.pickled_size(self._to_send()[0])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrays go by multiprocessing's pickler, which shares their memory. The rest goes by
         # cloudpickle, which can carry a class or function that a notebook defined.
         rest, arrays = self._to_send()
-        return _unpack, (cloudpickle.dumps(rest), arrays)
+        return _unpack, (pickling.dumps(rest), arrays)
 
     def _to_send(self) -> tuple[dict[str, Any], dict[str, ArraySource]]:
         """The fields that are copied, and those that go through shared memory."""
@@ -158,4 +158,4 @@ def trunk_record(problem: Problem) -> dict[str, Any] | None:
 
 
 def _unpack(rest: bytes, arrays: dict[str, Any]) -> Problem:
-    return Problem(**cloudpickle.loads(rest), **arrays)
+    return Problem(**pickle.loads(rest), **arrays)

@@ -201,7 +201,7 @@ def _entry(folder: Path) -> Entry:
         about, finished = f"{found['label']}, seed {seed}, {epochs:.4g} epochs", True
     except FileNotFoundError:
         pass
-    except (checksummed.DamagedFile, KeyError):
+    except checksummed.DamagedFile, KeyError:
         about = "damaged"
     used = max((file.st_mtime for file in files), default=folder.stat().st_mtime)
     return Entry(folder.name, about, finished, sum(file.st_size for file in files), used)

@@ -13,7 +13,8 @@ class Bar(tqdm):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         # With `miniters`, a bar whose steps slow down needs no thread to redraw it.
-        super().__init__(*arguments, **{"leave": False, "disable": None, "miniters": 1} | options)
+        options = {"leave": False, "disable": None, "miniters": 1} | options
+        super().__init__(*arguments, **options)
 
 
 Bar.set_lock(threading.RLock())

@@ -16,7 +16,7 @@ from hatchrun.utils.files import atomic, remove
 
 log = logging.getLogger(__name__)
 
-Tensors = dict[str, Tensor]
+type Tensors = dict[str, Tensor]
 
 FORMAT = 1
 

@@ -1,8 +1,6 @@
 """Starting other processes, from a script without a main guard or from a notebook too."""
 
 import ctypes
-import io
-import math
 import multiprocessing
 import os
 import signal
@@ -12,13 +10,11 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import cloudpickle
-import numpy as np
 import torch
 
 ENVIRONMENT = {
@@ -42,17 +38,27 @@ def start_method() -> str:
 
 
 def _has_other_threads() -> bool:
-    """Apart from the idle pools of OpenMP and OpenBLAS, which start again when they are needed."""
+    """Apart from the idle pools of PyTorch and OpenBLAS, which start again when they are needed."""
     if threading.active_count() > 1:
         return True
-    with suppress(AttributeError):  # a PyTorch without OpenMP has no such pool
-        ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_HARD)
     # OpenBLAS stops its threads only for a fork. Python then counts those that are left, and warns.
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with _without_thread_pools(), warnings.catch_warnings(record=True, action="always") as caught:
         if not (child := os.fork()):
             os._exit(0)
     os.waitpid(child, 0)
     return bool(caught)
+
+
+@contextmanager
+def _without_thread_pools() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # which ends the pool of PyTorch's mobile kernels
+    with suppress(AttributeError):  # a PyTorch without OpenMP has no such function
+        ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_HARD)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def start(
@@ -70,31 +76,10 @@ def start(
     ours, theirs = context.Pipe()
     arguments = sys.path, dict(os.environ), serve, theirs, *arguments
     process = context.Process(target=_run, args=arguments, daemon=daemon)
-    with nullcontext() if method == "fork" else _without_users_code():
+    with _without_thread_pools() if method == "fork" else _without_users_code():
         process.start()
     theirs.close()
     return process, ours
-
-
-def pickled_size(value: object) -> float:
-    """About how many bytes it takes to send `value` to a process. Infinite if that cannot be done.
-
-    Arrays are measured without being copied, since one may be mapped from a huge file.
-    """
-    arrays = {}
-
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, part: Any) -> int | None:
-            if not isinstance(part, np.ndarray | torch.Tensor):
-                return None
-            arrays[id(part)] = part
-            return id(part)
-
-    try:
-        Pickler(file := io.BytesIO()).dump(value)
-        return file.tell() + sum(array.nbytes for array in arrays.values())
-    except Exception:  # the user's own objects may raise anything
-        return math.inf
 
 
 @contextmanager

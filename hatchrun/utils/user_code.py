@@ -2,10 +2,12 @@
 
 import ast
 import importlib
+import inspect
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from annotationlib import Format
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import resolve_name
@@ -18,6 +20,7 @@ import cloudpickle
 from hatchrun.utils.errors import HatchrunError, suggest
 from hatchrun.utils.files import digest
 
+LOADED: set[str] = set()  # the files and modules that the user has named
 _PREFIX = "_user_"  # of the modules that are loaded from files
 _trees: dict[ModuleType, tuple[object, ast.AST]] = {}
 
@@ -52,8 +55,16 @@ def attribute(name: str) -> Any:
     return found
 
 
+def parameters(function: Callable[..., Any]) -> dict[str, bool]:
+    """Whether each of its parameters is required, by name. `*args` and `**kwargs` are left out."""
+    # An annotation may name what only a type checker imports, so none is evaluated.
+    found = inspect.signature(function, annotation_format=Format.STRING).parameters.values()
+    named = (x for x in found if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
+    return {x.name: x.default is x.empty for x in named}
+
+
 def module_of(name: str) -> ModuleType:
-    where = name.rpartition(":")[0]
+    LOADED.add(where := name.rpartition(":")[0])
     if not where.endswith(".py"):
         _search_first(Path.cwd())
         return importlib.import_module(where)

@@ -13,7 +13,7 @@ class Segment(NamedTuple):
     repeat: int = 1
 
 
-Segments = tuple[Segment, ...]
+type Segments = tuple[Segment, ...]
 
 
 class ChannelAxis(NamedTuple):

@@ -79,8 +79,8 @@ def probe(rival: Rival) -> list[dict[str, float]]:
     std, mean = torch.std_mean(x["train"], 0)
     x = {part: (values - mean) / std for part, values in x.items()}
     regression, fits = LogisticRegression(max_iter=500, warm_start=True), []
-    for strength in np.logspace(-3, 1, 9):
-        regression.set_params(C=strength).fit(x["train"], rival.y["train"])
+    for strength in np.logspace(3, -1, 9):
+        regression.set_params(alpha=strength).fit(x["train"], rival.y["train"])
         fits.append(
             [
                 torch.tensor(regression.predict_log_proba(x[k])).clamp(min=-80)

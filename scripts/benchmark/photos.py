@@ -16,7 +16,7 @@ from hatchrun.data import Geometry, load_folder
 from hatchrun.utils import machine
 
 RIVALS = ("probe", "convnet", "resnets")
-Row = tuple[str, dict[str, float]]
+type Row = tuple[str, dict[str, float]]
 
 
 def main(options: Namespace) -> None:

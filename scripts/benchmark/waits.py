@@ -20,7 +20,7 @@ from hatchrun.models.builtin import cifar_resnet18
 from hatchrun.utils import machine
 from hatchrun.widening import Channels
 
-Rows = Iterator[tuple[str, str]]
+type Rows = Iterator[tuple[str, str]]
 
 
 def main(options: Namespace) -> None:

@@ -5,17 +5,18 @@ import io
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import safetensors.torch
 import timm
 import torch
 from PIL import Image
-from support import image_folder, planned, predictions, table
+from support import image_folder, needs_onnx, onnx_session, planned, predictions, table
 from torchvision.models import GoogLeNet_Weights
 from torchvision.transforms.functional import normalize
 
@@ -180,7 +181,7 @@ def test_predict_explains_what_it_cannot_do(cli, home, saved):
 
 
 def assert_onnx_agrees(ensemble, file):
-    session = onnxruntime.InferenceSession(file)
+    session = onnx_session(file)
     for count in (1, 7):
         x = torch.rand(count, *ensemble.manifest.input_shape)
         expected = ensemble.predict(x)
@@ -189,6 +190,7 @@ def assert_onnx_agrees(ensemble, file):
             np.testing.assert_allclose(value, getattr(expected, output.name), atol=1e-4)
 
 
+@needs_onnx
 def test_export_writes_one_file_with_a_free_batch_size(cli, saved):
     cli("export", saved, "model.onnx")
     assert list(Path().iterdir()) == [Path("model.onnx")]
@@ -197,6 +199,7 @@ def test_export_writes_one_file_with_a_free_batch_size(cli, saved):
 
 
 @pytest.mark.parametrize(("method", "labels"), [("mc_dropout", True), ("hatch_b", False)])
+@needs_onnx
 def test_export_of_samples_and_of_a_regression(cli, method, labels):
     x = torch.randn(60, 2)
     model = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
@@ -204,6 +207,13 @@ def test_export_of_samples_and_of_a_regression(cli, method, labels):
     ensemble.save("saved")
     cli("export", "saved", "model.onnx")
     assert_onnx_agrees(ensemble, "model.onnx")
+
+
+@pytest.mark.parametrize(("version", "said"), [((3, 14), "pip install"), ((3, 15), "no build")])
+def test_export_says_why_onnx_is_missing(cli, saved, monkeypatch, version, said):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setattr("hatchrun.inference.onnx_export.sys", SimpleNamespace(version_info=version))
+    assert said in cli("export", saved, "model.onnx", status=1).err
 
 
 def test_a_checkpoint_of_a_custom_class_becomes_the_seednet(cli, no_figures):

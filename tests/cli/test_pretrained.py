@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import timm
 from PIL import Image
-from support import image_folder, planned, table
+from support import image_folder, needs_onnx, planned, table
 from torchvision.datasets import ImageFolder
 
 import hatchrun
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("no_figures")
 QUICK = ("task=folder", "task.path=photos", "task.image_size=28", "ensemble_size=2", "output_dir=o")
 
 
+@needs_onnx
 def test_the_default_goes_from_a_sheet_to_decisions_and_onnx(cli, small_backbone):
     image_folder(Path("photos"), (150, 150, 100), size=32)
     files = sorted(Path("photos").glob("*/*"))
@@ -49,6 +50,7 @@ def test_the_default_goes_from_a_sheet_to_decisions_and_onnx(cli, small_backbone
     assert Path("small.onnx").read_bytes().count(b"MatMulInteger") > 20
 
 
+@needs_onnx
 def test_from_scratch_wrong_labels_are_found_and_int8_agrees(cli):
     image_folder(Path("photos"), (60, 60, 60))
     for index in range(6):

@@ -351,4 +351,4 @@ def test_two_threads_get_the_results_that_they_would_alone():
 
     with ThreadPoolExecutor(2) as threads:
         together = list(threads.map(probs, (1, 2)))
-    assert all(map(torch.equal, together, map(probs, (1, 2))))
+    assert all(map(torch.equal, together, map(probs, (1, 2)), strict=False))

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from support import image_folder, predictions, stored, table
+from support import image_folder, needs_onnx, onnx_session, predictions, stored, table
 
 import hatchrun
 from hatchrun import metrics
@@ -36,6 +35,7 @@ def test_members_take_turns_and_are_pooled_and_counted(cli):
     assert len(stored()) == 3  # a member is the network that its model gives alone
 
 
+@needs_onnx
 def test_each_has_its_own_preprocessing_from_training_to_onnx(cli, monkeypatch):
     """Two published names stand in for pretrained networks that expect different inputs."""
     expected = {"resnet18.A": (24, 0.2), "resnet18.B": (12, 0.7)}
@@ -78,7 +78,7 @@ def test_each_has_its_own_preprocessing_from_training_to_onnx(cli, monkeypatch):
     ensemble.save("again")
     cli("export", "again", "model.onnx")
     x = torch.rand(5, 3, 24, 24)
-    (probs,) = onnxruntime.InferenceSession("model.onnx").run(["probs"], {"input": x.numpy()})
+    (probs,) = onnx_session("model.onnx").run(["probs"], {"input": x.numpy()})
     np.testing.assert_allclose(probs, ensemble.predict(x).probs, atol=1e-4)
 
 

@@ -7,12 +7,10 @@ from collections import OrderedDict
 from types import SimpleNamespace
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
 from sklearn.datasets import load_digits
-from support import stored, table
+from support import needs_onnx, onnx_session, stored, table
 from torch import nn
 
 import hatchrun
@@ -70,6 +68,7 @@ def trunk_passes(monkeypatch):
     return sizes
 
 
+@needs_onnx
 def test_the_trunk_is_kept_saved_and_run_once(seednet, tmp_path):
     ensemble = hatch(seednet, test_data=TEST, output_dir=tmp_path)
     assert ensemble.manifest.share == "flatten"
@@ -96,9 +95,11 @@ def test_the_trunk_is_kept_saved_and_run_once(seednet, tmp_path):
         loaded = hatchrun.load(folder.parent, network())
         torch.testing.assert_close(loaded.predict(TEST[0], calibrated=False).probs, probs)
 
+    import onnx
+
     export(loaded, tmp_path / "model.onnx")
     assert [x.op_type for x in onnx.load(tmp_path / "model.onnx").graph.node].count("Conv") == 2
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = onnx_session(tmp_path / "model.onnx")
     (found,) = session.run(["probs"], {"input": X[:9].numpy()})
     np.testing.assert_allclose(found, ensemble.predict(X[:9]).probs, atol=1e-4)
 

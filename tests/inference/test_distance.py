@@ -3,10 +3,10 @@
 import json
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from sklearn.neighbors import NearestNeighbors
+from support import needs_onnx, onnx_session
 from torch import nn
 
 import hatchrun
@@ -64,6 +64,7 @@ def test_a_twentieth_of_familiar_rows_is_flagged_and_all_far_off_ones(ensemble):
     assert ensemble.predict(1e30 * FRESH[0][:9]).unfamiliar.all()
 
 
+@needs_onnx
 def test_decisions_keep_their_promise_when_saved_and_exported(ensemble, tmp_path):
     found = ensemble.predict(FRESH[0], max_error=0.05, coverage=0.9)
     accepted = torch.from_numpy(found.decision == "accept")
@@ -76,7 +77,7 @@ def test_decisions_keep_their_promise_when_saved_and_exported(ensemble, tmp_path
     loaded = hatchrun.load(tmp_path / "saved")
     assert (loaded.predict(FRESH[0], max_error=0.05).decision == found.decision).all()
     export(loaded, tmp_path / "model.onnx", max_error=0.05)
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = onnx_session(tmp_path / "model.onnx")
     names = np.array(json.loads(session.get_modelmeta().custom_metadata_map["decisions"]))
     (codes,) = session.run(["decision"], {"input": FRESH[0].numpy()})
     assert (names[codes] == found.decision).mean() > 0.998

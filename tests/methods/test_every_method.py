@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from sklearn.datasets import load_digits
+from support import needs_onnx, onnx_session
 from torch import nn
 
 import hatchrun
@@ -99,10 +99,11 @@ def test_it_is_saved_as_it_is_after_more_tuning(ensemble, tmp_path):
     assert torch.equal(hatchrun.load(tmp_path).predict(X).probs, tuned.predict(X).probs)
 
 
+@needs_onnx
 def test_it_exports(ensemble, tmp_path):
     ensemble.save(tmp_path / "saved")
     export(hatchrun.load(tmp_path / "saved"), tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = onnx_session(tmp_path / "model.onnx")
     (probs,) = session.run(["probs"], {"input": X[:7].numpy()})
     np.testing.assert_allclose(probs, ensemble.predict(X[:7]).probs, atol=1e-4)
 

@@ -20,7 +20,7 @@ def test_it_converges_to_scikit_learns_solution(monkeypatch, count, features):
     monkeypatch.setattr(linear_probe, "INVERSE_TEMPERATURES", torch.ones(1))
     (x, y), (fresh, _) = blobs(count, features), blobs(50, features, seed=1)
     scale = (x - x.mean(0)).square().mean().sqrt()
-    theirs = LogisticRegression(C=1 / (0.01 * count), tol=1e-8, max_iter=5000).fit(x / scale, y)
+    theirs = LogisticRegression(alpha=0.01 * count, tol=1e-8, max_iter=5000).fit(x / scale, y)
     probe = fit_probe(x, y, 3, None)
     ours = (fresh @ probe.weight.T + probe.bias).softmax(1)
     np.testing.assert_allclose(ours, theirs.predict_proba(fresh / scale), atol=0.015)

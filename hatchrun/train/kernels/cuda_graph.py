@@ -20,7 +20,7 @@ POOL = 32  # the streams that PyTorch has on each GPU
 
 class CudaGraphRunner(GraphRunner):
     stream: torch.cuda.Stream | None = None  # None is the default stream
-    _instances: ClassVar[WeakSet["CudaGraphRunner"]] = WeakSet()
+    _instances: ClassVar[WeakSet[CudaGraphRunner]] = WeakSet()
 
     def __init__(self, device: torch.device, enabled: bool) -> None:
         super().__init__(enabled)

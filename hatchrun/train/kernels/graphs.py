@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
 
 from hatchrun.data.batches import seed_process
+from hatchrun.utils import pickling
 from hatchrun.utils.errors import is_out_of_memory, warn_once
 from hatchrun.utils.files import digest
 
@@ -177,7 +177,7 @@ def _python_state(step: Step, device: torch.device) -> str:
     """
     found: list[object] = []
 
-    class Pickler(cloudpickle.Pickler):
+    class Pickler(pickling.Pickler):
         def persistent_id(self, value: Any) -> Any:
             if isinstance(value, Tensor):  # a rebound one has another id
                 return id(value), value.device != device and value._version

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from threading import Lock
+from typing import Any, cast
 
 import torch
 
@@ -55,7 +56,7 @@ def uses_onednn(dtype: torch.dtype) -> bool:
 
 
 def _allowing_bf16() -> AbstractContextManager[None]:
-    return _holding(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    return _holding(cast(Any, torch.backends.mkldnn).matmul, "fp32_precision", "bf16")
 
 
 @contextmanager

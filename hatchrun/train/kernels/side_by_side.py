@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from hatchrun.models.inspection import ModelInfo
 from hatchrun.train.kernels.inference import for_inference
 from hatchrun.train.kernels.matmul import matmul_settings
-
-T = TypeVar("T")
 
 SIDE_BY_SIDE_FROM = 5e9  # multiply-adds, of one member on one batch
 
@@ -23,7 +21,7 @@ class MemberRunner:
         """What to call in place of `model`, on this batch."""
         return model
 
-    def each(self, calls: Sequence[Callable[[], T]], x: Tensor) -> list[T]:
+    def each[T](self, calls: Sequence[Callable[[], T]], x: Tensor) -> list[T]:
         """Make one call for each member, on this batch."""
         return [call() for call in calls]
 
@@ -54,7 +52,7 @@ class FastMemberRunner(MemberRunner):
             self._views[model] = for_inference(model, x)
         return self._views.get(model, model)
 
-    def each(self, calls: Sequence[Callable[[], T]], x: Tensor) -> list[T]:
+    def each[T](self, calls: Sequence[Callable[[], T]], x: Tensor) -> list[T]:
         workers = min(len(calls), self.threads)
         if workers == 1 or not x.is_cpu or len(x) * self.model.multiply_adds < SIDE_BY_SIDE_FROM:
             return super().each(calls, x)

@@ -22,7 +22,7 @@ class PendingJob:
     job: Job
     execution: Execution
     required: bool  # false for a job that is only trained while the required ones are locked
-    after: list["PendingJob"] = field(default_factory=list)  # its untrained ancestors
+    after: list[PendingJob] = field(default_factory=list)  # its untrained ancestors
     descendants_work: float = 0.0  # of the networks that wait for it
     step: int = 0
     step_seconds: float | None = None
