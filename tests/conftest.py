@@ -50,6 +50,12 @@ def no_figures(monkeypatch):
 
 
 @pytest.fixture
+def forked_workers(monkeypatch):
+    """So that they inherit a test's patches. pytest's own threads would rule out a fork."""
+    monkeypatch.setattr("hatchrun.utils.processes.start_method", lambda: "fork")
+
+
+@pytest.fixture
 def small_backbone(monkeypatch):
     """A small, untrained stand-in for the download."""
     import timm

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,35 +31,13 @@ def start_method() -> str:
     """The quickest way to start a process that is safe now.
 
     A fork is instant and shares this process's memory. But it copies only the calling thread, so
-    a lock that another thread holds would stay locked. CUDA does not survive a fork either.
+    a lock that another thread holds would stay locked. Nor do CUDA and autograd's threads survive.
     """
     if sys.platform != "linux" or multiprocessing.get_start_method(allow_none=True) == "spawn":
         return "spawn"
-    return "forkserver" if torch.cuda.is_available() or _has_other_threads() else "fork"
-
-
-def _has_other_threads() -> bool:
-    """Apart from the idle pools of PyTorch and OpenBLAS, which start again when they are needed."""
-    if threading.active_count() > 1:
-        return True
-    # OpenBLAS stops its threads only for a fork. Python then counts those that are left, and warns.
-    with _without_thread_pools(), warnings.catch_warnings(record=True, action="always") as caught:
-        if not (child := os.fork()):
-            os._exit(0)
-    os.waitpid(child, 0)
-    return bool(caught)
-
-
-@contextmanager
-def _without_thread_pools() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # which ends the pool of PyTorch's mobile kernels
-    with suppress(AttributeError):  # a PyTorch without OpenMP has no such function
-        ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_HARD)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+    if threading.active_count() > 1 or torch.cuda.is_available() or _autograd_has_threads():
+        return "forkserver"
+    return "fork"
 
 
 def start(
@@ -76,10 +55,31 @@ def start(
     ours, theirs = context.Pipe()
     arguments = sys.path, dict(os.environ), serve, theirs, *arguments
     process = context.Process(target=_run, args=arguments, daemon=daemon)
-    with _without_thread_pools() if method == "fork" else _without_users_code():
+    with _ready_to_fork() if method == "fork" else _without_users_code():
         process.start()
     theirs.close()
     return process, ours
+
+
+def _autograd_has_threads() -> bool:
+    """Even without a GPU it can, as after the caller has trained with `torch.compile`."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # a thread may end meanwhile
+            if name.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
+
+
+@contextmanager
+def _ready_to_fork() -> Iterator[None]:
+    """End OpenMP's idle threads, for which a child would wait for ever. They restart on demand."""
+    with suppress(AttributeError):  # a PyTorch without OpenMP has no such function
+        ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_HARD)
+    with warnings.catch_warnings():
+        # Python also counts PyTorch's other idle pool, which cannot be ended. PyTorch replaces
+        # that pool in a forked child.
+        warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
+        yield
 
 
 @contextmanager

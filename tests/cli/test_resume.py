@@ -86,6 +86,7 @@ def test_a_dead_worker_is_replaced(cli, tmp_path, uninterrupted):
     assert_same(uninterrupted)
 
 
+@pytest.mark.usefixtures("forked_workers")
 @pytest.mark.parametrize("victim", ["checkpoint", "network", "outputs", "member", "table1"])
 def test_a_full_disk_is_explained_and_loses_nothing(cli, monkeypatch, uninterrupted, victim):
     def write_half(path, content, write=Path.write_bytes):

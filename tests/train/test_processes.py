@@ -71,6 +71,24 @@ def test_a_script_without_threads_forks_its_workers(plain):
     assert plain[2] == ""
 
 
+def test_a_forked_worker_can_use_several_threads_after_its_parent_has():
+    script = """
+import torch
+from hatchrun.utils import processes
+
+def total():
+    torch.set_num_threads(2)
+    return torch.ones(10**7).exp().sum().item()
+
+expected = total()
+process, connection = processes.start("fork", lambda connection: connection.send(total()))
+answered = connection.poll(100)
+process.kill()
+assert answered and connection.recv() == expected == total()
+"""
+    subprocess.run([sys.executable, "-W", "error::DeprecationWarning", "-c", script], check=True)
+
+
 def test_a_script_with_a_thread_is_not_forked(plain, tmp_path):
     trained_by, weights, said = run_script(tmp_path, "thread")
     assert (trained_by, said) == ("forkserver", "")

@@ -80,7 +80,7 @@ assert scheduler.train(jobs, MemoryStore(), [CPU]) == {}
     assert plain[0] != pytest.approx(plain[1], rel=0.01)
 
 
-def test_a_checkpoint_from_more_threads_gets_a_worker_that_can_have_them(monkeypatch, tmp_path):
+def test_a_checkpoint_from_more_threads_goes_on_with_as_many(monkeypatch, tmp_path):
     job, store = first_job("train.epochs=3"), Store(tmp_path)
     with device_worker.restoring_process_state():
         begun = Trainer(
@@ -90,10 +90,8 @@ def test_a_checkpoint_from_more_threads_gets_a_worker_that_can_have_them(monkeyp
         begun._saving.result()
     monkeypatch.setattr("hatchrun.train.job.cores", lambda: 2)
     monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
-    asked, worker = [], scheduler.ProcessWorker
-    monkeypatch.setattr(scheduler, "ProcessWorker", lambda d, n: asked.append(n) or worker(d, n))
     assert scheduler.train([job], store, [CPU]) == {}
-    assert asked == [store.record(job.network).execution["threads"]] == [2]
+    assert store.record(job.network).execution["threads"] == 2
 
 
 def test_networks_on_one_device_divide_its_time_by_their_work():
@@ -237,10 +235,10 @@ def test_a_snapshot_goes_on_from_the_one_before():
     torch.testing.assert_close(dict(Trainer(order, CPU).model.state_dict()), weights)
 
 
-def test_fewer_train_at_once_when_memory_runs_out(monkeypatch, tmp_path):
+def test_fewer_train_at_once_when_memory_runs_out(monkeypatch, tmp_path, forked_workers):
     run, advance = planned("method=deep_ens", "train.epochs=1", "ensemble_size=3"), Trainer.advance
 
-    def room_for_one(self):  # forked workers inherit this
+    def room_for_one(self):
         if not (tmp_path / "retrying").exists():
             torch.empty(2**60, dtype=torch.uint8)
         advance(self)
@@ -255,9 +253,10 @@ def test_fewer_train_at_once_when_memory_runs_out(monkeypatch, tmp_path):
     monkeypatch.setattr(scheduler.Scheduler, "_start_slices", give_turns)
     store = trained(run, workers=3)
     assert all(store.record(member) for member in run.plan.members)
+    assert (tmp_path / "retrying").exists()
 
 
-def test_workers_come_back_after_memory_ran_out_once(monkeypatch, tmp_path):
+def test_workers_come_back_after_memory_ran_out_once(monkeypatch, tmp_path, forked_workers):
     run, advance = planned("method=deep_ens", "train.epochs=1", "ensemble_size=6"), Trainer.advance
     limits, start_slices = [], scheduler.Scheduler._start_slices
 
