@@ -132,7 +132,7 @@ class DatasetSource:
         if self.device.type != "cuda" or self._is_on_gpu():  # a CPU worker reads for itself
             return starmap(read, calls)
         if self.collate not in self.readers:
-            self.readers[self.collate] = Readers(read)
+            self.readers[self.collate] = Readers(read, (self.rows[:2].tolist(), 0))
         return self.readers[self.collate].map(calls)
 
     def _is_on_gpu(self) -> bool:

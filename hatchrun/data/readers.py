@@ -27,7 +27,8 @@ AHEAD = 2  # batches that each reader prepares for each network
 class Readers:
     """Calls `read` in other processes, which end when this object is no longer used."""
 
-    def __init__(self, read: Callable[..., Any]) -> None:
+    def __init__(self, read: Callable[..., Any], example: tuple[Any, ...]) -> None:
+        """`example` holds arguments with which to try `read` in another process first."""
         self.read = read
         copies_that_fit = int(free_memory() / 2 / pickling.pickled_size(read))
         count = min(MAX_READERS, cores(), copies_that_fit)
@@ -35,6 +36,9 @@ class Readers:
             count = 0
         elif not count:
             _warn("it cannot be pickled, or is too large to copy")
+        elif not processes.is_the_same_elsewhere(pickling.Portable(read, *example)):
+            count = 0
+            _warn("it fails or gives other samples in a new process")
         self._readers = [_Reader() for _ in range(count)]
         pickled = pickling.dumps(read) if count else b""
         for reader in self._readers:

@@ -132,6 +132,13 @@ class Problem:
     def release(self) -> None:
         self._placed.clear()
 
+    def trial(self) -> tuple[Tensor, ...]:
+        """Two samples, with a network's outputs and loss: all of the user's code, run once."""
+        with seeded(0), torch.no_grad():
+            inputs, targets = next(self.train.batches(torch.arange(len(self.train))[:2], 2, 0))
+            outputs = clone(self.template).eval()(inputs)
+            return inputs, targets, outputs, self.loss(outputs, targets)
+
     def copied_bytes(self) -> float:
         """How much a worker that is not forked has to copy. Infinite if it cannot."""
         return pickling.pickled_size(self._to_send()[0])

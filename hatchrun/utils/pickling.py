@@ -2,7 +2,9 @@
 
 import io
 import math
+import pickle
 from annotationlib import Format, get_annotations
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -20,6 +22,13 @@ class Pickler(cloudpickle.Pickler):
             except NameError:
                 value.__annotations__ = get_annotations(value, format=Format.STRING)
         return super().reducer_override(value)
+
+
+class Portable(partial[Any]):
+    """A `partial` that any pickler can send, since it goes by `dumps`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (dumps(partial(self.func, *self.args, **self.keywords)),)
 
 
 def dumps(value: object) -> bytes:

@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import sysconfig
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 ENVIRONMENT = {
     # Threads that spin while they wait stall each other whenever something else takes a core.
@@ -59,6 +61,42 @@ def start(
         process.start()
     theirs.close()
     return process, ours
+
+
+def is_the_same_elsewhere(compute: Callable[[], Any]) -> bool:
+    """Whether a new process gets the same tensors from `compute` as this one does.
+
+    Unless it is forked, it imports every module afresh, and so misses what the user has changed in
+    one since. If `compute` does not even repeat here, it only has to run there.
+    """
+    if (method := start_method()) == "fork":
+        return True
+    process, connection = start(method, _send_result, daemon=True)
+    try:
+        connection.send(compute)
+        there = pickle.loads(connection.recv_bytes())
+    except EOFError, OSError:
+        return False
+    finally:
+        process.kill()
+        process.join()
+        connection.close()
+    here = compute()
+    return _are_close(here, there) or not _are_close(here, compute())
+
+
+def _send_result(connection: Connection) -> None:
+    with suppress(Exception):  # the parent sees the connection close
+        connection.send_bytes(pickle.dumps(connection.recv()()))
+
+
+def _are_close(first: Any, second: Any) -> bool:
+    ours, theirs = ([x for x in tree_leaves(y) if torch.is_tensor(x)] for y in (first, second))
+    try:
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=True)
+    except AssertionError:
+        return False
+    return True
 
 
 def _autograd_has_threads() -> bool:

@@ -53,13 +53,13 @@ def test_it_trains_the_same_in_a_new_process(cli, mine, monkeypatch, start_metho
     np.testing.assert_array_equal(predictions("here")["probs"], predictions("there")["probs"])
 
 
-def test_a_worker_that_dies_as_it_starts_is_reported(cli, monkeypatch):
+def test_where_no_worker_can_start_the_caller_trains(cli, monkeypatch):
     monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
     monkeypatch.setattr(processes, "start_method", lambda: "spawn")
     Path("broken/torch").mkdir(parents=True)
     Path("broken/torch/__init__.py").write_text("raise SystemExit(3)")
     monkeypatch.syspath_prepend(Path("broken").absolute())
-    assert "worker died (exit code 3)" in cli(*SHORT, status=1).err
+    assert "Training in one process" in cli(*SHORT).err
 
 
 def test_an_edit_trains_anew_but_a_comment_does_not(cli, mine):

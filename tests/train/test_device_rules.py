@@ -265,14 +265,14 @@ class NoisyDigits:
 
 @pytest.mark.parametrize(
     ("changes", "said"),
-    [({"extra": threading.Lock()}, "cannot be pickled"), ({"only_in": os.getpid()}, "fails in")],
+    [({"extra": threading.Lock()}, "cannot be pickled"), ({"only_in": os.getpid()}, "fails or")],
 )
 def test_readers_start_once_and_change_no_result(gpu, tmp_path, caplog, changes, said):
     def fit(dataset):
         return hatchrun.fit(convnet(), dataset, "deep_ens", 2, 2).predict(X).probs
 
     with_readers = fit(NoisyDigits(tmp_path))
-    assert 1 <= len(list(tmp_path.iterdir())) - 1 <= 4
+    assert 1 <= len(list(tmp_path.iterdir())) - 2 <= 4  # without the caller and the trial
     assert "slower" not in caplog.text
     assert torch.equal(fit(NoisyDigits(tmp_path, **changes)), with_readers)
     assert said in caplog.text

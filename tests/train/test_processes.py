@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux fork
 # It has no main guard, and its annotations name what only a type checker imports.
 SCRIPT = """
 import dataclasses, os, pathlib, sys, threading, typing
-import torch, hatchrun
+import torch, hatchrun, config
 if typing.TYPE_CHECKING:
     from jaxtyping import Float
 
@@ -38,7 +38,7 @@ class Data:
         return len(self.x)
 
     def __getitem__(self, row):
-        return self.x[row], int(self.x[row, 0, 0] > 0)
+        return config.SCALE * self.x[row], int(self.x[row, 0, 0] > 0)
 
 SCRIPT_PID = os.getpid()
 torch.manual_seed(0)
@@ -46,6 +46,8 @@ data = Data(torch.randn(1000, 16, 16))
 (data.x @ data.x).sum()  # starts OpenMP's threads
 if "thread" in sys.argv:
     threading.Thread(target=threading.Event().wait, daemon=True).start()
+if "changed" in sys.argv:
+    config.SCALE, data.x = 2, data.x / 2
 if "handle" in sys.argv:
     data.handle = threading.Lock()
 ensemble = hatchrun.fit(Net(), data, "deep_ens", 2, 5, device="cpu", precision="fp32")
@@ -54,6 +56,7 @@ torch.save(ensemble.state_dict(), "weights.pt")
 
 
 def run_script(folder, *arguments):
+    (folder / "config.py").write_text("SCALE = 1")
     (folder / "script.py").write_text(SCRIPT)
     command = [sys.executable, "-W", "always::DeprecationWarning", "script.py", *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
@@ -95,10 +98,15 @@ def test_a_script_with_a_thread_is_not_forked(plain, tmp_path):
     torch.testing.assert_close(weights, plain[1], rtol=0, atol=0)
 
 
-def test_what_can_be_neither_forked_nor_pickled_trains_in_the_caller(plain, tmp_path):
-    trained_by, weights, said = run_script(tmp_path, "thread", "handle")
+@pytest.mark.parametrize(
+    ("argument", "reason"), [("handle", "cannot be pickled"), ("changed", "gives other values")]
+)
+def test_what_can_be_neither_forked_nor_copied_trains_in_the_caller(
+    plain, tmp_path, argument, reason
+):
+    trained_by, weights, said = run_script(tmp_path, "thread", argument)
     assert trained_by == "caller"
-    assert "cannot be pickled" in said
+    assert reason in said
     torch.testing.assert_close(weights, plain[1], rtol=0, atol=0)
 
 

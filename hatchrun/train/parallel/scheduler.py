@@ -1,9 +1,8 @@
 """Decides which networks train when, so that no core or GPU waits while there is work."""
 
 import logging
-import multiprocessing
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
@@ -15,12 +14,11 @@ from hatchrun.train.job import Execution, Job, JobRequest
 from hatchrun.train.margins import MARGINS
 from hatchrun.train.parallel.device_worker import JobStatus, restoring_process_state
 from hatchrun.train.parallel.progress import PendingJob, Progress
-from hatchrun.train.parallel.workers import ProcessWorker, Worker
+from hatchrun.train.parallel.workers import ProcessWorker, Worker, workers_can_train
 from hatchrun.train.plan_jobs import train_probe
 from hatchrun.train.store import MemoryStore
-from hatchrun.utils import machine, processes
+from hatchrun.utils import machine
 from hatchrun.utils.checksummed import read_or_discard
-from hatchrun.utils.errors import warn_once
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +102,8 @@ class Scheduler:
         self.capacity = len(devices) if self.gpu else machine.cores()
         work = sum(pending.work for pending in queue.values())
         alone = len(devices) == 1 if self.gpu else work < MIN_PROCESS_WORK
-        self.inline = alone or not _workers_can_train(queue.values(), self.capacity)
+        problems = {x.job.problem.key: x.job.problem for x in queue.values()}
+        self.inline = alone or not workers_can_train(problems.values(), self.capacity)
         # The last few networks share the cores in time slices, so more can run than there are.
         self.limit = workers or (STREAMS * self.capacity if self.gpu else 2 * self.capacity - 1)
         if not self.gpu:
@@ -291,20 +290,6 @@ class Scheduler:
         pending.done = True
         if error:
             self.failures[pending.key] = error
-
-
-def _workers_can_train(queue: Iterable[PendingJob], count: int) -> bool:
-    """Unless they are forked, `count` workers each need a copy of the user's model and Dataset."""
-    if multiprocessing.current_process().daemon:  # which may not start processes
-        return False
-    if processes.start_method() == "fork":
-        return True
-    problems = {pending.job.problem.key: pending.job.problem for pending in queue}
-    if all(count * x.copied_bytes() < machine.free_memory() for x in problems.values()):
-        return True
-    reason = "the model or the data cannot be pickled, or is too large to copy"
-    warn_once(log, f"Training in one process, which is slower: {reason}.")
-    return False
 
 
 def _log_job(pending: PendingJob, news: str, level: int = logging.INFO) -> None:

@@ -1,7 +1,9 @@
 """Run a DeviceWorker in this process, or in a process of its own."""
 
 import logging
+import multiprocessing
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection
@@ -11,9 +13,10 @@ import torch
 
 from hatchrun.train.job import JobRequest
 from hatchrun.train.parallel.device_worker import DeviceWorker, JobStatus
+from hatchrun.train.problem import Problem
 from hatchrun.utils import processes
 from hatchrun.utils.errors import warn_once
-from hatchrun.utils.machine import keep_freed_memory
+from hatchrun.utils.machine import free_memory, keep_freed_memory
 
 log = logging.getLogger("hatchrun")
 
@@ -76,6 +79,22 @@ class ProcessWorker(Worker):
             self._process.kill()
             self._process.join()
             self.connection.close()
+
+
+def workers_can_train(problems: Collection[Problem], count: int) -> bool:
+    """Unless they are forked, `count` workers each need a true copy of the model and the data."""
+    if multiprocessing.current_process().daemon:  # which may not start processes
+        return False
+    if processes.start_method() == "fork":
+        return True
+    if any(count * problem.copied_bytes() > free_memory() for problem in problems):
+        reason = "cannot be pickled, or is too large to copy"
+    elif not all(processes.is_the_same_elsewhere(problem.trial) for problem in problems):
+        reason = "fails or gives other values in a new process"
+    else:
+        return True
+    warn_once(log, f"Training in one process, which is slower: the model or the data {reason}.")
+    return False
 
 
 def _serve(connection: Connection, device: torch.device, requests: list[JobRequest] | None) -> None:
