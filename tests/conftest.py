@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from support import small_transformer
 
 from hatchrun.cli import run
 
@@ -58,9 +59,4 @@ def forked_workers(monkeypatch):
 @pytest.fixture
 def small_backbone(monkeypatch):
     """A small, untrained stand-in for the download."""
-    import timm
-
-    def create(name, pretrained, create=timm.create_model, **options):
-        return create(name, depth=8, embed_dim=24, num_heads=2, init_values=0.1, **options)
-
-    monkeypatch.setattr(timm, "create_model", create)
+    monkeypatch.setattr("timm.create_model", small_transformer())

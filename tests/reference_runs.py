@@ -10,10 +10,13 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
+from PIL import Image
 from sklearn.datasets import load_digits
+from support import small_transformer
 from torch import nn
 
 import hatchrun
@@ -23,10 +26,12 @@ from hatchrun.methods.spec import TRAINING_VERSION
 
 FILE = Path(__file__).parent / "fixtures/reference-runs.json"
 TOLERANCE = 2e-5
+PROBE_TOLERANCE = 1e-3  # a linear probe stops at a tolerance, and so magnifies rounding
 CASES = [f"{entry} {m} {r}" for entry in ("cli", "fit") for m in METHODS for r in ("paper", "fast")]
 CASES += [
     f"{entry} hatch_b {r}" for entry in ("hatch", "shared", "regression") for r in ("paper", "fast")
 ]
+CASES += [f"photos {method} fast" for method in ("hatch_b", "deep_ens")]
 
 
 def from_command_line(method, recipe, folder):
@@ -56,10 +61,27 @@ def from_library(entry, method, recipe, folder):
         return train(model, (x, y), **options)(x[:2])[0].numpy()
 
 
+def from_photos(method, folder):
+    """The photo default: a pretrained model, its linear probe, and members above a shared trunk."""
+    digits = load_digits()
+    for index in range(260):
+        split = "train" if index < 200 else "val" if index < 240 else "test"
+        file = folder / f"photos/{split}/{digits.target[index] % 3}/{index}.png"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((digits.images[index] * 15).astype(np.uint8)).save(file)
+    options = {"precision": "fp32", "device": "cpu", "lr": 0.003}
+    options["settings"] = {"task.image_size": 42, "task.near_duplicates": False}
+    with mock.patch("timm.create_model", small_transformer()):
+        ensemble = hatchrun.fit("dinov2", folder / "photos", method, 2, 1, **options)
+    return ensemble.predict(folder / "photos/test/0").probs[:3].numpy()
+
+
 def run(case, folder):
     entry, method, recipe = case.split()
     if entry == "cli":
         outputs = from_command_line(method, recipe, folder)
+    elif entry == "photos":
+        outputs = from_photos(method, folder)
     else:
         outputs = from_library(entry, method, recipe, folder)
     # The library keys hash float weights, which may differ between CPUs, so its runs use no store.
@@ -69,10 +91,11 @@ def run(case, folder):
     return {"version": TRAINING_VERSION, "keys": keys, "outputs": outputs}
 
 
-def is_stale(recorded, found):
+def is_stale(case, recorded, found):
     """Whether a store from before the change would answer with other networks than it trains."""
     same_keys = all(recorded[field] == found[field] for field in ("version", "keys"))
-    return same_keys and not np.allclose(recorded["outputs"], found["outputs"], 0, TOLERANCE)
+    tolerance = PROBE_TOLERANCE if case.startswith("photos") else TOLERANCE
+    return same_keys and not np.allclose(recorded["outputs"], found["outputs"], 0, tolerance)
 
 
 def main():
@@ -81,7 +104,7 @@ def main():
     for case in CASES:
         with tempfile.TemporaryDirectory() as folder:
             found = run(case, Path(folder))
-        if case in recorded and is_stale(recorded[case], found):
+        if case in recorded and is_stale(case, recorded[case], found):
             sys.exit(f"{case} now trains to another result. Raise TRAINING_VERSION first.")
         unchanged = all(recorded.get(case, {}).get(k) == found[k] for k in ("version", "keys"))
         lines.append(f"{json.dumps(case)}: {json.dumps(recorded[case] if unchanged else found)}")

@@ -29,6 +29,16 @@ def onnx_session(file):
     return onnxruntime.InferenceSession(file)
 
 
+def small_transformer():
+    """A `timm.create_model` that downloads nothing: its network is small and untrained."""
+    import timm
+
+    def create(name, pretrained, create=timm.create_model, **options):
+        return create(name, depth=8, embed_dim=24, num_heads=2, init_values=0.1, **options)
+
+    return create
+
+
 @cache
 def settings_of(*arguments):
     return compose(arguments, True, None, "config").settings
