@@ -7,7 +7,7 @@ from hatchrun.utils.errors import HatchrunError, TrainingError
 
 if TYPE_CHECKING:
     from hatchrun import metrics
-    from hatchrun.api import ensemble, fit, hatch
+    from hatchrun.api.training import ensemble, fit, hatch
     from hatchrun.inference.ensembles import Ensemble
     from hatchrun.inference.loading import load
     from hatchrun.widening import widen
@@ -28,9 +28,9 @@ __all__ = [
 # Imported on first use, so that `hatchrun --help` does not wait for PyTorch.
 _HOMES = {
     "Ensemble": "inference.ensembles",
-    "ensemble": "api",
-    "fit": "api",
-    "hatch": "api",
+    "ensemble": "api.training",
+    "fit": "api.training",
+    "hatch": "api.training",
     "load": "inference.loading",
     "widen": "widening",
 }

@@ -111,7 +111,7 @@ class MethodSettings(Group):
     prior_precision: Rate | None = None
 
 
-def is_own_method(name: object) -> bool:
+def is_user_method(name: object) -> bool:
     return ":" in str(name)
 
 
@@ -208,7 +208,7 @@ class Settings(Group):
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        for key in {} if is_own_method(self.method.name) else self.method.model_extra or {}:
+        for key in {} if is_user_method(self.method.name) else self.method.model_extra or {}:
             raise unknown_key(f"method.{key}")
         for key in ("path", "labels", "group_pattern", "resize"):
             if self.task.dataset and getattr(self.task, key):

@@ -47,7 +47,7 @@ def cli(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Figures take most of a small run's time, and have tests of their own."""
-    monkeypatch.setattr("hatchrun.report.figures.draw", lambda *_: [])
+    monkeypatch.setattr("hatchrun.report.figures.charts.draw", lambda *_: [])
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import torch
 from torch import nn
 
 import hatchrun
-from hatchrun.experiment import library
 from hatchrun.models.reinit import seeded
 
 
@@ -39,8 +38,8 @@ def task_of(model, data, train=hatchrun.fit, **options):
     """The task that a call would train on."""
     defaults = train.__kwdefaults__ | {"method": "deep_ens", "ensemble_size": 1, "epochs": 1}
     arguments = defaults | {"model": model, "train_data": data} | options
-    settings = library._settings(arguments, "data")
-    return library._task(arguments, settings, train is hatchrun.hatch, bool(arguments["store_dir"]))
+    settings = options._settings(arguments, "data")
+    return options._task(arguments, settings, train is hatchrun.hatch, bool(arguments["store_dir"]))
 
 
 def accuracy(ensemble, x, y):

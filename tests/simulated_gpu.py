@@ -22,7 +22,7 @@ import torch._dynamo  # it looks at `torch.cuda` as it loads, and must see the r
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from hatchrun.train.kernels.cuda_graph import CudaGraphRunner
+from hatchrun.kernels.cuda_graph import CudaGraphRunner
 
 DEVICE = torch.device("cuda", 0)
 PROPERTIES = {"device": DEVICE, "is_cuda": True, "is_cpu": False}

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from hatchrun import metrics
-from hatchrun.inference.calibration import HeldOut
+from hatchrun.calibration.classes import HeldOut
 from hatchrun.runfolder import write_run
 from hatchrun.runfolder.result import NetworkSummary, Outputs, Result, Suspect
 

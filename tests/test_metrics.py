@@ -184,6 +184,6 @@ def test_no_score_depends_on_the_order_of_tied_images(seed):
 
 
 def test_metrics_and_calibration_import_only_numpy():
-    code = "import sys, hatchrun.metrics, hatchrun.inference.calibration; print(*sys.modules)"
+    code = "import sys, hatchrun.metrics, hatchrun.calibration.classes; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "scipy", "sklearn", "pandas", "hydra"} & set(loaded)

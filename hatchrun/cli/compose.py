@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hatchrun.cli.configs import GROUPS, ConfigFolder
 from hatchrun.cli.overrides import AS_TYPED, FOLDERS, MAX_RUNS, parse
-from hatchrun.settings import MethodSettings, Settings, is_own_method, validate
+from hatchrun.settings import MethodSettings, Settings, is_user_method, validate
 from hatchrun.utils.errors import HatchrunError
 
 type Grid = dict[str, list[Any]]
@@ -96,8 +96,8 @@ class _Composer:
 def _checked(runs: list[dict[str, Any]]) -> list[Settings]:
     """In a sweep, the settings of a user's own method do not apply to the built-in methods."""
     methods = [run["method"] for run in runs if isinstance(run.get("method"), dict)]
-    own = {key for method in methods if is_own_method(method.get("name")) for key in method}
-    for method in (method for method in methods if not is_own_method(method.get("name"))):
+    own = {key for method in methods if is_user_method(method.get("name")) for key in method}
+    for method in (method for method in methods if not is_user_method(method.get("name"))):
         for key in own - MethodSettings.model_fields.keys():
             method.pop(key, None)
     return [validate(Settings, run) for run in runs]

@@ -19,7 +19,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     options = parser.parse_args(arguments)
 
-    from hatchrun.inference.onnx_export import export
+    from hatchrun.inference.onnx.export import export
 
     ensemble = open_ensemble(options, "cpu")
     print(export(ensemble, options.file, options.max_error, options.int8, options.check))

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from hatchrun.cli.compose import Sweep
 from hatchrun.cli.launch import launch
-from hatchrun.experiment import output_dir, pipeline
-from hatchrun.experiment.overview import overview
+from hatchrun.experiment import pipeline
+from hatchrun.experiment.output import output_dir
+from hatchrun.experiment.output.overview import overview
 from hatchrun.experiment.runs import plan_runs
 from hatchrun.train.store import Store
 from hatchrun.utils import machine

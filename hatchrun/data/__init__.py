@@ -1,14 +1,14 @@
 """Images as uint8 arrays: built-in sets, users' folders, shifted and out-of-distribution sets."""
 
-from hatchrun.data.decode import read_images
-from hatchrun.data.duplicates import find_duplicates
-from hatchrun.data.folder import load_folder
-from hatchrun.data.images import Geometry, Images, Splits
-from hatchrun.data.listing import FolderInfo, describe_folder
-from hatchrun.data.ood import load_ood
-from hatchrun.data.published import DATASETS, load_dataset
-from hatchrun.data.scan import find_images, labelled_images
-from hatchrun.data.shift import Shift, shifted
+from hatchrun.data.benchmarks.ood import load_ood
+from hatchrun.data.benchmarks.published import DATASETS, load_dataset
+from hatchrun.data.benchmarks.shift import Shift, shifted
+from hatchrun.data.folder.listing import FolderInfo, describe_folder, list_images
+from hatchrun.data.folder.loading import load_folder
+from hatchrun.data.images.arrays import Geometry, Images, Splits
+from hatchrun.data.images.decode import read_images
+from hatchrun.data.images.scan import find_images, labelled_images
+from hatchrun.data.splitting.duplicates import find_duplicates
 
 __all__ = [
     "DATASETS",
@@ -21,6 +21,7 @@ __all__ = [
     "find_duplicates",
     "find_images",
     "labelled_images",
+    "list_images",
     "load_dataset",
     "load_folder",
     "load_ood",

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset
 
-from hatchrun.data.images import Images
+from hatchrun.data.images.arrays import Images
+from hatchrun.data.images.scaling import Scaling, unit_range
 from hatchrun.data.readers import Readers
-from hatchrun.data.scaling import Scaling, unit_range
-from hatchrun.data.tensors import collate
+from hatchrun.data.tensors.conversion import collate
 
 type Batch = tuple[Tensor, Tensor]
 

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.data import Images
-from hatchrun.data.activations import TrunkSource
 from hatchrun.data.batches import ArraySource, BatchSource
 from hatchrun.experiment.runs import Run
-from hatchrun.experiment.task import Task
 from hatchrun.inference import pooling
 from hatchrun.inference.distance import (
     MAX_REFERENCES,
@@ -24,14 +22,16 @@ from hatchrun.inference.distance import (
     tapped,
 )
 from hatchrun.inference.mixed import in_turn
+from hatchrun.kernels.inference import for_inference
+from hatchrun.kernels.matmul import matmul_settings
+from hatchrun.kernels.side_by_side import FastMemberRunner
 from hatchrun.methods import NetworkSpec
 from hatchrun.models.inspection import fastest_memory_format, without_head
 from hatchrun.models.reinit import seeded
 from hatchrun.runfolder.result import Outputs
+from hatchrun.tasks.task import Task
+from hatchrun.tasks.trunk.activations import TrunkSource
 from hatchrun.train.initial import load_network
-from hatchrun.train.kernels.inference import for_inference
-from hatchrun.train.kernels.matmul import matmul_settings
-from hatchrun.train.kernels.side_by_side import FastMemberRunner
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.utils.checksummed import Tensors, detached
 from hatchrun.utils.errors import HatchrunError, is_out_of_memory, setting

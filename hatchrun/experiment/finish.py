@@ -9,25 +9,25 @@ import numpy as np
 from torch import nn
 
 from hatchrun import runfolder
+from hatchrun.calibration.classes import (
+    Calibration,
+    HeldOut,
+    HeldOutValues,
+    RegressionCalibration,
+)
 from hatchrun.data.batches import BatchSource
 from hatchrun.experiment.evaluate import Evaluator
 from hatchrun.experiment.runs import Run
 from hatchrun.experiment.shift_scores import Row
 from hatchrun.experiment.suspects import find_suspects
 from hatchrun.inference import saving
-from hatchrun.inference.calibration import (
-    Calibration,
-    HeldOut,
-    HeldOutValues,
-    RegressionCalibration,
-)
 from hatchrun.inference.ensembles import Ensemble
-from hatchrun.inference.saving import OWN_METHOD, Manifest
+from hatchrun.inference.saving import USER_METHOD, Manifest
 from hatchrun.methods import NetworkSpec
 from hatchrun.methods.spec import NO_OPTIMIZER
 from hatchrun.runfolder import scores
 from hatchrun.runfolder.result import NetworkSummary, Result
-from hatchrun.settings import is_own_method
+from hatchrun.settings import is_user_method
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def manifest_of(run: Run, evaluator: Evaluator, held_out: list[Any]) -> Manifest
     problem = run.task.problem  # the whole model's, also where the networks are tops
     head = problem.model_info.head
     values = task.manifest | {
-        "method": f"{OWN_METHOD}{run.method_name}" if is_own_method(name) else name,
+        "method": f"{USER_METHOD}{run.method_name}" if is_user_method(name) else name,
         "needs_code": bool(method.source) and method.overrides("build", "body", "member_outputs"),
         "method_options": method.options,
         "input_shape": problem.example.shape[1:],

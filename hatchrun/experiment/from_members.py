@@ -7,26 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hatchrun.data import holdout
-from hatchrun.data.batches import BatchSource
-from hatchrun.data.holdout import TRAIN, VALIDATION
-from hatchrun.experiment import user_model
-from hatchrun.experiment.tensor_task import first_input, fit_together, read_parts
-from hatchrun.inference import pooling
-from hatchrun.inference.calibration import (
+from hatchrun.calibration.classes import (
     Calibration,
     HeldOut,
     HeldOutValues,
     RegressionCalibration,
 )
+from hatchrun.data.batches import BatchSource
+from hatchrun.data.tensors import holdout
+from hatchrun.data.tensors.holdout import TRAIN, VALIDATION
+from hatchrun.inference import pooling
 from hatchrun.inference.distance import MAX_REFERENCES, FeatureDistance, feature_layers, is_table
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.saving import Manifest, Model
+from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.models.adapter import adapter_of
 from hatchrun.models.describe import describe
 from hatchrun.models.inspection import inspect_model
 from hatchrun.settings import MAX_MEMBERS
-from hatchrun.train.kernels.matmul import matmul_settings
+from hatchrun.tasks.tensors import user_model
+from hatchrun.tasks.tensors.tensor_task import first_input, fit_together, read_parts
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from statistics import fmean
 
 from hatchrun import runfolder
+from hatchrun.calibration.classes import Calibration, HeldOut
 from hatchrun.experiment import finish
 from hatchrun.experiment.evaluate import Evaluator, pooled
 from hatchrun.experiment.runs import Run
 from hatchrun.experiment.shift_scores import Row
-from hatchrun.inference.calibration import Calibration, HeldOut
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.mixed import MixedEnsemble, in_turn
 from hatchrun.runfolder.result import NetworkSummary, Result

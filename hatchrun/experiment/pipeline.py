@@ -9,17 +9,17 @@ from pathlib import Path
 import torch
 
 from hatchrun import runfolder
-from hatchrun.experiment import output_dir
 from hatchrun.experiment.evaluate import Evaluator
 from hatchrun.experiment.finish import finish_run
 from hatchrun.experiment.mixed import finish_mixed
-from hatchrun.experiment.run_log import logging_to
+from hatchrun.experiment.output import output_dir
+from hatchrun.experiment.output.run_log import logging_to
+from hatchrun.experiment.output.tensorboard import TensorBoard
 from hatchrun.experiment.runs import Run
-from hatchrun.experiment.sharing import with_filled_cache
 from hatchrun.experiment.shift_scores import shift_rows
-from hatchrun.experiment.task import Task
-from hatchrun.experiment.tensorboard import TensorBoard
 from hatchrun.inference.ensembles import Ensemble
+from hatchrun.tasks.task import Task
+from hatchrun.tasks.trunk.sharing import with_filled_cache
 from hatchrun.train.initial import load_network
 from hatchrun.train.job import Job
 from hatchrun.train.parallel.device_worker import restoring_process_state

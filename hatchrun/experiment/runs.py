@@ -12,9 +12,6 @@ from typing import Any
 
 from hatchrun import methods
 from hatchrun.data import Images, Shift, load_ood, shifted
-from hatchrun.experiment.image_task import image_task
-from hatchrun.experiment.sharing import Sharing, sharing_of
-from hatchrun.experiment.task import Task
 from hatchrun.inference.mixed import in_turn
 from hatchrun.methods.planner import Planner
 from hatchrun.models import catalog
@@ -23,11 +20,14 @@ from hatchrun.settings import (
     MethodSettings,
     Settings,
     flatten,
-    is_own_method,
+    is_user_method,
     preset,
     presets,
     validate,
 )
+from hatchrun.tasks.images.image_task import image_task
+from hatchrun.tasks.task import Task
+from hatchrun.tasks.trunk.sharing import Sharing, sharing_of
 from hatchrun.train.plan_jobs import check_plan
 from hatchrun.utils.errors import HatchrunError, setting
 from hatchrun.utils.files import digest
@@ -111,8 +111,8 @@ class Run:
             x.identity["model_digest"] for x in self.parts if "model_digest" in x.identity
         ]:
             identity["model_digest"] = digest(custom)
-        if is_own_method(name := self.settings.method.name):
-            identity["method_digest"] = methods.own.source_digest(name)
+        if is_user_method(name := self.settings.method.name):
+            identity["method_digest"] = methods.user_method.source_digest(name)
         return identity
 
     @cached_property
@@ -227,7 +227,7 @@ def plan_networks(
 ) -> tuple[Planner, methods.Plan, Sharing | None]:
     """A method shares no trunk if its members do not start from one network."""
     name = settings.method.name
-    if is_own_method(name) and methods.find(name).overrides("loss"):
+    if is_user_method(name) and methods.find(name).overrides("loss"):
         # Its loss expects the inputs, and above a trunk it would get the trunk's outputs.
         sharing = None if settings.method.share == "auto" else sharing
     planner = Planner(settings, sharing.info if sharing else task.info)

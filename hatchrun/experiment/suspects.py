@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from hatchrun.calibration.classes import Calibration
 from hatchrun.data import Images, Splits
 from hatchrun.experiment.runs import Run
-from hatchrun.inference.calibration import Calibration
 from hatchrun.runfolder.result import Result, Suspect
 from hatchrun.train.margins import MARGINS, margins
 from hatchrun.train.store import MemoryStore

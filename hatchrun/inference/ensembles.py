@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hatchrun.data.tensors import in_columns
+from hatchrun.calibration.classes import Calibration, RegressionCalibration
+from hatchrun.data.tensors.conversion import in_columns
 from hatchrun.inference import inputs, pooling, saving
-from hatchrun.inference.calibration import Calibration, RegressionCalibration
 from hatchrun.inference.distance import FeatureDistance, tapped
 from hatchrun.inference.prediction import Estimate, Prediction
 from hatchrun.inference.saving import Manifest
+from hatchrun.kernels.matmul import matmul_settings
+from hatchrun.kernels.side_by_side import PLAIN, FastMemberRunner, MemberRunner
 from hatchrun.methods import Method
 from hatchrun.models.cut import Cut
 from hatchrun.models.inspection import (
@@ -25,8 +27,6 @@ from hatchrun.models.inspection import (
     index_hint,
     inspect_model,
 )
-from hatchrun.train.kernels.matmul import matmul_settings
-from hatchrun.train.kernels.side_by_side import PLAIN, FastMemberRunner, MemberRunner
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError

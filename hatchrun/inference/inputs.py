@@ -12,10 +12,11 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from hatchrun.data import Geometry, find_images, read_images, tensors
-from hatchrun.data.decode import from_array
-from hatchrun.data.scaling import unit_range
-from hatchrun.data.tensors import as_tensor, check_finite
+from hatchrun.data import Geometry, find_images, read_images
+from hatchrun.data.images.decode import from_array
+from hatchrun.data.images.scaling import unit_range
+from hatchrun.data.tensors import conversion
+from hatchrun.data.tensors.conversion import as_tensor, check_finite
 from hatchrun.utils.errors import HatchrunError
 
 
@@ -84,12 +85,14 @@ def _from_pillow(image: Image.Image, geometry: Geometry) -> np.ndarray:
 
 def _tensors(x: Any, size: int, arguments: int) -> Iterator[Tensor]:
     if isinstance(x, Dataset | DataLoader):
-        loader = x if isinstance(x, DataLoader) else DataLoader(x, size, collate_fn=tensors.collate)
-        for parts in map(tensors.parts_of, loader):
-            inputs = parts[0] if tensors.is_several(parts[0], arguments) else parts[:arguments]
-            yield tensors.side_by_side([as_tensor(each, "Each input") for each in inputs])
-    elif tensors.is_several(x, arguments):
-        yield from tensors.side_by_side([as_tensor(each, "x") for each in x]).split(size)
+        loader = (
+            x if isinstance(x, DataLoader) else DataLoader(x, size, collate_fn=conversion.collate)
+        )
+        for parts in map(conversion.fields_of, loader):
+            inputs = parts[0] if conversion.is_several(parts[0], arguments) else parts[:arguments]
+            yield conversion.side_by_side([as_tensor(each, "Each input") for each in inputs])
+    elif conversion.is_several(x, arguments):
+        yield from conversion.side_by_side([as_tensor(each, "x") for each in x]).split(size)
     elif not isinstance(x, Tensor) and len(getattr(x, "shape", ())):  # in slices: it may be mapped
         for start in range(0, x.shape[0], size):
             yield as_tensor(x[start : start + size], "x")

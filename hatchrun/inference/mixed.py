@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from hatchrun.inference import saving
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.saving import Manifest
+from hatchrun.kernels.side_by_side import PLAIN, MemberRunner
 from hatchrun.methods import Method
 from hatchrun.models.inspection import ModelInfo
-from hatchrun.train.kernels.side_by_side import PLAIN, MemberRunner
 
 
 def in_turn[T](groups: Iterable[Iterable[T]]) -> list[T]:

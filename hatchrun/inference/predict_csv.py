@@ -13,7 +13,7 @@ import torch
 
 from hatchrun import metrics
 from hatchrun.data import Geometry, find_images, labelled_images, read_images
-from hatchrun.data.scan import ErrorHandler
+from hatchrun.data.images.scan import ErrorHandler
 from hatchrun.inference.columns import prediction_columns
 from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.inputs import stacked

@@ -13,8 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor, nn
 
 from hatchrun import __version__
-from hatchrun.data.images import Geometry
-from hatchrun.data.scaling import Scaling
+from hatchrun.data.images.arrays import Geometry
+from hatchrun.data.images.scaling import Scaling
 from hatchrun.methods import METHODS, Method, find
 from hatchrun.models.adapter import Adapter
 from hatchrun.models.inspection import evaluating
@@ -32,7 +32,7 @@ PART_FILES = {
     "distance": "features.safetensors",
 }
 FORMAT_VERSION = 2
-OWN_METHOD = "own:"  # starts the name of a user's method
+USER_METHOD = "own:"  # starts the name of a user's method
 
 
 class Model(BaseModel):
@@ -73,7 +73,7 @@ class Manifest(BaseModel):
         """What turns the saved networks into members. `name` is the user's, as `file.py:Class`."""
         if not self.needs_code:
             return METHODS.get(self.method, Method)(self.method_options)
-        title = self.method.removeprefix(OWN_METHOD)
+        title = self.method.removeprefix(USER_METHOD)
         if name is None or name.rpartition(":")[2] != title:
             raise HatchrunError(
                 f"This ensemble needs its own method, {title}, and opening an ensemble never runs "

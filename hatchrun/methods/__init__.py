@@ -5,11 +5,11 @@ import importlib
 import pkgutil
 from dataclasses import replace
 
-from hatchrun.methods import own
+from hatchrun.methods import user_method
 from hatchrun.methods.base import Method
 from hatchrun.methods.planner import Planner
 from hatchrun.methods.spec import NetworkSpec, Plan
-from hatchrun.settings import Settings, is_own_method
+from hatchrun.settings import Settings, is_user_method
 from hatchrun.utils.errors import HatchrunError, suggest
 
 __all__ = ["METHODS", "Method", "NetworkSpec", "Plan", "Planner", "find", "plan", "with_defaults"]
@@ -24,8 +24,8 @@ METHODS: dict[str, type[Method]] = {
 
 def find(name: str) -> type[Method]:
     """What `method.name` stands for."""
-    if is_own_method(name):
-        return own.load(name)
+    if is_user_method(name):
+        return user_method.load(name)
     if name not in METHODS:
         raise HatchrunError(
             f"There is no method {name}. {suggest(name, METHODS)} Name your own as FILE.py:Class."
@@ -35,7 +35,7 @@ def find(name: str) -> type[Method]:
 
 def with_defaults(settings: Settings) -> Settings:
     """With the values of the settings that its method brings."""
-    method = own.with_defaults(find(settings.method.name), settings.method)
+    method = user_method.with_defaults(find(settings.method.name), settings.method)
     return copy.replace(settings, method=method)
 
 
@@ -45,6 +45,6 @@ def plan(planner: Planner) -> Plan:
     options = {key: planner.use(f"method.{key}") for key in kind.settings}
     # What it is tuned on determines the network too, so that goes into its key.
     method = kind(options | ({"held_out": planner.info.tuning} if kind.overrides("tune") else {}))
-    if is_own_method(name):
-        return own.plan(replace(method, source=own.source_digest(name)), planner)
+    if is_user_method(name):
+        return user_method.plan(replace(method, source=user_method.source_digest(name)), planner)
     return method.plan(planner)

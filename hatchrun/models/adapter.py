@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from hatchrun.data.tensors import side_by_side
+from hatchrun.data.tensors.conversion import side_by_side
 
 MAIN_NAMES = ("logits", "logit", "out", "output", "pred", "prediction", "mean")
 

@@ -31,7 +31,7 @@ class Cut:
     stubs: dict[str, Any]  # the trunk's modules, with the shapes that they return
     frozen: frozenset[str]  # the parameters that the trunk uses
     example: Tensor  # the model's input, on the meta device
-    top_share: float  # of the model's multiply-adds
+    top_fraction: float  # of the model's multiply-adds
 
     def trunk(self, model: nn.Module) -> nn.Module:
         """A view of `model` that returns the output of the module `name`."""

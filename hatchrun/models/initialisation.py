@@ -13,7 +13,7 @@ from hatchrun.models.reinit import reinitialise, seeded
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 
-def own_parameters(model: nn.Module) -> list[str]:
+def initialised_by_model(model: nn.Module) -> list[str]:
     """The trainable parameters that the modules' `reset_parameters` cannot have drawn."""
     small = sum(x.numel() for x in model.parameters()) < 10**6  # larger ones need fewer draws
     with warnings.catch_warnings():

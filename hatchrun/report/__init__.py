@@ -8,19 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 from hatchrun.metrics import METRICS
-from hatchrun.report import (
-    canvas,
-    details,
-    display,
-    figures,
-    formats,
-    leftovers,
-    opening,
-    page,
-    setups,
-    tables,
-)
+from hatchrun.report import details, display, formats, leftovers, opening, page, setups, tables
 from hatchrun.report.differences import against_best
+from hatchrun.report.figures import canvas, charts
 from hatchrun.utils.files import atomic, digest, remove
 
 MAX_PRINTED_DIFFERENCES = 12  # the page and differences.csv have them all
@@ -52,7 +42,7 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
     drawn: dict[str, list[page.Picture]] = {}
     with canvas.styled():
         for task, of_task in setups.comparable(found).items():
-            for name, figure, caption in figures.draw(of_task, colours):
+            for name, figure, caption in charts.draw(of_task, colours):
                 path = f"figures/{_file_name(task)}-{_file_name(name)}.pdf"
                 pdf, svg = canvas.save(figure, path)
                 _write(directory / path, pdf)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from hatchrun.report.canvas import creator
+from hatchrun.report.figures.canvas import creator
 from hatchrun.runfolder.writers import remove_drafts
 from hatchrun.utils.files import remove
 

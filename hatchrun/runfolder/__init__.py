@@ -10,7 +10,7 @@ from typing import Any, get_origin
 
 import numpy as np
 
-from hatchrun.inference.calibration import Calibration
+from hatchrun.calibration.classes import Calibration
 from hatchrun.metrics import METRICS
 from hatchrun.runfolder import scores, writers
 from hatchrun.runfolder.pictures import pictures_of

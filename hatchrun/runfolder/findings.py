@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from hatchrun import metrics
-from hatchrun.inference.calibration import Calibration
-from hatchrun.inference.thresholds import needed_to_accept
+from hatchrun.calibration.classes import Calibration
+from hatchrun.calibration.thresholds import needed_to_accept
 from hatchrun.metrics import ImageScores
 from hatchrun.runfolder.result import Result
 from hatchrun.utils.errors import HatchrunError

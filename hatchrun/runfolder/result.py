@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hatchrun.inference.calibration import HeldOut
+from hatchrun.calibration.classes import HeldOut
 
 
 @dataclass(frozen=True)

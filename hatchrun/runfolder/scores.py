@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hatchrun import metrics
-from hatchrun.inference.calibration import Calibration
+from hatchrun.calibration.classes import Calibration
 from hatchrun.metrics import ImageScores
 from hatchrun.runfolder import findings
 from hatchrun.runfolder.chunks import chunks, entropies, probabilities

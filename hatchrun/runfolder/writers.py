@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hatchrun.inference.calibration import Calibration
+from hatchrun.calibration.classes import Calibration
 from hatchrun.inference.columns import prediction_columns
 from hatchrun.runfolder.chunks import chunks
 from hatchrun.runfolder.result import Result, Suspect

@@ -23,12 +23,12 @@ def load_network(problem: Problem, spec: NetworkSpec, weights: dict[str, Tensor]
 def starting_model(problem: Problem, spec: NetworkSpec, parent: nn.Module | None) -> nn.Module:
     """`parent` is the trained `spec.parent`, and may be changed."""
     model = problem.build(spec.stream("weights")) if parent is None else parent
-    if parent is None and problem.own_parameters and spec.index == 0:
+    if parent is None and problem.initialised_by_model and spec.index == 0:
         model = clone(problem.template)
     if spec.widths and (spec.parent is None or spec.widths != spec.parent.widths):
         model = problem.channels.widen(model, spec.widths, spec.noise, spec.stream("widening"))
     if spec.keep == 0:
-        model = redraw(model, spec.stream("fresh"), problem.own_parameters)
+        model = redraw(model, spec.stream("fresh"), problem.initialised_by_model)
     elif spec.keep < 1:
         _blend(model, spec.keep, spec.stream("fresh"))
     if spec.parent and spec.parent.method == spec.method:  # the parent was built by it already

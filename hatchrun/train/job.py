@@ -1,13 +1,14 @@
 """A network to train, and how to run it. That depends only on the network and the machine."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
+from hatchrun.kernels.execution import Execution
+from hatchrun.kernels.layers import products_pay
 from hatchrun.methods.spec import NO_OPTIMIZER, NetworkSpec, Training
-from hatchrun.train.kernels.layers import products_pay
 from hatchrun.train.problem import Problem
 from hatchrun.utils.errors import ARGUMENTS
 from hatchrun.utils.machine import cores, has_bf16
@@ -17,25 +18,6 @@ BF16_FROM = {"cpu": 2e7, "cuda": 1e9}
 THREADS_FROM = 2e9
 COMPILE_FROM = 5e14  # over a whole run: about 20 CIFAR epochs of ResNet-18
 MAX_THREADS = 16
-
-
-@dataclass(frozen=True)
-class Execution:
-    """How a job runs. These choices change rounding, so a checkpoint records them."""
-
-    threads: int
-    bf16: bool
-    compiled: bool
-    pad_to: int  # convolutions are padded with zero channels to a multiple of this
-    pad_all: bool  # on a GPU all of them are; on a CPU only narrow ones that lack a few channels
-    products: bool  # some convolutions are computed as matrix products: see `kernels`
-
-    def resuming(self, begun: Execution) -> Execution:
-        """The choices that training began with. On another kind of device, only their shapes."""
-        if begun.pad_all == self.pad_all:
-            threads = min(begun.threads, cores())
-            return replace(begun, threads=threads, bf16=begun.bf16 and self.bf16)
-        return replace(self, pad_to=begun.pad_to, pad_all=begun.pad_all, products=begun.products)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from hatchrun.data.batches import in_order
+from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.methods import Method, Plan
 from hatchrun.models.inspection import fastest_memory_format, head_of, outputs_on, without_head
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.train.job import Job
-from hatchrun.train.kernels.matmul import matmul_settings
 from hatchrun.train.linear_probe import fit_probe
 from hatchrun.train.margins import MARGINS, margins
 from hatchrun.train.problem import Problem, trunk_record

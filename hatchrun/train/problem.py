@@ -38,7 +38,7 @@ class Problem:
     groups: np.ndarray | None = None  # of the training samples, for cross-validation
     tracks_margins: bool = False  # so that wrong labels can be found
     # Those that the model initialised itself. The first network then starts from `template`.
-    own_parameters: tuple[str, ...] = ()
+    initialised_by_model: tuple[str, ...] = ()
     _placed: dict[torch.device, tuple[BatchSource, BatchSource | None]] = field(
         default_factory=dict, init=False
     )

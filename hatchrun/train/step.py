@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.data.batches import Batch
+from hatchrun.kernels.determinism import deterministic, lacks_deterministic_kernel
+from hatchrun.kernels.matmul import matmul_settings
+from hatchrun.kernels.optimise import optimised
 from hatchrun.methods.base import Loss, Method
 from hatchrun.models.inspection import fastest_memory_format
 from hatchrun.models.reinit import clone, is_frozen
 from hatchrun.train.job import Execution, Job
-from hatchrun.train.kernels.determinism import deterministic, lacks_deterministic_kernel
-from hatchrun.train.kernels.matmul import matmul_settings
-from hatchrun.train.kernels.optimise import optimised
 from hatchrun.train.margins import TrainingMargins
 from hatchrun.train.optim import Optimiser
 from hatchrun.train.targets import softened
@@ -58,11 +58,11 @@ class TrainStep:
         self.outputs = torch.empty(0)  # of the last step, if there are margins
         self.total_loss = torch.zeros((), device=device)
         self.job, self.method = job, job.network.method
-        self.mixup_share = torch.ones((), device=device)
+        self.mixup_weight = torch.ones((), device=device)
         self.forward = _compiled_forward() if execution.compiled else _forward
 
     def __call__(self, x: Tensor, y: Tensor) -> None:
-        x, y = softened(x, y, self.mixup_share, self.job.training, self.job.problem)
+        x, y = softened(x, y, self.mixup_weight, self.job.training, self.job.problem)
         x = x.contiguous(memory_format=self.memory_format)
         with self._matmul_settings():
             loss, outputs = self._gradients(x, y)
@@ -108,7 +108,7 @@ class TrainStep:
         return [*weights, *self.optimiser.state, self.total_loss]
 
     @torch.no_grad()
-    def run_part(self, part: Callable[..., None], batches: Iterable[Batch], *others: float) -> None:
+    def run_hook(self, part: Callable[..., None], batches: Iterable[Batch], *others: float) -> None:
         """Call the method's `collect` or `tune`."""
         ready = ((x.contiguous(memory_format=self.memory_format), y) for x, y in batches)
         with self._matmul_settings():

@@ -11,7 +11,7 @@ from hatchrun.train.problem import Problem
 from hatchrun.utils.errors import HatchrunError
 
 
-def mixup_shares(training: Training, seed: int, steps: int) -> np.ndarray:
+def mixup_weights(training: Training, seed: int, steps: int) -> np.ndarray:
     """For each step, the share of an input that is its own."""
     alpha = training.mixup
     return np.random.default_rng(seed).beta(alpha, alpha, steps) if alpha else np.ones(steps)

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 
 from hatchrun.data.batches import Batch, in_order
+from hatchrun.kernels.cuda_graph import runner_for
 from hatchrun.models.inspection import inspect_model, outputs_on
 from hatchrun.train.divergence import advice, has_collapsed
 from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import JobRequest
-from hatchrun.train.kernels.cuda_graph import runner_for
 from hatchrun.train.optim import DROPS, rate_at
 from hatchrun.train.problem import trunk_record
 from hatchrun.train.step import TrainStep
 from hatchrun.train.store import Record
-from hatchrun.train.targets import mixup_shares
+from hatchrun.train.targets import mixup_weights
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import read_or_discard
 from hatchrun.utils.errors import HatchrunError
@@ -83,7 +83,7 @@ class Trainer:
                 self.runner.seed(self.job.network.stream("step", self.step))
             self.train_step.optimiser.rate.copy_(rate)
             if self.job.training.mixup:
-                self.train_step.mixup_share.copy_(share)
+                self.train_step.mixup_weight.copy_(share)
             self.runner.run(self.train_step, *self._batch)
             if margins := self.train_step.margins:
                 rows = self._rows[self.step % self.job.epoch_steps]
@@ -107,7 +107,7 @@ class Trainer:
         with self.runner.active():
             if self.tuning_source:
                 held_out = in_order(self.tuning_source, self.job.batch_size)
-                self.train_step.run_part(self.job.network.method.tune, held_out)
+                self.train_step.run_hook(self.job.network.method.tune, held_out)
             self.train_step.copy_to(self.model)
         weights = checksummed.detached(self.model.state_dict())
         if not all(value.isfinite().all() for _, value in self.model.named_parameters()):
@@ -145,7 +145,7 @@ class Trainer:
         batches = self.train_source.batches(
             torch.tensor(order), size, network.stream("crop", epoch)
         )
-        shares = mixup_shares(self.job.training, network.stream("mixup", epoch), len(rates))
+        shares = mixup_weights(self.job.training, network.stream("mixup", epoch), len(rates))
         pairs = torch.tensor([rates, shares.tolist()], device=self.train_step.device).T
         return zip(pairs, batches, strict=True)
 
@@ -198,7 +198,7 @@ class Trainer:
                 yield from self.train_source.batches(rows, len(rows))
 
         progress = 1.0 if self.finished else self.step / self.job.steps
-        self.train_step.run_part(self.job.network.method.collect, batches(), progress)
+        self.train_step.run_hook(self.job.network.method.collect, batches(), progress)
 
     def _validate(
         self, model: torch.nn.Module, memory_format: torch.memory_format

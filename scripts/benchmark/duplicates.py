@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, ImageEnhance
 
 from hatchrun.data import DATASETS, find_images, load_dataset
-from hatchrun.data.decode import to_pillow
-from hatchrun.data.duplicates import FINGERPRINT, cluster, fingerprint
+from hatchrun.data.images.decode import to_pillow
+from hatchrun.data.splitting.duplicates import FINGERPRINT, cluster, fingerprint
 
 EDITS = ("re-saved", "resized", "turned", "brightened", "all four")
 

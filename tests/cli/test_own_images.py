@@ -23,7 +23,7 @@ from torchvision.transforms.functional import normalize
 import hatchrun
 from hatchrun.cli import run
 from hatchrun.data import Geometry
-from hatchrun.data.decode import read_image
+from hatchrun.data.images.decode import read_image
 from hatchrun.models import catalog
 from hatchrun.models.builtin import convnet
 from hatchrun.models.checkpoint import load_checkpoint
@@ -212,7 +212,7 @@ def test_export_of_samples_and_of_a_regression(cli, method, labels):
 @pytest.mark.parametrize(("version", "said"), [((3, 14), "pip install"), ((3, 15), "no build")])
 def test_export_says_why_onnx_is_missing(cli, saved, monkeypatch, version, said):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    monkeypatch.setattr("hatchrun.inference.onnx_export.sys", SimpleNamespace(version_info=version))
+    monkeypatch.setattr("hatchrun.inference.onnx.export.sys", SimpleNamespace(version_info=version))
     assert said in cli("export", saved, "model.onnx", status=1).err
 
 

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hatchrun.data import cache
+from hatchrun.data.images import cache
 from hatchrun.utils.errors import HatchrunError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 32, 32, 3), np.uint8)
@@ -94,7 +94,7 @@ def test_a_remembered_value_is_computed_once_and_again_if_damaged(tmp_path):
 def test_a_killed_process_leaves_nothing_in_the_way(tmp_path):
     script = """
 import os, pathlib, signal, sys
-from hatchrun.data.cache import cached
+from hatchrun.data.images.cache import cached
 die = (os.kill(os.getpid(), signal.SIGKILL) for _ in "1")
 cached(pathlib.Path(sys.argv[1]), "set", "a", (40, 32, 32, 3), die)
 """

@@ -10,8 +10,8 @@ import scipy.io
 from torchvision import datasets
 
 from hatchrun.data import Geometry, load_dataset, load_ood
-from hatchrun.data.download import Archive
-from hatchrun.data.published import SOURCES
+from hatchrun.data.benchmarks.download import Archive
+from hatchrun.data.benchmarks.published import SOURCES
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import file_digest
 

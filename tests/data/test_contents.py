@@ -10,7 +10,7 @@ from pictures import digests, load, scene, write
 from PIL import Image
 
 from hatchrun.data import Geometry
-from hatchrun.data.decode import DECODER, read_deep_values, read_image
+from hatchrun.data.images.decode import DECODER, read_deep_values, read_image
 from hatchrun.utils.errors import HatchrunError
 
 OLD, NEW = Geometry(16), Geometry(16, decoder=DECODER)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from hatchrun.data import Geometry, find_images, read_images
-from hatchrun.data.decode import read_image
+from hatchrun.data.images.decode import read_image
 from hatchrun.utils.errors import HatchrunError
 
 ORANGE = (200, 100, 50)

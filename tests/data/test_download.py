@@ -15,9 +15,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hatchrun.data import download, load_dataset, shift, shifted
-from hatchrun.data.download import Archive, fetch
-from hatchrun.data.published import SOURCES, TinyImageNet
+from hatchrun.data import load_dataset, shifted
+from hatchrun.data.benchmarks import download, shift
+from hatchrun.data.benchmarks.download import Archive, fetch
+from hatchrun.data.benchmarks.published import SOURCES, TinyImageNet
 from hatchrun.utils.errors import HatchrunError
 
 CONTENT = bytes(range(256)) * 100

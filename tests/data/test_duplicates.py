@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pictures import edited, scene
 
 from hatchrun.data import find_duplicates, load_dataset
-from hatchrun.data.decode import to_pillow
+from hatchrun.data.images.decode import to_pillow
 
 
 def arrays(images):

@@ -8,7 +8,8 @@ import pytest
 from pictures import digests, edited, kept_apart, load, parts, scene, write, write_scenes
 from PIL import Image, ImageEnhance
 
-from hatchrun.data import Geometry, duplicates, load_dataset
+from hatchrun.data import Geometry, load_dataset
+from hatchrun.data.splitting import duplicates
 from hatchrun.utils.errors import HatchrunError
 
 

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hatchrun.data import Splits, cache, load_dataset, shift, shifted
-from hatchrun.data.corruptions import CORRUPTIONS, corrupt
-from hatchrun.data.download import Archive
-from hatchrun.data.pool import Pool
-from hatchrun.data.split import shorten
+from hatchrun.data import Splits, load_dataset, shifted
+from hatchrun.data.benchmarks import shift
+from hatchrun.data.benchmarks.corruptions import CORRUPTIONS, corrupt
+from hatchrun.data.benchmarks.download import Archive
+from hatchrun.data.images import cache
+from hatchrun.data.images.pool import Pool
+from hatchrun.data.splitting.draws import shorten
 from hatchrun.utils.errors import HatchrunError
 
 LABELS = np.arange(20) % 2

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hatchrun.data import load_dataset
-from hatchrun.data.pool import Pool
-from hatchrun.data.split import draw, draw_groups, sample
+from hatchrun.data.images.pool import Pool
+from hatchrun.data.splitting.draws import draw, draw_groups, sample
 from hatchrun.utils.errors import HatchrunError
 
 class_sizes = st.lists(st.integers(1, 80), min_size=1, max_size=8)

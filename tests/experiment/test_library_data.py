@@ -19,7 +19,7 @@ from torchvision.transforms import ToTensor
 
 import hatchrun
 from hatchrun import HatchrunError
-from hatchrun.data import holdout, samples
+from hatchrun.data.tensors import holdout, samples
 
 X, Y = blobs()
 OTHER = blobs(60, seed=1)

@@ -5,7 +5,7 @@ import pytest
 from support import table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from hatchrun.experiment.tensorboard import TensorBoard
+from hatchrun.experiment.output.tensorboard import TensorBoard
 
 
 def scalars(folder, name):

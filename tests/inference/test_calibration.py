@@ -9,7 +9,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
 from hatchrun import metrics
-from hatchrun.inference.calibration import (
+from hatchrun.calibration.classes import (
     Calibration,
     HeldOut,
     HeldOutValues,

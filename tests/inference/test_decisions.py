@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 from scipy.stats import beta
 
-from hatchrun.inference.calibration import Calibration, HeldOut
-from hatchrun.inference.thresholds import most_accepted
+from hatchrun.calibration.classes import Calibration, HeldOut
+from hatchrun.calibration.thresholds import most_accepted
 from hatchrun.utils.errors import HatchrunError
 
 

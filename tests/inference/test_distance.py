@@ -12,7 +12,7 @@ from torch import nn
 import hatchrun
 from hatchrun import Ensemble, HatchrunError, metrics
 from hatchrun.inference.distance import FeatureDistance
-from hatchrun.inference.onnx_export import export
+from hatchrun.inference.onnx.export import export
 
 
 def blobs(count, seed):

@@ -10,7 +10,7 @@ from support import needs_onnx, onnx_session
 from torch import nn
 
 import hatchrun
-from hatchrun.inference.onnx_export import export
+from hatchrun.inference.onnx.export import export
 from hatchrun.methods import METHODS, Method, Plan
 from hatchrun.train import trainer
 

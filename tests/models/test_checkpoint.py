@@ -16,9 +16,9 @@ from torch import nn
 
 from hatchrun import HatchrunError
 from hatchrun.data import Images, Splits
-from hatchrun.data.scaling import Scaling
-from hatchrun.experiment.checkpoint_score import check_checkpoint
+from hatchrun.data.images.scaling import Scaling
 from hatchrun.models.checkpoint import load_checkpoint
+from hatchrun.tasks.images.checkpoint_score import check_checkpoint
 
 
 def net():

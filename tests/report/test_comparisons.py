@@ -17,8 +17,9 @@ from hatchrun import report
 from hatchrun.cli.compose import compose
 from hatchrun.experiment.runs import plan_runs
 from hatchrun.models.inspection import inspect_model
-from hatchrun.report import canvas, figures, setups
+from hatchrun.report import setups
 from hatchrun.report.differences import Difference, Interval, interval
+from hatchrun.report.figures import canvas, charts
 from hatchrun.report.setups import ranked
 from hatchrun.report.summary import answer
 from hatchrun.runfolder import write_run
@@ -73,10 +74,10 @@ def test_the_report_tests_each_setup_against_the_best(cli, no_figures):
 
 def test_a_swept_setting_is_an_axis_and_is_in_the_legends(cli, no_figures, monkeypatch):
     cli("-m", "method=vanilla", "train.epochs=1", "train.lr=0.01,0.02", "output_dir=out")
-    found, draw = setups.load(Path("out"), None)[0], figures.draw
+    found, draw = setups.load(Path("out"), None)[0], charts.draw
     monkeypatch.undo()
-    assert figures.draw is not draw
-    drawn = {name: figure for name, figure, _ in figures.draw(found, canvas.palette([]))}
+    assert charts.draw is not draw
+    drawn = {name: figure for name, figure, _ in charts.draw(found, canvas.palette([]))}
     assert drawn["nll_against_setting"].axes[0].get_xlabel() == "train.lr"
     assert "multiply-adds" in drawn["nll_against_cost"].axes[0].get_xlabel()
     for name in ("nll_against_cost", "risk_coverage"):

@@ -12,7 +12,8 @@ from sklearn.metrics import confusion_matrix
 from synthetic_results import make_result, own_result, write_runs
 
 from hatchrun import report
-from hatchrun.report import confusion, details
+from hatchrun.report import details
+from hatchrun.report.figures import confusion
 from hatchrun.runfolder import read_run
 
 

@@ -12,8 +12,9 @@ import pytest
 from synthetic_results import make_result, network, write_runs
 
 from hatchrun import report
-from hatchrun.report import canvas, figures, picture_figures, setups
+from hatchrun.report import setups
 from hatchrun.report.differences import against_best
+from hatchrun.report.figures import canvas, charts, pictures
 from hatchrun.report.summary import answer
 
 NAMES = ["<b>&_%", "$x^$", "=1+1", "é, 猫"]
@@ -83,7 +84,7 @@ def test_shortened_runs_and_generated_shift_are_marked(built):
 
 
 def test_the_terminal_fits_and_only_the_given_runs_are_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(figures, "draw", lambda *_: [])
+    monkeypatch.setattr(charts, "draw", lambda *_: [])
     long = {f"train.a_setting_with_a_long_name_{i}": 0.12345 for i in range(4)}
     results = [
         make_result("deep_ens", 5, seed, settings, task="cifar_vgg", changed=list(settings))
@@ -106,7 +107,7 @@ def test_figures_stay_legible_in_a_large_sweep(tmp_path):
     noises = [make_result(size=2, settings={"method.noise": noise}) for noise in range(12)]
     write_runs(tmp_path, *sizes, *noises)
     with canvas.styled():
-        drawn = figures.draw(setups.load(tmp_path, None)[0], canvas.palette([]))
+        drawn = charts.draw(setups.load(tmp_path, None)[0], canvas.palette([]))
         figure, caption = next((f, c) for name, f, c in drawn if name == "ensemble_size")
     curves = [(line.get_color(), len(line.get_xdata())) for line in figure.axes[0].lines]
     assert curves == [("#0072B2", 4)] + [("#D55E00", 2)] * 9
@@ -155,8 +156,8 @@ def test_the_best_is_chosen_on_held_out_images(tmp_path):
     text = " ".join(answer(found, against_best(found)))
     assert text.startswith("Hatch Ens B ×3 has the lowest held-out NLL")
     assert "Not ranked, for lack of held-out images: Snapshot" in text
-    assert "Hatch Ens B" in next(figures.draw(found, canvas.palette([])))[2]
-    assert "Hatch Ens B" in next(picture_figures.draw(found))[2]
+    assert "Hatch Ens B" in next(charts.draw(found, canvas.palette([])))[2]
+    assert "Hatch Ens B" in next(pictures.draw(found))[2]
 
 
 def test_a_rebuild_clears_old_figures_and_drafts_but_not_the_users_files(
@@ -179,7 +180,7 @@ def test_a_rebuild_clears_old_figures_and_drafts_but_not_the_users_files(
     # As if the page were an older release's, or the write had been killed before it.
     second.write_bytes(b"%PDF Matplotlib")
     (directory / "report.html").write_text(f"<code>figures/{second.name}</code>")
-    monkeypatch.setattr(figures, "draw", lambda *_: [])
+    monkeypatch.setattr(charts, "draw", lambda *_: [])
     report.build(directory)
     assert {*folder.iterdir(), *directory.glob(".*")} == mine
 

@@ -10,7 +10,7 @@ from sklearn.metrics import confusion_matrix, log_loss, precision_score, recall_
 from synthetic_results import make_result, own_result, write_runs
 
 from hatchrun import metrics
-from hatchrun.inference.calibration import Calibration
+from hatchrun.calibration.classes import Calibration
 from hatchrun.runfolder import RUN_FILE, read_pictures, read_run, scores, write_run
 from hatchrun.runfolder.result import Outputs, Suspect
 from hatchrun.utils.errors import HatchrunError

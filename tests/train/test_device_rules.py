@@ -18,9 +18,9 @@ from torch.nn import functional
 from training_support import GPU, PLAIN, first_job, learn
 
 import hatchrun
-from hatchrun.data.activations import TrunkSource
 from hatchrun.data.batches import ArraySource
 from hatchrun.methods import METHODS
+from hatchrun.tasks.trunk.activations import TrunkSource
 from hatchrun.utils.errors import warn_once
 
 pytestmark = pytest.mark.usefixtures("no_figures")

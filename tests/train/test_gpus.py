@@ -12,11 +12,11 @@ from torch import nn
 from training_support import CPU, GPU, PLAIN, first_job, learn, needs_gpu
 
 import hatchrun
+from hatchrun.kernels import cuda_graph
+from hatchrun.kernels.determinism import deterministic
 from hatchrun.models import catalog
 from hatchrun.train import step
 from hatchrun.train.job import JobRequest
-from hatchrun.train.kernels import cuda_graph
-from hatchrun.train.kernels.determinism import deterministic
 from hatchrun.train.parallel import device_worker, scheduler, workers
 from hatchrun.train.plan_jobs import jobs_of
 from hatchrun.train.store import MemoryStore, Store

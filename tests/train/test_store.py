@@ -138,7 +138,7 @@ def test_a_models_code_counts_and_its_comments_do_not(tmp_path):
 
 
 def test_a_checkpoints_contents_count_and_its_name_does_not(tmp_path, monkeypatch):
-    monkeypatch.setattr("hatchrun.experiment.image_task.check_checkpoint", lambda *_: None)
+    monkeypatch.setattr("hatchrun.tasks.images.image_task.check_checkpoint", lambda *_: None)
     weights = planned().task.problem.build(1).state_dict()
     torch.save(weights, tmp_path / "a.pt")
     torch.save({"model": weights}, tmp_path / "b.pt")

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 from training_support import PLAIN, first_job, learn
 
 import hatchrun
-from hatchrun.train.targets import mixup_shares, softened
+from hatchrun.train.targets import mixup_weights, softened
 
 
 @given(st.floats(0, 1), st.integers(0, 1000))
@@ -25,7 +25,7 @@ def test_the_loss_is_the_mix_of_two_smoothed_losses(share, seed):
 
 
 def test_the_shares_are_beta_distributed():
-    shares = mixup_shares(first_job("train.mixup=0.4").training, 0, 2000)
+    shares = mixup_weights(first_job("train.mixup=0.4").training, 0, 2000)
     assert stats.kstest(shares, "beta", (0.4, 0.4)).pvalue > 0.01
 
 

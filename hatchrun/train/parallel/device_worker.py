@@ -10,8 +10,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from hatchrun.kernels.determinism import deterministic
 from hatchrun.train.job import JobRequest
-from hatchrun.train.kernels.determinism import deterministic
 from hatchrun.train.problem import Problem
 from hatchrun.train.store import Record
 from hatchrun.train.trainer import Trainer

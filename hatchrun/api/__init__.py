@@ -1,0 +1,1 @@
+"""The library: Python objects become `Settings` and a `Task`, and go through the pipeline."""

@@ -1,0 +1,1 @@
+"""What held-out samples tell about an ensemble's uncertainty."""

@@ -1,0 +1,1 @@
+"""The published data sets, and corrupted and out-of-distribution test images."""

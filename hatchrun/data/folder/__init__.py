@@ -1,0 +1,1 @@
+"""A user's folder of images, labelled by its subfolders or by a sheet."""

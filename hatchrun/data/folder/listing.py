@@ -1,0 +1,151 @@
+"""The labelled image files of a user's folder, before any of them is decoded."""
+
+import statistics
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from hatchrun.data.folder import sheet
+from hatchrun.data.folder.layout import SPLIT_NAMES, split_folders
+from hatchrun.data.folder.notes import Notes
+from hatchrun.data.images import scan
+from hatchrun.data.images.decode import FORMATS
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.text import abbreviate
+
+SMALL_SIDE = 32  # only images up to this size are decoded to look for colour
+
+type Columns = Mapping[str, str | None]
+type Found = dict[str, dict[str, list[str]]]  # the files of each class, in each part
+
+
+@dataclass(frozen=True)
+class Listing:
+    classes: list[str]
+    files: dict[str, list[tuple[str, int]]]  # of train, val and test, by class and then by name
+    folders: dict[str, Path]  # where each part's files are
+    notes: Notes
+    sheet: Path | None = None
+    sheet_groups: dict[str, str] = field(default_factory=dict)  # by file
+
+
+@dataclass(frozen=True)
+class FolderInfo:
+    images: int  # in train/, or all of them if the folder is not split yet
+    classes: int
+    shorter_side: int | None  # medians in pixels; None if no image can be read
+    longer_side: int | None
+    small_and_grey: bool  # no sampled image has colour, or is larger than SMALL_SIDE
+
+
+def describe_folder(listing: Listing) -> FolderInfo:
+    """How many training images there are and how large, from a sample of their headers."""
+    files, sizes, small_and_grey = listing.files["train"], [], True
+    for file, _ in files[:: max(1, len(files) // 500)]:
+        # Loading the folder reports any file that cannot be read.
+        with suppress(Exception), Image.open(file, formats=FORMATS) as image:
+            sizes.append(image.size)
+            small_and_grey = small_and_grey and max(image.size) <= SMALL_SIDE and _is_grey(image)
+    shorter, longer = (statistics.median_low(map(f, sizes)) if sizes else None for f in (min, max))
+    return FolderInfo(len(files), len(listing.classes), shorter, longer, small_and_grey)
+
+
+def _is_grey(image: Image.Image) -> bool:
+    """Also if it was saved as RGB, with a JPEG's slight noise in its colours."""
+    return bool(np.ptp(np.asarray(image.convert("RGB")), axis=2).mean() < 2)
+
+
+def list_images(path: Path, labels: Path | None = None, columns: Columns | None = None) -> Listing:
+    """The images under `path`, labelled by the sheet `labels` or else by their folders."""
+    if not path.is_dir():
+        raise HatchrunError(f"task.path={path} is not a folder. It must hold the images.")
+    path = path.absolute()
+    notes = Notes(path)
+    if labels is None:
+        if any((columns or {}).values()):
+            raise HatchrunError("task.columns names the columns of a sheet. Give task.labels too.")
+        folders = split_folders(path)
+        found = _from_folders(path, folders, notes)
+        return Listing(*_number_classes(found, folders, notes), folders, notes)
+
+    labels = Path(labels)
+    if not labels.exists() and (path / labels).exists():
+        labels = path / labels
+    rows = sheet.read_labels(labels, path, columns or {}, notes)
+    found = _from_rows(rows, labels, notes)
+    folders = dict.fromkeys(found, path)
+    groups = {row.file: row.group for row in rows if row.group}
+    return Listing(*_number_classes(found, folders, notes), folders, notes, labels, groups)
+
+
+def _from_folders(path: Path, folders: dict[str, Path], notes: Notes) -> Found:
+    for other in [] if folders["train"] == path else scan.subfolders(path):
+        if other not in folders.values():
+            notes.leave_out(list(scan.walk(other)), f"beside {folders['train'].name}/")
+    found = {part: scan.files_by_class(folder) for part, folder in folders.items()}
+    for by_class in found.values():
+        notes.leave_out(by_class.pop(scan.NO_CLASS, []), "in no class folder")
+    classes = found["train"].keys()
+    _require_two(
+        sorted(classes),
+        folders["train"],
+        "task.path must hold two or more folders of images, each named after its class. "
+        "Or give the labels in a sheet, with task.labels.",
+    )
+    if garbled := [name for name in classes if name.encode(errors="replace").decode() != name]:
+        raise HatchrunError(
+            f"The name of the class {garbled[0]!a} in {folders['train']} is not UTF-8. Rename it."
+        )
+    if empty := [f for f in scan.subfolders(folders["train"]) if not scan.has_images(f)]:
+        notes.add("Left out folders with no images", [notes.relative(f) for f in empty])
+    # Competitions ship test/*.jpg or test/images/*.jpg, and keep the labels.
+    if "test" in found and len(found["test"]) < 2 and classes.isdisjoint(found["test"]):
+        notes.leave_out(next(iter(found.pop("test").values()), []), "in no class folder")
+    return found
+
+
+def _from_rows(rows: list[sheet.Row], labels: Path, notes: Notes) -> Found:
+    """With no split column, the sheet follows the folders train/, val/ and test/ if it can."""
+    parts = [row.part or "train" for row in rows]
+    if not any(row.part for row in rows):
+        tops = [SPLIT_NAMES.get(notes.relative(row.file).partition("/")[0].lower()) for row in rows]
+        if all(tops) and "train" in tops:
+            parts = [str(top) for top in tops]
+    found: Found = {part: {} for part in ("train", "val", "test") if part in ("train", *parts)}
+    for row, part in zip(rows, parts, strict=True):
+        found[part].setdefault(row.label, []).append(row.file)
+    if not found["train"]:
+        raise HatchrunError(f"{labels} labels no training image. Check task.columns.")
+    _require_two(
+        sorted(found["train"]),
+        labels,
+        "The training images need two or more labels. Check task.columns.label and .split.",
+    )
+    return found
+
+
+def _require_two(classes: list[str], where: Path, remedy: str) -> None:
+    if len(classes) < 2:
+        held = f"only one class, {classes[0]}" if classes else "no class folder with images"
+        raise HatchrunError(f"{where} has {held}. {remedy}")
+
+
+def _number_classes(
+    found: Found, folders: dict[str, Path], notes: Notes
+) -> tuple[list[str], dict[str, list[tuple[str, int]]]]:
+    """The training images' classes, and each part's files with their class numbers."""
+    classes = sorted(found["train"])
+    files = {part: scan.match_classes(by_class, classes) for part, by_class in found.items()}
+    for part, by_class in found.items():
+        if not files[part]:
+            raise HatchrunError(
+                f"None of the {part} images in {folders[part]} is in a class that is trained on. "
+                f"The classes are {abbreviate(classes)}."
+            )
+        unknown = [file for name in sorted(by_class.keys() - classes) for file in by_class[name]]
+        notes.leave_out(unknown, "in a class that has no training images")
+    return classes, files

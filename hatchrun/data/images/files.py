@@ -1,0 +1,64 @@
+"""A list of labelled image files, decoded into the cache."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hatchrun.data.images import decode
+from hatchrun.data.images.arrays import Geometry
+from hatchrun.data.images.cache import Example, cached, stamp
+from hatchrun.data.images.pool import Pool
+from hatchrun.data.splitting import duplicates
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import digest
+from hatchrun.utils.text import abbreviate
+
+
+class UnreadableImages(HatchrunError):
+    """Some files could not be decoded."""
+
+
+def entry_name(use: str, folder: Path, geometry: Geometry) -> str:
+    """The cache entry of a user's folder. It stays the same when the files in it change."""
+    return f"{use}-{digest([str(folder.resolve()), replace(geometry, value_range=None).key])}"
+
+
+def decode_files(
+    root: Path,
+    files: list[tuple[str, int]],
+    geometry: Geometry,
+    data_dir: Path,
+    name: str,
+    fingerprints: bool = False,
+) -> Pool:
+    """With `fingerprints`, each image's summary has one, for finding duplicates."""
+    source = [stamp(root, (file for file, _ in files)), [y for _, y in files], geometry.key]
+    source += [[duplicates.VERSION]] if fingerprints else []
+    decoded = examples(root, files, geometry, fingerprints)
+    return cached(data_dir, name, source, (len(files), *geometry.shape), decoded, fingerprints)
+
+
+def examples(
+    root: Path, files: list[tuple[str, int]], geometry: Geometry, fingerprints: bool = False
+) -> Iterator[Example]:
+    """Every file is tried before the error is raised, so that one run finds them all."""
+
+    def read(path: Path) -> tuple[Any, ...]:
+        if not fingerprints:
+            return (decode.read_image(path, geometry),)
+        pixels, original = decode.read_with_original(path, geometry)
+        return pixels, duplicates.fingerprint(original)
+
+    faults = []
+    results = decode.read_each(read, (Path(file) for file, _ in files))
+    for (_, result), (_, label) in zip(results, files, strict=True):
+        if isinstance(result, HatchrunError):
+            faults.append(str(result))
+        else:
+            yield result[0], label, *result[1:]
+    if faults:
+        raise UnreadableImages(
+            f"{len(faults):,} of the images in {root} cannot be read. Replace or remove them:\n  "
+            + abbreviate(faults, 50, "\n  ")
+        )

@@ -1,0 +1,88 @@
+"""Decoded images with a summary of each, so that digests and statistics need no pixels."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hatchrun.data.images.arrays import Images
+from hatchrun.data.splitting.duplicates import FINGERPRINT
+from hatchrun.utils.files import digest
+
+
+def summary_type(channels: int, fingerprints: bool = False) -> np.dtype:
+    # The sums are whole numbers far below 2**53, so they are exact in whatever order they add.
+    sums = ("<f8", (channels,))
+    fields = [("label", "<i8"), ("hash", "S16"), ("sum", *sums), ("squares", *sums)]
+    return np.dtype([*fields, ("fingerprint", FINGERPRINT)] if fingerprints else fields)
+
+
+def summarise(image: np.ndarray, label: int) -> tuple[int, bytes, np.ndarray, np.ndarray]:
+    """One record of `summary_type`, without the fingerprint."""
+    values = image.reshape(-1, image.shape[-1]).T.astype(np.float64, order="C")
+    content = hashlib.sha256(image.tobytes()).digest()[:16]
+    return label, content, values.sum(axis=1), np.einsum("cn,cn->c", values, values)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Some rows of the decoded images, from which splits are drawn."""
+
+    pixels: np.ndarray  # uint8 [all, H, W, C]
+    summaries: np.ndarray  # summary_type [all]
+    rows: np.ndarray  # int64 [N], into both
+    # For a user's folder only, each [all]:
+    paths: np.ndarray | None = None
+    groups: np.ndarray | None = None  # a split keeps the images with one number together
+    train_only: np.ndarray | None = None  # images that are never tested on or held out
+
+    @classmethod
+    def in_memory(cls, pixels: np.ndarray, labels: np.ndarray) -> Pool:
+        records = map(summarise, pixels, labels, strict=True)
+        summaries = np.fromiter(records, summary_type(pixels.shape[-1]))
+        return cls(pixels, summaries, np.arange(len(pixels)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.summaries["label"][self.rows]
+
+    @property
+    def hashes(self) -> np.ndarray:
+        return self.summaries["hash"][self.rows]
+
+    def take(self, which: np.ndarray | slice) -> Pool:
+        return replace(self, rows=self.rows[which])
+
+    def select(self, values: np.ndarray | None) -> np.ndarray | None:
+        """This pool's rows of `paths`, `groups` or `train_only`."""
+        return None if values is None else values[self.rows]
+
+    def by_content(self) -> Pool:
+        """The same images, in an order that does not depend on their file names."""
+        return self.take(np.lexsort((self.labels, self.hashes)))
+
+    def as_stored(self) -> Pool:
+        return replace(self, rows=np.sort(self.rows))
+
+    def images(self) -> Images:
+        contents = hashlib.sha256(self.hashes.tobytes() + self.labels.tobytes()).hexdigest()
+        name = digest([self.pixels.shape[1:], contents])
+        paths = None if self.paths is None else self.paths[self.rows].tolist()
+        return Images(self.pixels, self.rows, self.labels, name, paths, self.select(self.groups))
+
+    def pictures_digest(self) -> str:
+        """Of the pictures and their labels, whatever size they were decoded at."""
+        prints = self.summaries["fingerprint"]
+        each = [hashlib.sha256(prints[row].tobytes()).hexdigest() for row in self.rows]
+        return digest(sorted(zip(each, self.labels.tolist(), strict=True)))
+
+    def mean_and_std(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Of each channel, on a scale of 0 to 1. A constant channel gets a deviation of 1."""
+        count = len(self) * self.pixels.shape[1] * self.pixels.shape[2]
+        mean = self.summaries["sum"][self.rows].sum(axis=0) / count
+        variance = self.summaries["squares"][self.rows].sum(axis=0) / count - mean**2
+        std = np.sqrt(np.where(variance > 0, variance, 255.0**2))
+        return tuple((mean / 255).tolist()), tuple((std / 255).tolist())

@@ -1,0 +1,1 @@
+"""The library's data: tensors, arrays, DataFrames and Datasets."""

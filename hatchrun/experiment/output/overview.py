@@ -1,0 +1,78 @@
+"""The plan as it is printed before training."""
+
+from collections.abc import Sequence
+
+from hatchrun.experiment.runs import Run
+from hatchrun.methods.spec import NO_OPTIMIZER, NetworkSpec
+from hatchrun.train.store import MemoryStore
+from hatchrun.utils.text import abbreviate
+
+ORIGINS = {"scratch": "from scratch", "pretrained": "pretrained", "checkpoint": "your checkpoint"}
+
+
+def overview(runs: Sequence[Run], store: MemoryStore) -> str:
+    """Each task, each run, and each network under the first run that needs it."""
+    lines: list[str] = []
+    seen: dict[str, NetworkSpec] = {}
+    task = None
+    for run in runs:
+        settings = run.settings
+        typed = [f"{key}={value}" for key, value in run.changed.items() if "task." not in key]
+        details = [f"recipe={settings.recipe.name}", f"seed={settings.seed}", *typed]
+        names = {spec.key: name for name, spec in run.plan.networks.items()}
+        for part in run.architectures:
+            if part.task is not task:
+                task = part.task
+                lines += _task(part)
+            new = {x.key: x for x in part.plan.networks.values() if x.key not in seen}
+            shared = len(part.plan.networks) - len(new)
+            count = f"×{part.size}{f' of {run.size}' * bool(run.parts)}"
+            if part.plan.samples > part.size:
+                count = f"with {part.plan.samples} samples"
+            lines.append(
+                f"  {run.method_name} {count}: {' '.join(details)}"
+                + (" (shortened)" if run.shortened else "")
+                + (f"; shares {shared} above" if shared else "")
+            )
+            if part.sharing:
+                how = "for each batch" if part.planner.info.per_batch else "once for each input"
+                lines.append(
+                    f"    {'trunk':<11}up to {part.sharing.cut.name}, shared and run {how}"
+                )
+            lines += [_network(names[key], network, store) for key, network in new.items()]
+            seen |= new
+    missing = sum(bool(net.training) and store.record(net) is None for net in seen.values())
+    return "\n".join([*lines, f"Networks: {missing} to train, {len(seen) - missing} stored"])
+
+
+def _task(run: Run) -> list[str]:
+    task, chosen = run.task, run.settings.task
+    line = f"  input {'×'.join(map(str, task.problem.example.shape[1:]))}"
+    for name in ("mean", "std") if task.splits else []:
+        values = getattr(task.manifest["scaling"], name)
+        line += f", {name} {' '.join(f'{x:.3f}' for x in values)}"
+    return [
+        f"{chosen.name}: {task.model_name or chosen.model}, {ORIGINS[task.info.weights]}; "
+        f"{len(task.classes)} classes; {task.info.train_size:,} training, "
+        f"{len(task.tuning) + len(task.conformal):,} held-out, {len(task.test):,} test images",
+        *([f"  classes {abbreviate(task.classes, 6)}"] if chosen.path else []),
+        *(f"  {note}" for note in (task.splits.notes if task.splits else ())),
+        line,
+    ]
+
+
+def _network(name: str, network: NetworkSpec, store: MemoryStore) -> str:
+    if network.training is None:
+        return f"    {name:<11}as given"
+    state = "to train"
+    if store.record(network):
+        state = "stored"
+    elif (checkpoint := store.checkpoint(network)) and checkpoint.exists():
+        state = "to resume"
+    epochs = f"{'up to ' if network.match else ''}{network.training.epochs:.4g} epochs"
+    if network.role == "probe":
+        epochs = "linear probe"
+    elif network.training.optimizer == NO_OPTIMIZER:
+        epochs = "no training"
+    widths = ", ".join(f"{layer}={width}" for layer, width in network.widths.items())
+    return f"    {name:<11}{state:<11}{epochs:<18}{widths}".rstrip()

@@ -1,0 +1,1 @@
+"""Exporting an ensemble as one ONNX file."""

@@ -1,0 +1,78 @@
+"""How an ensemble's members are run on a batch."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.kernels.inference import for_inference
+from hatchrun.kernels.matmul import matmul_settings
+from hatchrun.models.inspection import ModelInfo
+
+SIDE_BY_SIDE_FROM = 5e9  # multiply-adds, of one member on one batch
+
+
+class MemberRunner:
+    """As they are, one after another. That can be differentiated and exported."""
+
+    def form(self, model: nn.Module, x: Tensor) -> nn.Module:
+        """What to call in place of `model`, on this batch."""
+        return model
+
+    def each[T](self, calls: Sequence[Callable[[], T]], x: Tensor) -> list[T]:
+        """Make one call for each member, on this batch."""
+        return [call() for call in calls]
+
+
+class FastMemberRunner(MemberRunner):
+    """Without gradients, in the form for inference, and on a CPU side by side.
+
+    The faster kernels take many small steps, which threads share poorly. So each member has threads
+    of its own. A few inputs are done sooner in the plain way.
+    """
+
+    def __init__(self, batch_size: int, model: ModelInfo) -> None:
+        self.min_inputs, self.threads = batch_size // 4, torch.get_num_threads()
+        self.model = model  # one member
+        self._views: dict[nn.Module, nn.Module] = {}
+        self._pools: dict[int, ThreadPoolExecutor] = {}  # by their number of workers
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(self.threads)  # a worker's number became new threads' default
+
+    def form(self, model: nn.Module, x: Tensor) -> nn.Module:
+        if model not in self._views and len(x) >= self.min_inputs:
+            self._views[model] = for_inference(model, x)
+        return self._views.get(model, model)
+
+    def each[T](self, calls: Sequence[Callable[[], T]], x: Tensor) -> list[T]:
+        workers = min(len(calls), self.threads)
+        if workers == 1 or not x.is_cpu or len(x) * self.model.multiply_adds < SIDE_BY_SIDE_FROM:
+            return super().each(calls, x)
+        if workers not in self._pools:
+            share = (self.threads // workers,)
+            self._pools[workers] = ThreadPoolExecutor(workers, "member", _start_worker, share)
+        even = len(calls) - len(calls) % workers  # the rest would leave workers idle
+
+        def in_worker(call: Callable[[], T]) -> T:
+            with matmul_settings(self.model, x.device):
+                return call()
+
+        found = list(self._pools[workers].map(in_worker, calls[:even]))
+        return found + super().each(calls[even:], x)
+
+
+def _start_worker(threads: int) -> None:
+    torch.get_num_threads()  # this thread takes the default on its first call, and never again
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+
+
+PLAIN = MemberRunner()

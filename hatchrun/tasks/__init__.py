@@ -1,0 +1,1 @@
+"""What is learnt from what: a model, its data and its loss."""

@@ -1,0 +1,1 @@
+"""Tasks on a built-in data set or a folder of images."""

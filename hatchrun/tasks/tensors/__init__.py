@@ -1,0 +1,1 @@
+"""Tasks on a user's own module and tensors or Dataset."""

@@ -1,0 +1,232 @@
+"""A task from Python objects: a module, and tensors or a Dataset."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun import methods
+from hatchrun.data.batches import BatchSource
+from hatchrun.data.splitting.draws import usual_validation
+from hatchrun.data.tensors import holdout, samples
+from hatchrun.data.tensors.conversion import check_finite
+from hatchrun.data.tensors.holdout import TRAIN, VALIDATION
+from hatchrun.data.tensors.samples import Samples
+from hatchrun.methods.base import Loss
+from hatchrun.methods.widths import Layer
+from hatchrun.models.adapter import Adapter, adapter_of
+from hatchrun.models.custom import source_digest
+from hatchrun.models.describe import describe
+from hatchrun.models.inspection import WEIGHTED, head_of, inspect_model
+from hatchrun.models.named_device import on_any_device
+from hatchrun.models.reinit import clone, seeded
+from hatchrun.models.trace import trace_digest
+from hatchrun.settings import Settings, is_user_method
+from hatchrun.tasks.task import Task
+from hatchrun.tasks.tensors import user_model
+from hatchrun.tasks.tensors.column_scaler import ColumnScaler
+from hatchrun.tasks.tensors.objective import Objective, infer_objective
+from hatchrun.tasks.tensors.scaled_loss import ScaledLoss, regression_loss
+from hatchrun.tasks.tensors.starting_weights import StartingWeights
+from hatchrun.train.problem import Problem
+from hatchrun.utils.checksummed import tensors_digest
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import digest
+
+log = logging.getLogger(__name__)
+
+
+def tensor_task(
+    settings: Settings,
+    model: nn.Module | Callable[[], nn.Module],
+    data: dict[str, Any],
+    loss: Loss | None,
+    trained: bool,
+    data_key: str | None,
+    stored: bool,
+    groups: Any = None,
+) -> Task:
+    """`data` is by argument name. If the networks are `stored`, their keys must be lasting."""
+    if isinstance(loss, type) or not (loss is None or callable(loss)):
+        raise HatchrunError("loss must be a function or an instance, such as nn.L1Loss().")
+    template, method = user_model.prepared(model), methods.find(settings.method.name)
+    if isinstance(template, WEIGHTED) and method.overrides("build"):
+        # The method acts on the layer, and the units must be converted outside that.
+        template = user_model.prepared(model := user_model.in_container(model))
+    parts = read_parts(data, user_model.argument_count(template), data_key, stored)
+    parts, objective = fit_together(template, parts, loss)
+    example = first_input(parts[TRAIN].source)
+    measured, classifies = inspect_model(template, example), objective.classifies
+    start = StartingWeights.of(model, template, parts[TRAIN].source, classifies, trained)
+
+    # Held-out samples are of no use where only the caller's loss can compare them to the outputs.
+    comparable = classifies or parts[TRAIN].source.targets[0].numel() == measured.output_size
+    count = _hold_out_count(settings.validation, parts, start.kind, comparable)
+    seed, near_duplicates = settings.task.split_seed, settings.task.near_duplicates
+    (train, *scored), clusters = holdout.divide(
+        parts, groups, count, seed, classifies, near_duplicates
+    )
+    if objective.soft:
+        scored = [samples.converted(x, lambda x, y: (x, y.argmax(1)), "labels") for x in scored]
+    tuning, conformal, test = scored
+
+    manifest: dict[str, Any] = {"architecture": describe(template, example)}
+    # Units are written into the first and last layers, unless the method changes what those do.
+    # Then hooks convert them, but a user's `body` may end before the hook on the outputs.
+    loss = objective.loss
+    folds = method.keeps_layers or not method.overrides("build")
+    unscaled = not folds and method.overrides("body") and is_user_method(settings.method.name)
+    if objective.rescales:
+        head = None if measured.head is None or unscaled else head_of(template, measured.head)
+        knows_units = start.kind == "checkpoint"
+        loss = regression_loss(loss, train.targets, measured.output_shape, head, knows_units)
+    assert loss is not None
+    if start.kind != "checkpoint":  # a new last layer is drawn for standardised targets already
+        template = start.first(measured.head if objective.rescales else None)
+    scaler = ColumnScaler.of(template, train, start.own) if start.kind == "scratch" else None
+    if scaler and (not folds or (scaler.layer == measured.head and method.overrides("body"))):
+        scaler = replace(scaler, layer=None)  # a `body` may end before the only layer
+    seen = [scaler.source(x) if scaler else x for x in (train, tuning)]
+    adapter = scaler.adapter(objective.adapter) if scaler else objective.adapter
+    if isinstance(loss, ScaledLoss) and loss.rewrites and not folds:
+        shift, scale = (tuple(x.tolist()) for x in (loss.shift, loss.scale))
+        adapter = replace(adapter, output_shift=shift, output_scale=scale)
+    manifest |= {"classes": objective.classes, "columns": parts[TRAIN].columns}
+    manifest |= {"adapter": None if adapter == Adapter() else adapter}
+    key = _key(template, loss, seen[0], start) if stored else "library"
+    problem = Problem(
+        key,
+        template,
+        start.build,
+        first_input(seen[0]),
+        seen[0],
+        seen[1] or None,
+        loss,
+        classifies,
+        groups=clusters,
+        initialised_by_model=tuple(start.own) if start.kind == "scratch" else (),
+    )
+
+    def restore_units(member: nn.Module) -> None:
+        if scaler:
+            scaler.restore(member)
+        if not folds:
+            adapter.install(member)
+        elif isinstance(loss, ScaledLoss) and loss.rewrites:
+            loss.restore_units(head_of(member, measured.head))
+
+    def layers() -> dict[str, Layer]:
+        found = problem.layers(settings.task.layers)
+        return {name: found[name] for name in settings.task.layers or found}
+
+    info = problem.task_info(
+        start.kind,
+        layers,
+        tuning=tuning.digest if tuning else None,
+        reshapes=bool(settings.task.layers),
+        has_head=problem.has_head and not objective.soft,  # a linear probe needs labels
+    )
+    return Task(
+        problem, info, train, tuning, conformal, test, manifest, restore_units=restore_units
+    )
+
+
+def read_parts(
+    data: dict[str, Any], arguments: int, data_key: str | None, stored: bool
+) -> dict[str, Samples]:
+    """Each part of the data, with the training data's columns and classes."""
+    parts: dict[str, Samples] = {}
+    for name, given in data.items():
+        part = parts[name] = samples.read(given, name, arguments, parts.get(TRAIN), data_key)
+        if stored and data_key is None and getattr(part.source, "is_random", False):
+            raise HatchrunError(
+                f"The samples of {name} are random, so the store cannot recognise them. Name them "
+                "with data_key=..., and change the name whenever the data or its transforms change."
+            )
+    return parts
+
+
+def fit_together(
+    template: nn.Module, parts: dict[str, Samples], loss: Loss | None
+) -> tuple[dict[str, Samples], Objective]:
+    """Give the template its type and its adapter, and the data the types that it then takes."""
+    train, dtype = parts[TRAIN], next(template.parameters()).dtype
+    types = user_model.input_types(template, train.inputs, dtype)
+    in_memory = [train.source.targets]
+    if torch.int64 not in types and hasattr(train.source, "inputs"):
+        in_memory.append(torch.as_tensor(train.source.inputs))
+    doubles = [each if each == torch.int64 else torch.float64 for each in types]
+    if any(map(user_model.needs_float64, in_memory)) and user_model.accepts(
+        template, train.inputs, doubles, torch.float64
+    ):
+        log.info("Training in float64, since float32 would lose a column's detail.")
+        dtype = torch.float64
+    input_dtype = torch.int64 if types == [torch.int64] else dtype
+    shapes = [
+        (x.shape[1:], each == torch.int64) for x, each in zip(train.inputs, types, strict=True)
+    ]
+    inputs = tuple((tuple(shape), indices) for shape, indices in shapes) if len(types) > 1 else ()
+    replace(adapter_of(template) or Adapter(), inputs=inputs).install(template.to(dtype))
+
+    example = first_input(train.source).to(input_dtype)
+    with seeded(0):
+        user_model.shape_lazy_layers(template, example)
+    loss = clone(loss).to("cpu", dtype) if isinstance(loss, nn.Module) else loss
+    loss = None if loss is None else on_any_device(loss)
+    targets = {name: part.source.targets for name, part in parts.items()}
+    objective = infer_objective(template, example, targets, train.classes, loss)
+    if objective.classifies and len(train.target_columns or []) > 1:  # as get_dummies gives them
+        objective = replace(objective, classes=train.target_columns)
+    objective.adapter.install(template)
+    is_label = objective.classifies and not objective.soft
+
+    def convert(name: str, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        for values in (x, y):
+            if values.dtype == torch.float64:
+                check_finite(values, name, dtype)
+        return x.to(input_dtype), objective.labels(y) if is_label else y.to(dtype)
+
+    description = [str(input_dtype), str(dtype), objective.values if is_label else None]
+    converted = {}
+    for name, part in parts.items():
+        source = samples.converted(part.source, partial(convert, name), description)
+        user_model.check_runs(template, source, name)
+        converted[name] = replace(part, source=source)
+    return converted, objective
+
+
+def _hold_out_count(
+    asked: int | None, parts: dict[str, Samples], weights: str, comparable: bool
+) -> int:
+    if VALIDATION in parts:
+        return 0
+    if weights != "checkpoint":
+        return usual_validation(len(parts[TRAIN].source)) * comparable if asked is None else asked
+    if asked:
+        raise HatchrunError("The model may have seen all of train_data: pass validation_data.")
+    log.warning(
+        "The ensemble will be uncalibrated, and cannot give a coverage: the trained model may have "
+        "seen all of train_data. Pass validation_data that it has not seen."
+    )
+    return 0
+
+
+def first_input(source: BatchSource) -> Tensor:
+    return next(source.batches(torch.arange(1), 1))[0].contiguous()
+
+
+def _key(model: nn.Module, loss: Loss, train: BatchSource, start: StartingWeights) -> str:
+    """A notebook's classes and lambdas have no source file, so they are known by what they run."""
+
+    class WithLoss(nn.ModuleList):
+        def forward(self, x: Tensor, y: Tensor) -> Tensor:
+            return loss(model(x), y)
+
+    both = WithLoss([model, loss] if isinstance(loss, nn.Module) else [model])
+    calls = trace_digest(both, *next(train.batches(torch.arange(2), 2)))
+    weights = [tensors_digest(both.state_dict()), start.kind, start.own, bool(start.builder)]
+    return digest([source_digest(model), calls, weights, train.digest])

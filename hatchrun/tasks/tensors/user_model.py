@@ -1,0 +1,132 @@
+"""A user's module, or a function that builds it, made ready for the engine."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.data.batches import BatchSource, in_order
+from hatchrun.data.tensors import samples
+from hatchrun.models.adapter import Adapter, adapter_of
+from hatchrun.models.inspection import embeddings, evaluating, outputs_on, run_model
+from hatchrun.models.named_device import on_cpu
+from hatchrun.models.reinit import clone, seeded
+from hatchrun.utils import user_code
+from hatchrun.utils.errors import HatchrunError
+
+FAR = 1e4  # a column this many standard deviations from 0 loses its detail in float32
+EXTREME = 1e15  # and one whose size or its inverse is beyond this cannot be squared in it
+SCORED = 256  # samples on which a model shows whether it has been trained
+
+
+def prepared(model: Any, seed: int = 0) -> nn.Module:
+    """A copy on the CPU, out of any wrapper, in float32 unless it is in float64."""
+    if callable(model) and not isinstance(model, nn.Module):
+        try:
+            with seeded(seed):
+                model = model()
+        except TypeError as error:
+            raise HatchrunError(
+                f"A function that builds the model must need no arguments: {error}."
+            ) from error
+    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+        raise HatchrunError(
+            "model must be an nn.Module with parameters to train, or a function that returns one."
+        )
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return prepared(model.module)
+    if isinstance(compiled := getattr(model, "_orig_mod", None), nn.Module):
+        return prepared(compiled)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.layout != torch.strided:
+            raise HatchrunError(f"The model's {name} is a sparse tensor. Store it with to_dense().")
+    adapter = adapter_of(model) or Adapter()  # an ensemble's member may have one
+    copy = adapter.only_units().install(on_cpu(model))
+    for table in embeddings(copy).values():
+        table.sparse = False  # the optimisers take dense gradients
+    return copy if next(model.parameters()).dtype == torch.float64 else copy.float()
+
+
+def in_container(model: Any) -> Any:
+    """A model that is one bare layer, or a function that builds one, in a Sequential."""
+    if not isinstance(model, nn.Module):
+        return lambda: in_container(model())
+    adapter = adapter_of(model) or Adapter()
+    return adapter.install(nn.Sequential(Adapter().install(clone(model))))
+
+
+def shape_lazy_layers(model: nn.Module, example: Tensor) -> None:
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        with evaluating(model):
+            run_model(model, torch.cat([example[:1]] * 2))
+
+
+def argument_count(model: nn.Module) -> int:
+    """How many inputs the model needs."""
+    return max(1, sum(user_code.parameters(model.forward).values()))
+
+
+def needs_float64(values: Tensor) -> bool:
+    """Whether this is a table with a column that float32 cannot hold, such as a timestamp."""
+    if values.ndim > 2:
+        return False
+    values = values[:: len(values) // 10_000 + 1].double()
+    std, mean = torch.std_mean(values, 0)
+    extreme = (std > EXTREME) | (std < 1 / EXTREME) | (mean.abs() > FAR * std)
+    return bool((extreme & (values != values[0]).any(0)).any())
+
+
+def input_types(model: nn.Module, inputs: list[Tensor], dtype: torch.dtype) -> list[torch.dtype]:
+    """The type for each input. Whole numbers are values, unless the model takes them as indices."""
+    values = [dtype] * len(inputs)
+    indices = [dtype if x.is_floating_point() else torch.int64 for x in inputs]
+    one_each = [[*values[:i], each, *values[i + 1 :]] for i, each in enumerate(indices)]
+    choices = [indices, *one_each, values] if embeddings(model) else [values, indices]
+    if indices == values:
+        return values
+    return next((x for x in choices if accepts(model, inputs, x, dtype)), choices[0])
+
+
+def accepts(
+    model: nn.Module, inputs: list[Tensor], types: list[torch.dtype], dtype: torch.dtype
+) -> bool:
+    """Whether the model runs in `dtype`, on inputs of these types."""
+    with suppress(Exception), seeded(0), evaluating(trial := clone(model).to(dtype)):
+        trial(*(x[:2].to(each) for x, each in zip(inputs, types, strict=True)))
+        return True
+    return False
+
+
+def check_runs(model: nn.Module, source: BatchSource, name: str) -> None:
+    """Run the model on one batch, or on all if any index could be beyond an embedding."""
+    with evaluating(model):
+        for x, _ in in_order(source, 256 if embeddings(model) else 2):
+            try:
+                run_model(model, x.contiguous())
+            except HatchrunError as error:
+                raise HatchrunError(f"In {name}: {error}") from error
+            if not embeddings(model):
+                break
+
+
+def skill_on(source: BatchSource, classifies: bool) -> Callable[[nn.Module], float]:
+    """Scores a model: the share of a guess's error that it removes, so 1 is perfect."""
+    rows = samples.spread(source, SCORED)
+
+    def skill(model: nn.Module) -> float:
+        batches = source.batches(rows, 32)
+        outputs, y = outputs_on(model, torch.contiguous_format, batches)
+        if classifies:
+            y = y.argmax(1) if y.ndim > 1 else y
+            error = nn.functional.cross_entropy(outputs, y)
+            guess = torch.special.entr(y.bincount() / len(y)).sum()
+        elif outputs.numel() == y.numel():
+            y = y.reshape(outputs.shape)
+            error, guess = (outputs - y).square().mean(), y.var(0).mean()
+        else:
+            return 0.0
+        return float((1 - error / guess).nan_to_num(0, 0, 0))
+
+    return skill

@@ -1,0 +1,1 @@
+"""The task of members that share a frozen trunk, and train only the layers above it."""
