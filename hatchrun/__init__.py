@@ -7,9 +7,8 @@ from hatchrun.utils.errors import HatchrunError, TrainingError
 
 if TYPE_CHECKING:
     from hatchrun import metrics
+    from hatchrun.api.ensembles import Ensemble, load
     from hatchrun.api.training import ensemble, fit, hatch
-    from hatchrun.inference.ensembles import Ensemble
-    from hatchrun.inference.loading import load
     from hatchrun.widening import widen
 
 __version__ = "0.3.0"
@@ -27,11 +26,11 @@ __all__ = [
 
 # Imported on first use, so that `hatchrun --help` does not wait for PyTorch.
 _HOMES = {
-    "Ensemble": "inference.ensembles",
+    "Ensemble": "api.ensembles",
     "ensemble": "api.training",
     "fit": "api.training",
     "hatch": "api.training",
-    "load": "inference.loading",
+    "load": "api.ensembles",
     "widen": "widening",
 }
 _PUBLIC_MODULES = ("methods", "runfolder", "widening")

@@ -21,6 +21,12 @@ from hatchrun.utils.errors import HatchrunError, setting, suggest
 
 MAX_MEMBERS = 100
 MAX_WIDTH = 65_536
+# The `task.*` settings that only a folder reads, and those that any task on image files reads.
+FOLDER_SETTINGS = "path", "labels", "columns", "group_pattern", "resize", "image_size"
+IMAGE_SETTINGS = (
+    *FOLDER_SETTINGS,
+    *("dataset", "subset", "model", "pretrained", "checkpoint", "mean", "std", "flip", "crop"),
+)
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -39,8 +45,8 @@ type Epochs = Annotated[Number, Field(gt=0, le=100_000)]
 type Budget = Annotated[Number, Field(gt=0, le=100)]
 type BatchSize = Annotated[Whole, Field(ge=2, le=65_536)]
 type Rate = Annotated[Number, Field(gt=0, le=1e30)]
-type Share = Annotated[Number, Field(ge=0, le=1)]
-type OpenShare = Annotated[Number, Field(gt=0, lt=1)]
+type Fraction = Annotated[Number, Field(ge=0, le=1)]
+type OpenFraction = Annotated[Number, Field(gt=0, lt=1)]
 type Optimizer = Literal["sgd", "muon", "adamw"]
 type Warmup = Annotated[Number, Field(ge=0, lt=1)]
 type Momentum = Annotated[Number, Field(gt=0, lt=1)]
@@ -91,15 +97,21 @@ class TaskSettings(Group):
     lr: Rate = 0.02
     budget: Budget = 1.0
 
+    def refuse(self, keys: Iterable[str], task: str, remedy: str) -> None:
+        """Raise if any of these settings, which `task` would ignore, has been changed."""
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise HatchrunError(f"{task} does not read task.{key}. {remedy}")
+
 
 class MethodSettings(Group):
     model_config = ConfigDict(extra="allow")  # a user's own method brings settings of its own
 
     name: Name = "hatch_b"
-    dropout: OpenShare = 0.2
+    dropout: OpenFraction = 0.2
     samples: Annotated[Whole, Field(ge=1, le=4096)] = 256
     noise: Noise | None = None
-    keep: Share | None = None
+    keep: Fraction | None = None
     stop: Literal["budget", "match"] = "budget"
     seednet: Literal["new", "paper"] = "new"
     share: Name = "auto"
@@ -126,14 +138,14 @@ class Widening(Group):
 
 
 class StartSettings(Group):
-    """The part of a recipe that depends on where the first weights come from."""
+    """A recipe's settings that depend on where the first weights come from."""
 
     lr: Rate | None = None
     noise: Noise = 1.0
-    keep: Share = 1.0
-    seednet_share: OpenShare | None = None
+    keep: Fraction = 1.0
+    seednet_share: OpenFraction | None = None
     share: bool = False  # whether `method.share=auto` shares a trunk
-    # Each of these replaces the recipe's own.
+    # Each of these replaces the recipe's setting of the same name.
     optimizer: Optimizer | None = None
     batch_size: BatchSize | None = None
     warmup: Warmup | None = None
@@ -155,7 +167,7 @@ class Recipe(Group):
     schedule: Literal["steps", "linear", "cosine"] = "steps"
     batch_size: BatchSize | None = None
     momentum: Momentum = 0.9
-    weight_decay: Share = 5e-4
+    weight_decay: Fraction = 5e-4
     warmup: Warmup = 0.0
     clip: Rate | None = None
     hatch_lr: Annotated[Number, Field(gt=0, le=10)] = 0.5
@@ -169,6 +181,7 @@ class Recipe(Group):
 
 class TrainSettings(Group):
     epochs: Epochs | None = None
+    member_epochs: Epochs | None = None
     batch_size: BatchSize | None = None
     lr: Rate | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"
@@ -180,7 +193,7 @@ class TrainSettings(Group):
 
 class ReportSettings(Group):
     ece_bins: Annotated[Whole, Field(ge=1, le=1000)] = 15
-    coverage: OpenShare = 0.9
+    coverage: OpenFraction = 0.9
     images: bool | None = None
     tsne: bool = False
     tensorboard: bool = False
@@ -210,13 +223,15 @@ class Settings(Group):
     def _makes_sense(self) -> Self:
         for key in {} if is_user_method(self.method.name) else self.method.model_extra or {}:
             raise unknown_key(f"method.{key}")
-        for key in ("path", "labels", "group_pattern", "resize"):
-            if self.task.dataset and getattr(self.task, key):
+        if self.task.dataset:
+            unread = *FOLDER_SETTINGS, "near_duplicates"
+            self.task.refuse(unread, f"task={self.task.name}", "Use task=folder.")
+        for key, value in {"train.epochs": self.train.epochs, "budget": self.budget}.items():
+            if value and self.train.member_epochs:
                 raise ValueError(
-                    f"task={self.task.name} does not read task.{key}. Use task=folder."
+                    f"{key} and {setting('train.member_epochs')} both say how long to train. Give "
+                    "one of them."
                 )
-        if self.task.image_size and self.task.dataset:
-            raise ValueError("task.image_size is for task=folder; a data set keeps its own size.")
         return self
 
 

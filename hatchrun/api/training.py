@@ -1,22 +1,19 @@
 """`fit`, `hatch` and `ensemble`: the library's way into the pipeline."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from numbers import Integral
-from os import PathLike
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import nn
 
-from hatchrun.api.options import TRAINING_LOCK, train_ensemble
-from hatchrun.inference.ensembles import Ensemble
-from hatchrun.methods.base import Loss
+from hatchrun.api.ensembles import Ensemble
+from hatchrun.api.options import FitOptions, Options, Request
+from hatchrun.api.run import TRAINING_LOCK, train
 from hatchrun.models.initialisation import initialised_by_model, looks_trained, redraw
 from hatchrun.settings import MAX_MEMBERS
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import seed_from
-
-type Folder = str | PathLike[str]
 
 
 def fit(
@@ -25,27 +22,7 @@ def fit(
     method: str = "hatch_b",
     ensemble_size: int = 5,
     epochs: float | None = None,
-    *,
-    validation_data: Any = None,
-    test_data: Any = None,
-    validation: int | None = None,
-    groups: Any = None,
-    loss: Loss | None = None,
-    recipe: str = "fast",
-    lr: float | None = None,
-    batch_size: int | None = None,
-    layers: list[str] | None = None,
-    noise: float | None = None,
-    share: str = "auto",
-    seed: int = 0,
-    device: str | torch.device = "auto",
-    precision: str = "auto",
-    workers: int | None = None,
-    store_dir: Folder | None = None,
-    output_dir: Folder | None = None,
-    data_key: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-    progress: bool = True,
+    **options: Unpack[FitOptions],
 ) -> Ensemble:
     """Train an ensemble. Nothing is written unless `store_dir` or `output_dir` is given.
 
@@ -61,7 +38,7 @@ def fit(
             A SeedNet's training comes on top.
         validation_data: Calibrates the ensemble.
         validation: Without `validation_data`, how many samples to hold out for that. By default a
-            tenth, and at most 5,000.
+            fifth up to 100, and from 1,000 samples a tenth, up to 5,000.
         groups: The patient, site or video of each training sample. A group is never both trained
             on and held out. Or a dict of those by argument name, such as "test_data".
         test_data: Is only scored. The scores are in the result's `scores`.
@@ -90,36 +67,16 @@ def fit(
         >>> fit(model, (x, x[:, 0] > 0), ensemble_size=2).predict(x).probs.shape
         torch.Size([200, 2])
     """
-    return train_ensemble(locals(), trained=False)
+    return train(Request(model, train_data, method, ensemble_size, epochs, options, False))
 
 
 def hatch(
     model: nn.Module,
     train_data: Any,
     ensemble_size: int = 5,
-    epochs: float = 3,
+    epochs: float | None = None,
     method: str = "hatch_b",
-    *,
-    validation_data: Any = None,
-    test_data: Any = None,
-    validation: int | None = None,
-    groups: Any = None,
-    loss: Loss | None = None,
-    recipe: str = "fast",
-    lr: float | None = None,
-    batch_size: int | None = None,
-    layers: list[str] | None = None,
-    noise: float | None = None,
-    share: str = "auto",
-    seed: int = 0,
-    device: str | torch.device = "auto",
-    precision: str = "auto",
-    workers: int | None = None,
-    store_dir: Folder | None = None,
-    output_dir: Folder | None = None,
-    data_key: str | None = None,
-    settings: Mapping[str, Any] | None = None,
-    progress: bool = True,
+    **options: Unpack[Options],
 ) -> Ensemble:
     """Turn a trained model into an ensemble, by fine-tuning widened copies of it.
 
@@ -127,31 +84,11 @@ def hatch(
         model: The SeedNet. It is not changed.
         train_data: An (x, y) pair, a Dataset or a DataLoader, as for `fit`.
         ensemble_size: The number of members, up to 100.
-        epochs: How long each member trains.
+        epochs: How long each member trains: by default 3.
         method: As for `fit`, except mimo. Each starts from the model's weights.
         validation_data: Calibrates the ensemble. The model must not have been trained on it.
-        validation: Only 0 or None, since the model may have seen all of `train_data`.
-        groups: Each sample's patient, site or video, as a dict by argument name. Validation and
-            test samples whose group is in "train_data" are left out.
-        test_data: Is only scored. The scores are in the result's `scores`.
-        loss: `loss(outputs, targets)`. By default cross-entropy, or squared error.
-        recipe: "fast" or "paper".
-        lr: The learning rate. By default the recipe's.
-        batch_size: By default 16 to 512, by the size of the data.
-        layers: The names of the layers to widen. By default the first three that can be.
-        noise: On the copied units' weights, in standard deviations. By default the recipe's.
-        share: The last module of a frozen trunk that the members share, "auto" or "none".
-        seed: Decides every random draw of the networks.
-        device: "auto", "cpu", "cuda" or "cuda:N".
-        precision: "auto", "fp32" or "bf16".
-        workers: The most networks that train at once. By default it follows the cores.
-        store_dir: Keeps the trained networks, so that a repeated call resumes or trains nothing.
-        output_dir: Gets the run's folder with the ensemble and, given a classifier's test data,
-            the tables and the report.
-        data_key: With `store_dir`, your name for a Dataset whose samples are random. Change it
-            whenever the data or its transforms change.
-        settings: Any other of the command line's settings, such as `{"method.samples": 64}`.
-        progress: Show a progress bar in a terminal or a notebook.
+        options: The others are those of `fit`, but for `validation`. No sample of `train_data` is
+            held out, since the model may have seen them all.
 
     Example:
         >>> x = torch.randn(200, 4)
@@ -160,7 +97,7 @@ def hatch(
         >>> len(hatch(model, (x[:150], y[:150]), 2, validation_data=(x[150:], y[150:])))
         2
     """
-    return train_ensemble(locals(), trained=True)
+    return train(Request(model, train_data, method, ensemble_size, epochs, options, True))
 
 
 def ensemble(
@@ -182,7 +119,7 @@ def ensemble(
         raise HatchrunError(f"num_members must be a whole number from 1 to {MAX_MEMBERS}.")
     with TRAINING_LOCK:
         seed = int(torch.randint(2**31, ()) if seed is None else seed)
-        own = initialised_by_model(model)
-        own = [] if looks_trained(model, own) else own
+        custom = initialised_by_model(model)
+        custom = [] if looks_trained(model, custom) else custom
         seeds = (seed_from([seed, index]) for index in range(num_members))
-        return nn.ModuleList(redraw(model, each, own, strict=strict) for each in seeds)
+        return nn.ModuleList(redraw(model, each, custom, strict=strict) for each in seeds)

@@ -1,14 +1,15 @@
-"""What held-out data says about an ensemble: its temperature, sets, intervals and decisions."""
+"""A classifier's calibration: its temperature, its conformal sets and its rule for accepting."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from torch import Tensor
 
 from hatchrun.calibration import thresholds
+from hatchrun.calibration.outputs import Outputs
 from hatchrun.utils.errors import HatchrunError
 
 DECISIONS = ("accept", "review", "unfamiliar")
@@ -18,59 +19,48 @@ DECISIONS = ("accept", "review", "unfamiliar")
 # It is tighter below its centre, since sharpening on thin evidence costs more than softening does.
 _SOFTER_DEVIATION, _SHARPER_DEVIATION = 0.5, 0.2
 _MAX_TEMPERATURE = 100.0
-_MIN_NOISE = 0.01  # as a share of the mean squared error, so that no interval has zero width
-_MAX_SEPARATE_OUTPUTS = 32  # with more, a score for each would make the saved file huge
 
 
-class HeldOut(NamedTuple):
-    """A classifier's outputs on inputs that it was not trained on."""
+class Calibration(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
-    log_probs: np.ndarray  # [N, K], pooled over the members
-    labels: np.ndarray  # [N]
-    distances: np.ndarray | None = None  # [N], to the training set in feature space
-    usual_temperature: float = 1.0  # of such ensembles: the centre of the prior on T
-
-
-class HeldOutValues(NamedTuple):
-    """A regression's outputs on inputs that it was not trained on."""
-
-    mean: np.ndarray  # [N, ...]
-    disagreement: np.ndarray  # [N, ...]: the variance between members
-    targets: np.ndarray  # [N, ...]
-    distances: np.ndarray | None = None  # [N], to the training set in feature space
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """Of a classifier. Format 1 stored only the first two fields."""
-
-    temperature: float = 1.0
+    temperature: float = Field(default=1.0, gt=0, allow_inf_nan=False)
     scores: tuple[float, ...] = ()  # each conformal image's calibrated probability of its label
     labels: tuple[int, ...] = ()  # of the same images
     class_count: int = 0
     unfamiliar_above: float | None = None
     # The calibrated confidence of each held-out image that is not unfamiliar, highest first,
     # and the positions in that list of the wrong predictions.
-    confidences: tuple[float, ...] | None = None
+    confidences: tuple[float, ...] = ()
     mistakes: tuple[int, ...] = ()
 
-    @classmethod
-    def fit(cls, tuning: HeldOut | None, conformal: HeldOut | None) -> Self:
-        """`tuning` sets the temperature, `conformal` the sets, and both the decisions."""
-        parts = [HeldOut(*part) for part in (tuning, conformal) if part is not None]
-        if not parts:
-            return cls(confidences=())
-        scaled = cls() if tuning is None else cls(_fit_temperature(parts[0]))
-        probs = np.exp(scaled.apply(np.concatenate([part.log_probs for part in parts])))
-        labels = np.concatenate([part.labels for part in parts]).astype(int)
-        first_conformal = 0 if tuning is None else len(tuning[1])
+    @model_validator(mode="after")
+    def _has_a_label_for_each_score(self) -> Self:
+        if len(self.labels) != len(self.scores):
+            raise ValueError("labels and scores differ in number")
+        return self
 
-        limit = thresholds.distance_limit(part.distances for part in parts)
-        flags = [thresholds.is_beyond(part.distances, limit) for part in parts]
+    @classmethod
+    def fit(
+        cls, tuning: Outputs | None, conformal: Outputs | None, usual_temperature: float = 1.0
+    ) -> Self:
+        """`tuning` sets the temperature, `conformal` the sets, and both the decisions.
+
+        `usual_temperature` is that of similar ensembles. It is the centre of the prior on T.
+        """
+        if not (halves := [half for half in (tuning, conformal) if half is not None]):
+            return cls()
+        scaled = cls(temperature=_fit_temperature(tuning, usual_temperature) if tuning else 1.0)
+        probs = np.exp(scaled.apply(np.concatenate([half.pooled for half in halves])))
+        labels = np.concatenate([half.targets for half in halves]).astype(int)
+        first_conformal = 0 if tuning is None else len(tuning.targets)
+
+        limit = thresholds.distance_limit(half.distances for half in halves)
+        flags = [thresholds.is_beyond(half.distances, limit) for half in halves]
         known = [flag for flag in flags if flag is not None]
         confidences = _as_predicted(probs.max(1))
         order = np.argsort(-confidences, kind="stable")
-        if len(known) == len(parts):
+        if len(known) == len(halves):
             order = order[~np.concatenate(known)[order]]
         return cls(
             temperature=scaled.temperature,
@@ -91,15 +81,12 @@ class Calibration:
         thresholds.check_coverage(coverage, len(self.scores), "images")
 
     def pooled_classes(self, coverage: float) -> list[int]:
-        """The classes with too few held-out images for a threshold of their own.
-
-        Format 1 did not store the classes: all share one threshold, and none is listed.
-        """
+        """The classes with too few held-out images for a threshold of their own."""
         counts = np.bincount(np.array(self.labels, int), minlength=self.class_count)
         return np.flatnonzero(counts < thresholds.needed_for_coverage(coverage)).tolist()
 
     def set_thresholds(self, coverage: float) -> np.ndarray:
-        """[K], or [1] for format 1: the probability from which each class is in a set."""
+        """[K]: the probability from which each class is in a set."""
         self.check(coverage)
         scores, labels = np.array(self.scores), np.array(self.labels)
 
@@ -108,8 +95,6 @@ class Calibration:
                 return scores.min()  # too few even when pooled, so be as cautious as the data is
             return -float(thresholds.conformal_quantile(-of_classes, coverage))
 
-        if not self.labels:
-            return np.array([threshold(scores)])
         found = np.array([threshold(scores[labels == k]) for k in range(self.class_count)])
         pooled = self.pooled_classes(coverage)
         found[pooled] = threshold(scores[np.isin(labels, pooled)])
@@ -137,10 +122,10 @@ class Calibration:
         infinite if the held-out images had too many mistakes for any threshold to promise that.
         """
         needed = thresholds.needed_to_accept(max_error)
-        if self.confidences is None:
+        if self.scores and not self.confidences:
             raise HatchrunError(
-                "This ensemble was saved in format 1, which lacks what max_error needs. Run its "
-                "training command again to save it in the current format."
+                "max_error needs the held-out images' confidences, which an ensemble from format 1 "
+                "lacks. Run its training command again."
             )
         if len(self.confidences) < needed:
             raise HatchrunError(
@@ -156,97 +141,16 @@ class Calibration:
         self, confidence: np.ndarray, distances: np.ndarray | None, max_error: float
     ) -> np.ndarray:
         """[N] of "accept", "review" or "unfamiliar", from calibrated confidences."""
-        codes = np.where(_as_predicted(confidence) >= self.accept_from(max_error), 0, 1)
-        if (unfamiliar := self.unfamiliar(distances)) is not None:
-            codes[unfamiliar] = 2
-        return np.array(DECISIONS)[codes]
-
-    def to_json(self) -> dict[str, Any]:
-        return {name: list(x) if isinstance(x, tuple) else x for name, x in vars(self).items()}
-
-    @classmethod
-    def from_json(cls, value: dict[str, Any]) -> Self:
-        with _reading():
-            confidences = value.get("confidences")
-            found = cls(
-                temperature=float(value["temperature"]),
-                scores=tuple(map(float, value["scores"])),
-                labels=tuple(map(int, value.get("labels", ()))),
-                class_count=int(value.get("class_count", 0)),
-                unfamiliar_above=_optional_float(value.get("unfamiliar_above")),
-                confidences=None if confidences is None else tuple(map(float, confidences)),
-                mistakes=tuple(map(int, value.get("mistakes", ()))),
-            )
-            if not 0 < found.temperature < math.inf:
-                raise ValueError(f"temperature {found.temperature}")
-            if len(found.labels) not in (0, len(found.scores)):
-                raise ValueError("labels and scores differ in number")
-        return found
+        flags = self.unfamiliar(distances)
+        unfamiliar = None if flags is None else torch.tensor(flags)
+        codes = decision_codes(torch.tensor(confidence), unfamiliar, self.accept_from(max_error))
+        return np.array(DECISIONS)[codes.numpy()]
 
 
-@dataclass(frozen=True, eq=False)
-class RegressionCalibration:
-    """The variance of a prediction is the members' disagreement plus `noise`."""
-
-    noise: np.ndarray  # the variance of the data's noise, shaped like one output; 0 if unknown
-    scores: np.ndarray  # [N, ...]: each conformal input's errors, in standard deviations
-    unfamiliar_above: float | None = None
-
-    @classmethod
-    def fit(cls, tuning: HeldOutValues | None, conformal: HeldOutValues | None) -> Self:
-        """`tuning` sets the noise and `conformal` the intervals. Either alone sets the noise."""
-        parts = [part for part in (tuning, conformal) if part is not None]
-        noise, scores = np.zeros(()), np.zeros(0)
-        if parts:
-            squared = np.square(_errors(parts[0])).mean(0)
-            explained = np.mean(parts[0].disagreement, axis=0, dtype=np.float64)
-            noise = np.asarray(np.maximum(squared - explained, _MIN_NOISE * squared))
-        if conformal is not None:
-            variance = np.maximum(conformal.disagreement + noise, np.finfo(np.float32).tiny)
-            scores = np.abs(_errors(conformal)) / np.sqrt(variance)
-            if noise.size > _MAX_SEPARATE_OUTPUTS:  # keep one random output of each input
-                kept = np.random.default_rng(0).integers(noise.size, size=len(scores))
-                scores = _of_label(scores.reshape(len(scores), -1), kept)
-        return cls(noise, scores, thresholds.distance_limit(part.distances for part in parts))
-
-    def half_width(self, coverage: float) -> np.ndarray:
-        """The factor for which mean ± factor × √variance holds each target this often.
-
-        It is shaped like one output. Over 32 outputs share one factor, which holds on average.
-        """
-        thresholds.check_coverage(coverage, len(self.scores), "inputs")
-        return np.asarray(thresholds.conformal_quantile(self.scores, coverage))
-
-    def unfamiliar(self, distances: np.ndarray | None) -> np.ndarray | None:
-        """[N] of bool, or None if there are no distances or no threshold for them."""
-        return thresholds.is_beyond(distances, self.unfamiliar_above)
-
-    def to_json(self) -> dict[str, Any]:
-        return {name: np.asarray(x).tolist() for name, x in vars(self).items()}
-
-    @classmethod
-    def from_json(cls, value: dict[str, Any]) -> Self:
-        with _reading():
-            noise, scores = (np.array(value[name], dtype=float) for name in ("noise", "scores"))
-            if not (noise >= 0).all() or not scores.ndim:
-                raise ValueError("noise or scores")
-            return cls(noise, scores, _optional_float(value["unfamiliar_above"]))
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise HatchrunError(f"The saved calibration is damaged: {error!r}.") from error
-
-
-def _optional_float(value: Any) -> float | None:
-    return None if value is None else float(value)
-
-
-def _errors(part: HeldOutValues) -> np.ndarray:
-    return np.reshape(part.targets, part.mean.shape).astype(np.float64) - part.mean
+def decision_codes(confidence: Tensor, unfamiliar: Tensor | None, accept_from: float) -> Tensor:
+    """[N] of indices into `DECISIONS`. `predict`, the report and ONNX files all decide by this."""
+    codes = (~(confidence.float() >= min(accept_from, 2.0))).long()  # a threshold may be infinite
+    return codes if unfamiliar is None else codes.masked_fill(unfamiliar, 2)
 
 
 def _as_predicted(probs: np.ndarray) -> np.ndarray:
@@ -254,17 +158,17 @@ def _as_predicted(probs: np.ndarray) -> np.ndarray:
     return np.asarray(probs, dtype=np.float32)
 
 
-def _fit_temperature(tuning: HeldOut) -> float:
+def _fit_temperature(tuning: Outputs, usual_temperature: float) -> float:
     """The most probable T: bisect on the slope, in ln T, of total NLL plus the prior's penalty."""
     # A class of probability 0 would put 0 * inf in the slope.
-    logits = np.nan_to_num(np.asarray(tuning.log_probs, dtype=np.float64), neginf=-1e3)
-    true_total = _of_label(logits, tuning.labels).sum()
+    logits = np.nan_to_num(np.asarray(tuning.pooled, dtype=np.float64), neginf=-1e3)
+    true_total = _of_label(logits, tuning.targets).sum()
     low, high = -math.log(_MAX_TEMPERATURE), math.log(_MAX_TEMPERATURE)
     while high - low > 1e-6:
         middle = (low + high) / 2
         temperature = math.exp(middle)
         expected_total = (np.exp(_log_softmax(logits / temperature)) * logits).sum()
-        offset = middle - math.log(tuning.usual_temperature)
+        offset = middle - math.log(usual_temperature)
         deviation = _SOFTER_DEVIATION if offset > 0 else _SHARPER_DEVIATION
         slope = (true_total - expected_total) / temperature + offset / deviation**2
         low, high = (low, middle) if slope > 0 else (middle, high)

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
+from torch import Tensor
 
 from hatchrun.utils.errors import HatchrunError
 
-UNFAMILIAR_SHARE = 0.05  # of in-distribution inputs, which are flagged although they are fine
+UNFAMILIAR_FRACTION = 0.05  # of in-distribution inputs, which are flagged although they are fine
 FAILURE_CHANCE = 0.1  # that the accepted inputs' error rate is above the promised one
 HOLD_OUT_MORE = "Hold out more (validation=N, or in Python validation_data)"
 _TOLERATED_MISTAKES = (1, 4, 16)  # by the first test of each sequence in `most_accepted`
@@ -38,18 +39,19 @@ def conformal_quantile(scores: np.ndarray, coverage: float) -> np.ndarray:
     return np.sort(scores, axis=0)[min(max(rank, 1), len(scores)) - 1]
 
 
-def distance_limit(parts: Iterable[np.ndarray | None]) -> float | None:
-    """The distance above which `UNFAMILIAR_SHARE` of inputs like these lie."""
-    distances = [part for part in parts if part is not None and len(part)]
+def distance_limit(halves: Iterable[np.ndarray | None]) -> float | None:
+    """The distance above which `UNFAMILIAR_FRACTION` of inputs like these lie."""
+    distances = [half for half in halves if half is not None and len(half)]
     if not distances:
         return None
-    return float(conformal_quantile(np.concatenate(distances), 1 - UNFAMILIAR_SHARE))
+    return float(conformal_quantile(np.concatenate(distances), 1 - UNFAMILIAR_FRACTION))
 
 
-def is_beyond(distances: np.ndarray | None, limit: float | None) -> np.ndarray | None:
-    if distances is None or limit is None:
-        return None
-    return ~(np.asarray(distances, dtype=np.float64) <= limit)  # NaN is beyond any limit
+def is_beyond[Array: (np.ndarray, Tensor)](
+    distances: Array | None, limit: float | None
+) -> Array | None:
+    """Whether each input is unfamiliar. A distance that is NaN is beyond any limit."""
+    return None if distances is None or limit is None else ~(distances <= limit)
 
 
 def needed_to_accept(max_error: float) -> int:
@@ -64,9 +66,9 @@ def most_accepted(confidences: np.ndarray, wrong: np.ndarray, max_error: float) 
 
     This is Learn then Test (Angelopoulos et al. 2021). "The first k have an error rate above
     `max_error`" gets an exact binomial test for growing k, until one test fails. A few early
-    mistakes would end one such sequence, so up to three start at different k and share
-    `FAILURE_CHANCE`. One that reaches the next hands its share on (the fallback procedure of
-    Wiens 2003).
+    mistakes would end one such sequence, so up to three start at different k and divide
+    `FAILURE_CHANCE` between them. A sequence that reaches the start of the next passes its chance
+    on to that one (the fallback procedure of Wiens 2003).
     """
     from scipy.special import bdtr  # the binomial distribution function; slow to import
 
@@ -85,10 +87,10 @@ def most_accepted(confidences: np.ndarray, wrong: np.ndarray, max_error: float) 
             starts = [int(each[0]) for each in can_pass]
 
     p_values = bdtr(np.cumsum(wrong), sizes, max_error)
-    share, level, accepted = FAILURE_CHANCE / len(starts), 0.0, 0
+    step, level, accepted = FAILURE_CHANCE / len(starts), 0.0, 0
     for size in sizes[np.diff(confidences, append=-1) < 0]:  # a threshold cannot split a tie
         while starts and starts[0] <= size:
-            level, starts = level + share, starts[1:]
+            level, starts = level + step, starts[1:]
         if level and p_values[size - 1] <= level:
             accepted = int(size)
         else:

@@ -19,7 +19,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from hatchrun.cli import logs
 from hatchrun.experiment import pipeline
-from hatchrun.experiment.runs import Run, plan_runs, task_key
+from hatchrun.experiment.planning import plan_runs, task_key
+from hatchrun.experiment.runs import Run
 from hatchrun.runfolder import RUN_FILE
 from hatchrun.settings import Settings
 from hatchrun.train.store import Store
@@ -42,13 +43,13 @@ class _Job:
     def __call__(self, config: DictConfig) -> None:
         logs.to_terminal()
         machine.keep_freed_memory()
-        own, name = self.sweep[config.job], self.names[config.job]
+        settings, name = self.sweep[config.job], self.names[config.job]
         try:
-            alike = [other for other in self.sweep if task_key(other) == task_key(own)]
-            runs, failures = plan_runs([own, *alike])
+            alike = [other for other in self.sweep if task_key(other) == task_key(settings)]
+            runs, failures = plan_runs([settings, *alike])
             if not runs or runs[0].name != name:
                 raise HatchrunError(failures[0] if failures else "Its data or model has changed.")
-            store = Store(Path(own.store_dir))
+            store = Store(Path(settings.store_dir))
             outcome = pipeline.execute(runs[:1], store, self.folder, optional=runs[1:])
             failure = outcome.failures.get(name)
         except (HatchrunError, OSError) as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hatchrun.inference.ensembles import Ensemble
+    from hatchrun.inference.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ def parser_for(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def open_ensemble(options: argparse.Namespace, device: str) -> Ensemble:
-    from hatchrun.inference.loading import load
+def open_ensemble(options: argparse.Namespace, device: str) -> Predictor:
+    from hatchrun.inference.loading import load_predictor
     from hatchrun.inference.saving import read_manifest
     from hatchrun.models.catalog import build
 
@@ -42,10 +42,8 @@ def open_ensemble(options: argparse.Namespace, device: str) -> Ensemble:
     classes, shape = manifest.output_shape[-1] if manifest.output_shape else 1, manifest.input_shape
     models = [build(name, classes, shape[0], shape[-1]) for name in options.model or []]
     model = models[0] if len(models) == 1 else models or None
-    ensemble = load(options.ensemble, model, device, options.method)
-    ensemble.check(None, options.max_error)
-    calibration = ensemble.calibration
-    if calibration and options.max_error and calibration.accept_from(options.max_error) > 1:
+    ensemble = load_predictor(options.ensemble.expanduser(), model, device, options.method)
+    if (ensemble.check(None, options.max_error) or 0) > 1:
         log.warning(
             f"Nothing will be accepted: the held-out images had too many mistakes to promise an "
             f"error rate of {options.max_error:g}. The report shows which rates can be promised."

@@ -9,7 +9,7 @@ from hatchrun.cli.launch import launch
 from hatchrun.experiment import pipeline
 from hatchrun.experiment.output import output_dir
 from hatchrun.experiment.output.overview import overview
-from hatchrun.experiment.runs import plan_runs
+from hatchrun.experiment.planning import plan_runs
 from hatchrun.train.store import Store
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
@@ -44,7 +44,7 @@ def run_sweep(sweep: Sweep, plan_only: bool) -> int:
         print(f"Ensemble: {folder / finished[0].name / 'ensemble'}")
     elif len(finished) <= LISTED_ENSEMBLES and all(run.settings.task.path for run in finished):
         for run in finished:
-            models = ", ".join(str(part.task.model_name) for part in run.architectures)
+            models = ", ".join(str(part.task.model_name) for part in run.parts)
             print(f"Ensemble: {folder / run.name / 'ensemble'} ({models})")
     failures += [f"{name}: {message}" for name, message in outcome.failures.items()]
     for failure in failures:

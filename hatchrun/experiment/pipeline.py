@@ -5,22 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hatchrun import runfolder
-from hatchrun.experiment.evaluate import Evaluator
+from hatchrun.experiment.evaluate import TrainedPart
 from hatchrun.experiment.finish import finish_run
-from hatchrun.experiment.mixed import finish_mixed
 from hatchrun.experiment.output import output_dir
 from hatchrun.experiment.output.run_log import logging_to
 from hatchrun.experiment.output.tensorboard import TensorBoard
-from hatchrun.experiment.runs import Run
+from hatchrun.experiment.runs import PlannedPart, Run
 from hatchrun.experiment.shift_scores import shift_rows
-from hatchrun.inference.ensembles import Ensemble
+from hatchrun.inference.predictor import Predictor
 from hatchrun.tasks.task import Task
-from hatchrun.tasks.trunk.sharing import with_filled_cache
-from hatchrun.train.initial import load_network
 from hatchrun.train.job import Job
 from hatchrun.train.parallel.device_worker import restoring_process_state
 from hatchrun.train.parallel.scheduler import train
@@ -35,9 +33,9 @@ log = logging.getLogger(__name__)
 @dataclass
 class Outcome:
     failures: dict[str, str]  # why each failed run did, by name
-    ensembles: list[Ensemble] = field(default_factory=list)  # only if they were asked for
-    # Of a run that failed, if they were asked for: the members that did finish.
-    partial: Ensemble | None = None
+    # Only if they were asked for: each run's ensemble and its scores. For a run that failed, it is
+    # an ensemble of the members that did finish, if there are any.
+    ensembles: list[tuple[Predictor, dict[str, float]]] = field(default_factory=list)
     summary: str = ""  # the report's main tables, as text
 
 
@@ -47,7 +45,7 @@ def execute(
     folder: Path | None,
     *,
     optional: Sequence[Run] = (),
-    keep: bool = False,
+    returns_ensembles: bool = False,
     quiet: bool = False,
 ) -> Outcome:
     """Finish every run that can be finished, in this process and its workers.
@@ -55,21 +53,15 @@ def execute(
     Args:
         folder: Gets a subfolder for each run.
         optional: Runs whose networks train while other processes hold the locks on those of `runs`.
-        keep: Return the ensembles too.
     """
     devices = machine.devices(runs[0].settings.device)
     machine.limit_threads()
-    keys = [network.key for run in runs for network in run.plan.networks.values()]
-    parts, board = _parts(runs), TensorBoard(runs, folder)
-    execution = _Execution(parts.copy(), store, folder, devices, keep, quiet, board)
-    execution.mixed = {part: None for run in runs for part in run.parts}
+    keys = [store.key_of(spec) for run in runs for spec in run.plan.networks.values()]
+    board = TensorBoard(runs, folder)
+    execution = _Execution(list(runs), store, folder, devices, returns_ensembles, quiet, board)
     with store.using(keys), logging_to(folder, runs, store, devices):
         try:
-            execution.train({run: run.task for run in parts}, _parts(optional))
-            # The SeedNets that trunks come from now exist.
-            for top, group in execution.top_tasks():
-                execution.train(dict.fromkeys(group, top))
-            execution.finish_mixed([run for run in runs if run.parts])
+            execution.train_all(optional)
         finally:
             board.close(store)
         for run in runs:
@@ -77,10 +69,6 @@ def execute(
                 execution.outcome.failures.get(run.name, "Finished."), extra={"run": run.name}
             )
     return execution.outcome
-
-
-def _parts(runs: Sequence[Run]) -> list[Run]:
-    return [part for run in runs for part in run.architectures]
 
 
 def run_all(
@@ -108,119 +96,98 @@ class _Execution:
     store: MemoryStore
     folder: Path | None
     devices: list[torch.device]
-    keep: bool
+    returns_ensembles: bool
     quiet: bool
     board: TensorBoard
-    # The parts of runs with `method.models`, each with its evaluator once it has been trained.
-    mixed: dict[Run, Evaluator | None] = field(default_factory=dict)
+    ready: dict[PlannedPart, Task] = field(default_factory=dict)  # the task that each trains on
+    failed: dict[str, str] = field(default_factory=dict)  # why a network did, by its key
     outcome: Outcome = field(default_factory=lambda: Outcome({}))
     threads: int = field(default_factory=torch.get_num_threads)
 
-    def train(self, tasks: dict[Run, Task], optional: Sequence[Run] = ()) -> None:
-        """Train the runs' networks on these tasks, and write each run once it has them all."""
+    def train_all(self, optional: Sequence[Run]) -> None:
+        """First the networks on the users' own inputs, and then those on each derived task."""
+        parts = [part for run in self.unfinished for part in run.parts]
+        self.ready = {part: part.task for part in parts if part.task is part.task.whole}
+        others = [x for run in optional for x in run.parts if not x.planner.origin]
+        self._train(*({part: part.task.whole for part in each} for each in (parts, others)))
+        derived = defaultdict(list)
+        for part in (x for run in self.unfinished for x in run.parts if x not in self.ready):
+            derived[part.task, part.plan.members[0].lineage[0].key].append(part)
+        for (task, _), group in derived.items():
+            try:
+                task = task.prepared([part.plan for part in group], self.store, self.devices[0])
+            except HatchrunError as error:
+                self.failed |= {part.plan.members[0].key: str(error) for part in group}
+                self._finish_ready(set(), {})
+            else:
+                self.ready |= dict.fromkeys(group, task)
+                self._train(dict.fromkeys(group, task), {})
 
-        def jobs(tasks: dict[Run, Task]) -> Iterator[Job]:
-            for run, task in tasks.items():
-                prefix = f"{run.settings.task.name} {run.method_name} "
-                yield from jobs_of(run.plan, task.problem, self.store, prefix)
-
-        def finish_ready(pending: set[str], failed: dict[str, str]) -> None:
-            for task in dict.fromkeys(tasks.values()):
-                runs = [run for run in self.unfinished if tasks.get(run) is task]
-                waiting = {r for r in runs if pending & {x.key for x in r.plan.networks.values()}}
-                if any(run.shifts for run in waiting):  # they share each corrupted set
-                    waiting.update(run for run in runs if run.shifts)
-                with restoring_process_state():  # a trainer may have changed the threads
-                    torch.set_num_threads(self.threads)
-                    self._finish([run for run in runs if run not in waiting], task, failed)
+    def _train(self, tasks: dict[PlannedPart, Task], optional: dict[PlannedPart, Task]) -> None:
+        def jobs(tasks: dict[PlannedPart, Task]) -> Iterator[Job]:
+            for part, task in tasks.items():
+                method = part.settings.method.name.rpartition(":")[2]
+                prefix = f"{part.settings.task.name} {method} "
+                yield from jobs_of(part.plan, task.problem, self.store, prefix)
 
         settings = next(iter(tasks)).settings
         failed = train(
             list(jobs(tasks)),
             self.store,
             self.devices,
-            optional=list(jobs({run: run.task for run in optional if not run.planner.origin})),
+            optional=list(jobs(optional)),
             workers=settings.workers,
             compiled=settings.train.compile,
             graphs=settings.train.cuda_graph,
             quiet=self.quiet,
-            on_change=finish_ready,
+            on_change=self._finish_ready,
             on_history=self.board.add_history,
         )
-        finish_ready(set(), failed)
+        self._finish_ready(set(), failed)
 
-    def top_tasks(self) -> Iterator[tuple[Task, list[Run]]]:
-        """For each shared trunk, the task of the tops above it and their runs."""
-        groups = defaultdict(list)
-        for run in self.unfinished:
-            root = run.plan.members[0].lineage[0]
-            groups[run.sharing, None if root.share else root.key].append(run)
-        for runs in groups.values():
-            try:
-                yield self._top_task(runs), runs
-            except HatchrunError as error:
-                self.outcome.failures |= {run.name: str(error) for run in runs}
-
-    def _top_task(self, runs: list[Run]) -> Task:
-        sharing, root = runs[0].sharing, runs[0].plan.members[0].lineage[0]
-        assert sharing
-        model = sharing.task.problem.template
-        if not root.share:
-            model = load_network(sharing.task.problem, root, self.store.weights(root))
-        top = sharing.top_task(model, self.devices[0])
-        specs = [spec for run in runs for spec in run.plan.networks.values() if spec.share]
-        for spec in specs:
-            # A SeedNet that was trained again on another machine has other weights.
-            record = self.store.record(spec)
-            if record and record.trunk and record.trunk["digest"] != top.problem.trunk:
-                self.store.forget(spec)
-        if all(map(self.store.record, specs)):
-            return top
-        # The cache is filled here, once and on all cores, and the workers only read it.
-        return replace(top, problem=with_filled_cache(top.problem, self.devices[0]))
-
-    def _finish(self, runs: list[Run], task: Task, failed: dict[str, str]) -> None:
-        evaluator, trained = Evaluator(task, self.store, self.devices[0]), []
-        for run in runs:
-            faults = [failed[x.key] for x in run.plan.networks.values() if x.key in failed]
+    def _finish_ready(self, pending: set[str], failed: dict[str, str]) -> None:
+        """Finish each run that waits for none of the `pending` networks, nor for a derived task."""
+        self.failed |= failed
+        keys = {run: [x.key for x in run.plan.networks.values()] for run in self.unfinished}
+        waiting = [run for run in keys if not pending.isdisjoint(keys[run])]
+        shifted = {run.task for run in waiting if run.shifts}  # its runs are scored together
+        trained, models = {}, dict[str, Any]()
+        for run in keys:
+            faults = [self.failed[key] for key in keys[run] if key in self.failed]
+            is_ready = faults or all(part in self.ready for part in run.parts)
+            if run in waiting or not is_ready or (run.shifts and run.task in shifted):
+                continue
+            self.unfinished.remove(run)
             if faults:
                 self.outcome.failures[run.name] = faults[0]
-                members = list(filter(self.store.record, run.plan.members))
-                if self.keep and members and run not in self.mixed:
-                    rest = replace(run, plan=replace(run.plan, members=members))
-                    self.outcome.partial = finish_run(rest, evaluator, [], None, True)
-            elif run.sharing and not task.trunk:  # its tops are still to come
-                continue
-            elif run in self.mixed:
-                self.mixed[run] = evaluator
-            else:
-                trained.append(run)
-            self.unfinished.remove(run)
-        self._score({run: [evaluator] for run in trained})
+            if (self.returns_ensembles or not faults) and (parts := self._trained(run, models)):
+                trained[run] = parts
+        with restoring_process_state():  # a trainer may have changed the threads
+            torch.set_num_threads(self.threads)
+            self._finish(trained, models)
 
-    def finish_mixed(self, runs: list[Run]) -> None:
-        failures, trained = self.outcome.failures, {}
-        for run in runs:
-            if faults := [failures.pop(part.name) for part in run.parts if part.name in failures]:
-                failures[run.name] = faults[0]
-            else:
-                trained[run] = [each for part in run.parts if (each := self.mixed[part])]
-        self._score(trained)
+    def _trained(self, run: Run, models: dict[str, Any]) -> list[TrainedPart]:
+        """The run's parts, without any member that has failed."""
+        parts, place = [], (self.store, self.devices[0], models)
+        for part in filter(self.ready.get, run.parts):
+            if members := list(filter(self.store.record, part.plan.members)):
+                plan = replace(part.plan, members=members)
+                parts.append(TrainedPart(self.ready[part], plan, part.size, *place))
+        return parts
 
-    def _score(self, trained: dict[Run, list[Evaluator]]) -> None:
-        shift, failures = shift_rows(trained)
-        for run in [run for run in trained if run.name not in failures]:
-            evaluators, rest = trained[run], (shift[run], self.folder, self.keep)
+    def _finish(self, trained: dict[Run, list[TrainedPart]], models: dict[str, Any]) -> None:
+        failures = self.outcome.failures
+        shift, unscored = shift_rows(
+            {run: x for run, x in trained.items() if run.name not in failures}
+        )
+        failures |= unscored
+        for run in [run for run in trained if run.name not in unscored]:
             try:
-                if run.parts:
-                    ensemble = finish_mixed(run, evaluators, *rest)
-                else:
-                    ensemble = finish_run(run, evaluators[0], *rest)
-                self.outcome.ensembles += [ensemble] if ensemble else []
+                folder = None if run.name in failures else self.folder
+                finished = finish_run(run, trained[run], shift.get(run, []), folder)
+                self.outcome.ensembles += [finished] if self.returns_ensembles else []
             except (HatchrunError, MemoryError, RuntimeError) as error:
                 if not (isinstance(error, HatchrunError) or is_out_of_memory(error)):
                     raise
-                failures[run.name] = f"Scoring it failed: {error}"
-            for evaluator in evaluators:
-                evaluator.forget_models()
-        self.outcome.failures |= failures
+                failures.setdefault(run.name, f"Scoring it failed: {error}")
+            models.clear()  # a long sweep would pile them up

@@ -7,7 +7,7 @@ import torch
 
 from hatchrun import metrics
 from hatchrun.data import Images, Shift
-from hatchrun.experiment.evaluate import Evaluator, pooled
+from hatchrun.experiment.evaluate import TrainedPart, pooled_outputs
 from hatchrun.experiment.runs import Run
 from hatchrun.metrics import METRICS
 from hatchrun.train.store import MemoryStore
@@ -19,11 +19,11 @@ type Row = dict[str, object]
 
 
 def shift_rows(
-    runs: Mapping[Run, Sequence[Evaluator]],
+    runs: Mapping[Run, Sequence[TrainedPart]],
 ) -> tuple[dict[Run, list[Row]], dict[str, str]]:
     """Each corrupted set is loaded once for all runs, and each network sees it once.
 
-    `runs` has the evaluators of each run's parts. Also returns why any run failed, by name.
+    Besides each run's rows, it returns why any run failed, by name.
     """
     rows: dict[Run, list[Row]] = {run: [] for run in runs}
     failures: dict[str, str] = {}
@@ -40,21 +40,20 @@ def shift_rows(
 
 
 def _row(
-    evaluators: Sequence[Evaluator],
+    parts: Sequence[TrainedPart],
     run: Run,
     shift: Shift,
     load: Callable[[], Images],
     outputs: MemoryStore,
 ) -> Row:
-    # Only the scores are stored: the logits on 95 sets would outweigh the networks. A network
-    # that was trained anew has the same key, but not the same seconds.
-    members, bins, store = run.plan.members, run.settings.report.ece_bins, evaluators[0].store
-    trained = [(member.key, evaluators[0].record(member).seconds) for member in members]
+    # Only the scores are stored: the logits on 95 sets would outweigh the networks. The training
+    # time is in their name, since a network that was trained again has the same key.
+    members, bins, store = run.plan.members, run.settings.report.ece_bins, parts[0].store
+    trained = [(x.key, record.seconds) for x in members if (record := store.record(x))]
     name = digest([trained, run.plan.samples, bins, shift.digest])
     if (kept := store.cached(members[-1], name)) is None:
-        parts = zip(run.architectures, evaluators, strict=True)
-        found = pooled([each.outputs(part, each.source(load()), outputs) for part, each in parts])
-        scores = metrics.summary(found.log_probs, load().labels, bins)
+        found = pooled_outputs(parts, lambda task: task.source(load()), outputs)
+        scores = metrics.summary(found.pooled, found.targets, bins)
         tensors = {key: torch.tensor(scores[key], dtype=torch.float64) for key in METRICS}
         kept = store.cache(members[-1], name, tensors)
     row = {"corruption": shift.corruption, "severity": shift.severity, "source": shift.source}

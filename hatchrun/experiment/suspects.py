@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from hatchrun.calibration.classes import Calibration
 from hatchrun.data import Images, Splits
 from hatchrun.experiment.runs import Run
 from hatchrun.runfolder.result import Result, Suspect
@@ -30,12 +29,11 @@ class _Pictures:
 def find_suspects(
     run: Run, store: MemoryStore, splits: Splits, result: Result
 ) -> tuple[list[Suspect], Any]:
-    """Those on which another class leads the label, the likeliest first, and their pictures.
+    """The images on which another class is likelier than the label, worst first, and their pixels.
 
     Held-out and test images are judged by the ensemble. It has learnt the training images' labels,
     so those are judged by the cross-validated probe, or by their margins during training.
     """
-    calibration = Calibration.fit(result.tuning, result.conformal)
     judged: list[tuple[Images, Tensors]] = []
     for images, outputs in [
         (splits.tuning, result.tuning),
@@ -43,13 +41,13 @@ def find_suspects(
         (splits.test, result.test),
     ]:
         if outputs is not None:
-            probs = torch.from_numpy(calibration.apply(outputs.log_probs)).exp_()
+            probs = torch.from_numpy(result.calibration.apply(outputs.pooled)).exp_()
             judged.append((images, margins(probs, torch.tensor(images.labels))))
     if found := _training_margins(run, store):
         judged.append((splits.train, found))
     ranked = []
     for images, found in judged:
-        # Training keeps only the margin, which gives the probability if only two classes have any.
+        # Training records only the margin. That gives the probability, if two classes have it all.
         scores = (1 - found.get("probability", (1 + found["margin"]) / 2)).tolist()
         paths = images.paths or []
         for row in (found["margin"][: len(paths)] < 0).nonzero()[:, 0].tolist():

@@ -37,14 +37,14 @@ def tapped(network: nn.Module, layers: list[str], count: int) -> Iterator[list[T
     """Yields a list that a forward pass fills with each layer's input, as [count, features]."""
     found, thread = [torch.empty(0)] * len(layers), threading.get_ident()
 
-    def keep(index: int, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def note(index: int, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if threading.get_ident() == thread:  # another may be predicting with the same network
             found[index] = _pooled(inputs[0].float(), layer, count)
 
     with ExitStack() as hooks:
         for index, name in enumerate(layers):
             layer = network.get_submodule(name)
-            hooks.enter_context(layer.register_forward_pre_hook(partial(keep, index), prepend=True))
+            hooks.enter_context(layer.register_forward_pre_hook(partial(note, index), prepend=True))
         yield found
 
 
@@ -73,23 +73,23 @@ class FeatureDistance(nn.Module):
 
     @classmethod
     def fit(cls, features: Sequence[Tensor], table: bool = False) -> tuple[Self, Tensor]:
-        """From each layer's features on some training samples, whose own distances it also gives.
+        """Fit it to each layer's features on some training samples, and give their distances too.
 
         A table's rows could be read back from their features, so only the means of small clusters
         are kept. A sample's own distance is to the nearest cluster other than its own.
         """
-        own = _clusters(features[0]) if table else torch.arange(len(features[0]))
-        sizes = own.bincount()[:, None]
+        clusters = _clusters(features[0]) if table else torch.arange(len(features[0]))
+        sizes = clusters.bincount()[:, None]
         state: Tensors = {}
         for index, x in enumerate(features):
             scale = x.square().mean().sqrt().clamp(min=1e-12)
-            x = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, own, x) / sizes / scale
+            x = x.new_zeros(len(sizes), x.shape[1]).index_add_(0, clusters, x) / sizes / scale
             with seeded(0):
                 axes = torch.svd_lowrank(x, min(COMPONENTS, *x.shape))[2]
             layer = {"scale": scale, "axes": axes.half(), "norms": x.norm(dim=1)}
             layer["references"] = (x @ layer["axes"].float()).half()
             state |= {f"{name}_{index}": values for name, values in layer.items()}
-        nearest = cls(state)._nearest(features, own if len(sizes) > 1 else None)
+        nearest = cls(state)._nearest(features, clusters if len(sizes) > 1 else None)
         std, mean = torch.std_mean(nearest, 0)
         fitted = cls(state | {"mean": mean, "std": std.maximum(0.05 * mean).clamp(min=1e-3)})
         return fitted, fitted._standardised(nearest)
@@ -110,9 +110,9 @@ class FeatureDistance(nn.Module):
                 self.get_buffer(f"{k}_{index}").float() for k in names
             )
             x = x / scale
-            products, own = (x @ axes) @ references.T, x.square().sum(1, keepdim=True)
-            squared = own + norms.square() - 2 * products
-            cosine = 1 - products / (own.sqrt() * norms).clamp(min=1e-12)
+            products, sizes = (x @ axes) @ references.T, x.square().sum(1, keepdim=True)
+            squared = sizes + norms.square() - 2 * products
+            cosine = 1 - products / (sizes.sqrt() * norms).clamp(min=1e-12)
             for each in (squared / x.shape[1], cosine):
                 each = each if left_out is None else each.scatter_(1, left_out[:, None], _FAR)
                 distances.append(each.amin(1).clamp(min=1e-4).sqrt())
@@ -121,11 +121,11 @@ class FeatureDistance(nn.Module):
 
 def _clusters(x: Tensor) -> Tensor:
     """Each row's cluster, from halving them along the column that varies most, as in a k-d tree."""
-    own, pending, count = torch.zeros(len(x), dtype=torch.long), [torch.arange(len(x))], 0
+    clusters, pending, count = torch.zeros(len(x), dtype=torch.long), [torch.arange(len(x))], 0
     while pending:
         rows = pending.pop()
         if len(rows) < 2 * CLUSTER:
-            own[rows], count = count, count + 1
+            clusters[rows], count = count, count + 1
         else:
             pending += rows[x[rows, x[rows].var(0).argmax()].argsort(stable=True)].chunk(2)
-    return own
+    return clusters

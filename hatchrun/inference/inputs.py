@@ -88,8 +88,10 @@ def _tensors(x: Any, size: int, arguments: int) -> Iterator[Tensor]:
         loader = (
             x if isinstance(x, DataLoader) else DataLoader(x, size, collate_fn=conversion.collate)
         )
-        for parts in map(conversion.fields_of, loader):
-            inputs = parts[0] if conversion.is_several(parts[0], arguments) else parts[:arguments]
+        for fields in map(conversion.fields_of, loader):
+            inputs = (
+                fields[0] if conversion.is_several(fields[0], arguments) else fields[:arguments]
+            )
             yield conversion.side_by_side([as_tensor(each, "Each input") for each in inputs])
     elif conversion.is_several(x, arguments):
         yield from conversion.side_by_side([as_tensor(each, "x") for each in x]).split(size)

@@ -1,7 +1,5 @@
 """Opening a saved ensemble."""
 
-import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +8,9 @@ from torch import Tensor, nn
 
 from hatchrun.inference import saving
 from hatchrun.inference.distance import FeatureDistance
-from hatchrun.inference.ensembles import Ensemble
-from hatchrun.inference.mixed import MixedEnsemble
-from hatchrun.inference.saving import Manifest, Model
+from hatchrun.inference.manifest import Manifest, Model
+from hatchrun.inference.parts import Part
+from hatchrun.inference.predictor import Predictor
 from hatchrun.methods import Method
 from hatchrun.models.checkpoint import load_exactly
 from hatchrun.models.cut import Cut, find_cuts
@@ -25,67 +23,55 @@ from hatchrun.utils.errors import HatchrunError
 from hatchrun.widening import Channels
 
 
-def load(
-    path: str | os.PathLike[str],
-    model: nn.Module | Sequence[nn.Module] | None = None,
-    device: str | torch.device = "cpu",
-    method: str | None = None,
-) -> Ensemble:
-    """Open a saved ensemble. Nothing is unpickled, and no code that it names is run.
-
-    Args:
-        path: The folder that `Ensemble.save` or the command line wrote.
-        model: For a custom class, an instance as it was before widening. It is not changed.
-            For an ensemble from `from_members`, one for each member if they differ. For one from
-            `method.models`, one for each custom class.
-        device: "cpu", "cuda", "cuda:N" or "auto".
-        method: Your own method as "file.py:Class", if it changes the networks or their outputs.
-
-    Example:
-        >>> ensemble = hatchrun.load("my_ensemble")  # doctest: +SKIP
-    """
-    folder = Path(path).expanduser()
+def load_predictor(
+    folder: Path, model: Any, device: str | torch.device, method: str | None
+) -> Predictor:
+    """The arguments are those of `hatchrun.load`."""
     manifest = saving.read_manifest(folder)
-    if manifest.mixed:
-        return _mixed(folder, manifest, model, method).to(machine.devices(str(device))[0])
-    made_by = manifest.new_method(method)
-    models = manifest.models or [
-        Model(architecture=manifest.architecture, adapter=manifest.adapter)
-    ]
-    given = (
-        list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model] * len(models)
-    )
+    parts = [] if manifest.mixed else [_part(folder, manifest, model, method)]
+    custom_models = iter(model if isinstance(model, list | tuple) else [model])
+    for path in (folder / saving.model_folder(index) for index in range(manifest.mixed)):
+        saved = saving.read_manifest(path)
+        given = next(custom_models, None) if "custom" in saved.architecture else None
+        parts.append(_part(path, saved, given, method))
+    return Predictor(parts, manifest.target).to(machine.devices(str(device))[0])
+
+
+def _part(folder: Path, manifest: Manifest, model: Any, method_name: str | None) -> Part:
+    method, models = manifest.new_method(method_name), manifest.models or [manifest]
+    given = model if isinstance(model, list | tuple | nn.ModuleList) else [model] * len(models)
     if len(given) != len(models):
         raise HatchrunError(f"{folder} needs {len(models)} models, not {len(given)}.")
-    templates = [_template(folder, manifest, *each) for each in zip(models, given, strict=True)]
-    trunk = None
-    if manifest.models:
-        networks = templates
-    else:
-        trunk = _trunk(folder, manifest, templates[0]) if manifest.share else None
-        networks = _widened(manifest, made_by, templates[0], trunk[0] if trunk else None)
+    networks = [_template(folder, manifest, *each) for each in zip(models, given, strict=True)]
+    trunk = _trunk(folder, manifest, networks[0]) if manifest.share else None
+    if not manifest.models:
+        networks = _widened(manifest, method, networks[0], trunk[0] if trunk else None)
     for index, network in enumerate(networks):
-        load_exactly(network, saving.read_member(folder, index), f"{folder} does not fit the model")
-    draws = saving.read_part(folder, "draws") if made_by.overrides("draw") else {}
+        weights = saving.read_tensors(folder / saving.member_file(index))
+        load_exactly(network, weights, f"{folder} does not fit the model")
+    draws = saving.read_tensors(folder / saving.DRAWS_FILE) if method.overrides("draw") else {}
     distance = None
     if manifest.feature_layers:
-        distance = FeatureDistance(saving.read_part(folder, "distance"))
-    ensemble = Ensemble(networks, manifest, draws, trunk, distance, made_by)
-    manifest.check_mark(ensemble.members)
-    if manifest.method_mark and saving.differs(ensemble.method_mark(), manifest.method_mark):
+        distance = FeatureDistance(saving.read_tensors(folder / saving.FEATURES_FILE))
+    part = Part(networks, manifest, method, draws, trunk, distance)
+    if manifest.mark and _differs(part.mark(), manifest.mark):
         raise HatchrunError(
-            f"{method} no longer gives the members that were saved and calibrated. Pass the method "
-            "as it was then, or train the ensemble again."
+            "The weights fit this model, but it computes something else with them than the "
+            f"{manifest.architecture.get('custom', 'one')} that was trained. Pass that model."
         )
-    return ensemble.to(machine.devices(str(device))[0])
+    if manifest.method_mark and _differs(part.method_mark(), manifest.method_mark):
+        raise HatchrunError(
+            f"{method_name} no longer gives the members that were saved and calibrated. Pass the "
+            "method as it was then, or train the ensemble again."
+        )
+    return part
 
 
-def _mixed(folder: Path, manifest: Manifest, model: Any, method: str | None) -> Ensemble:
-    given, parts = iter(model if isinstance(model, list | tuple) else [model]), []
-    for path in (folder / saving.model_folder(index) for index in range(manifest.mixed)):
-        is_custom = "custom" in saving.read_manifest(path).architecture
-        parts.append(load(path, next(given, None) if is_custom else None, method=method))
-    return MixedEnsemble(parts, manifest)
+def _differs(outputs: Tensor, mark: list[float]) -> bool:
+    """Whether they differ by more than another device's rounding would explain."""
+    saved = torch.tensor(mark)
+    same_size = len(outputs) == len(saved)
+    return not same_size or bool((outputs - saved).abs().max() > 0.01 * saved.abs().max())
 
 
 def _template(folder: Path, manifest: Manifest, saved: Model, given: object) -> nn.Module:
@@ -108,7 +94,7 @@ def _trunk(folder: Path, manifest: Manifest, template: nn.Module) -> tuple[Cut, 
     if (cut := find_cuts(template, manifest.example()).get(str(manifest.share))) is None:
         raise HatchrunError(f"{complaint}: that cannot be cut at {manifest.share}.")
     top_weights = cut.split(template.state_dict())[1]
-    load_exactly(template, saving.read_part(folder, "trunk") | top_weights, complaint)
+    load_exactly(template, saving.read_tensors(folder / saving.TRUNK_FILE) | top_weights, complaint)
     return cut, template
 
 

@@ -14,11 +14,10 @@ import torch
 from hatchrun import metrics
 from hatchrun.data import Geometry, find_images, labelled_images, read_images
 from hatchrun.data.images.scan import ErrorHandler
-from hatchrun.inference.columns import prediction_columns
-from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.inputs import stacked
-from hatchrun.inference.prediction import Prediction
+from hatchrun.inference.predictor import Predictor
 from hatchrun.inference.saving import member_file
+from hatchrun.targets import Classes, Prediction
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import escape_formula
 
@@ -34,7 +33,7 @@ class Columns:
     max_error: float | None
 
 
-def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -> bool:
+def write_predictions(ensemble: Predictor, paths: list[Path], columns: Columns) -> bool:
     """Return whether every image could be read."""
     geometry, classes = ensemble.manifest.geometry, ensemble.classes
     if geometry is None or classes is None:
@@ -66,7 +65,7 @@ def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -
         )
         assert isinstance(found, Prediction)
         sets, unfamiliar = (x if x is None else x.numpy() for x in (found.sets, found.unfamiliar))
-        table = prediction_columns(
+        table = Classes.columns(
             *(files, classes, found.probs.numpy(), found.mutual_information.numpy()),
             sets=sets,
             unfamiliar=unfamiliar,
@@ -82,7 +81,7 @@ def write_predictions(ensemble: Ensemble, paths: list[Path], columns: Columns) -
         sys.stdout.flush()
         count += len(batch)
     if scored:
-        probs, labels = (torch.cat(part) for part in zip(*scored, strict=True))
+        probs, labels = (torch.cat(each) for each in zip(*scored, strict=True))
         scores = metrics.summary(probs.double().clamp(min=1e-45).log().numpy(), labels.numpy())
         log.info(f"{count} images: " + ", ".join(f"{k} {v:.4f}" for k, v in scores.items()))
     if faults:

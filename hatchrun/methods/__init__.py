@@ -46,5 +46,6 @@ def plan(planner: Planner) -> Plan:
     # What it is tuned on determines the network too, so that goes into its key.
     method = kind(options | ({"held_out": planner.info.tuning} if kind.overrides("tune") else {}))
     if is_user_method(name):
-        return user_method.plan(replace(method, source=user_method.source_digest(name)), planner)
-    return method.plan(planner)
+        method = replace(method, source=user_method.source_digest(name))
+        return planner.with_member_epochs(user_method.plan(method, planner))
+    return planner.with_member_epochs(method.plan(planner))

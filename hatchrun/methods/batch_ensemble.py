@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.methods import Method, Plan, Planner
+from hatchrun.methods.planner import Weights
 from hatchrun.models.inspection import WEIGHTED, evaluating
 from hatchrun.models.reinit import view_of
 from hatchrun.utils.checksummed import Tensors
@@ -24,7 +25,7 @@ class BatchEnsemble(Method):
     settings = ("spread",)
 
     def plan(self, planner: Planner) -> Plan:
-        usual = SPREAD if planner.info.weights == "scratch" else TRAINED_SPREAD
+        usual = SPREAD if planner.info.weights == Weights.SCRATCH else TRAINED_SPREAD
         options = {"members": planner.size, "spread": self.options["spread"] or usual}
         method = replace(self, options=options | {"outputs": planner.info.model.output_size})
         network = replace(planner.single(), role=self.name, method=method)

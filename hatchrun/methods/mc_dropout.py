@@ -20,16 +20,12 @@ class MCDropout(Method):
         network = replace(planner.single(), role="dropout", method=self)
         return Plan([network], samples=planner.samples)
 
-    def key_fields(self) -> dict[str, Any]:
-        return self.options  # as the first stores have it
-
     def build(self, model: nn.Module, head: str | None) -> nn.Module:
         head_of(model, head).register_forward_pre_hook(self._drop)
         return model
 
     def _drop(self, head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        # An ensemble that was saved in format 1 has its masks, but not its rate.
-        return nn.functional.dropout(inputs[0], self.options.get("dropout", 0), head.training)
+        return nn.functional.dropout(inputs[0], self.options["dropout"], head.training)
 
     def body(self, network: nn.Module, head: str | None) -> nn.Module:
         return without_head(network, head)

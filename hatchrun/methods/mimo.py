@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hatchrun.methods import Method, Plan, Planner
 from hatchrun.methods.base import Loss
+from hatchrun.methods.planner import Weights
 from hatchrun.models.inspection import evaluating, head_of
 from hatchrun.models.reinit import view_of
 from hatchrun.utils.checksummed import Tensors
@@ -25,7 +26,7 @@ class Mimo(Method):
     settings = ("input_repetition",)
 
     def plan(self, planner: Planner) -> Plan:
-        if planner.info.weights != "scratch":
+        if planner.info.weights != Weights.SCRATCH:
             raise HatchrunError(
                 "mimo mixes several inputs in the first layer, which would ruin trained weights. "
                 "Train from scratch, or use another method."

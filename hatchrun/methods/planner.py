@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
 from operator import attrgetter
 from typing import Any
 
@@ -15,23 +16,30 @@ from hatchrun.settings import Recipe, Settings, StartSettings, preset, validate
 from hatchrun.utils.errors import HatchrunError
 
 BUDGET_MEMBERS = 5  # `budget` is the cost of this many members; other sizes keep their epochs
-SINGLE_LENGTH = (
-    0.25  # of the task's budget; on the same inputs again, one network overfits after it
-)
+# One network trains for this fraction of the task's budget. Without augmentation it then overfits.
+SINGLE_LENGTH = 0.25
 USUAL_BATCH = 128
 ADAMW_RATE, TUNING_RATE = 1e-3, 2e-4  # from scratch, and for a million trained weights
-TOP_STEP = 12  # the most units that a top's layers gain from one member to the next
 EPOCH_STEPS, MEMBER_STEPS = 32, 1400  # a batch size should leave at least this many
+
+
+class Weights(StrEnum):
+    """Where a task's first weights come from."""
+
+    SCRATCH = auto()
+    PRETRAINED = auto()  # trained for another task
+    CHECKPOINT = auto()  # trained by the user for this task
 
 
 @dataclass(frozen=True)
 class TaskInfo:
     """What planning needs to know of the model and the data."""
 
-    problem: str
+    problem: str  # the key of the `Problem` on which a new network is trained
+    fine_tuning: str  # and of the one on which trained weights are fine-tuned
     train_size: int
     tuning: str | None  # the digest of the held-out data that may stop training
-    weights: str  # where the first weights come from: "scratch", "pretrained" or "checkpoint"
+    weights: Weights
     layers: Callable[[], dict[str, Layer]]  # traces the model, so it is called only when needed
     model: ModelInfo
     multiply_adds: Callable[[NetworkSpec], int]  # of a network's forward pass on one input
@@ -39,8 +47,8 @@ class TaskInfo:
     augmented: bool = False
     reshapes: bool = True  # whether a network that is not hatched may get the members' widths too
     has_head: bool = False  # whether it is a classifier that ends in a Linear layer
-    share: str | None = None  # as in `NetworkSpec`, for the networks that have a parent
-    per_batch: bool = False
+    # Whether fine-tuning's batches take so long to make that all members get the same ones.
+    common_batches: bool = False
     parameters: int = 10**6  # that are trained
 
 
@@ -51,7 +59,8 @@ class Planner:
     settings: Settings
     info: TaskInfo
     used: set[str] = field(default_factory=set)
-    length: float = 1.0  # the share of the task's budget that is spent, unless `budget` is given
+    length: float = 1.0  # the fraction of the task's budget that is spent without a `budget`
+    stretch: float = 1.0  # the factor on `unit` that `train.member_epochs` asks for
 
     def use(self, key: str) -> Any:
         self.used.add(key)
@@ -75,12 +84,13 @@ class Planner:
     @property
     def unit(self) -> float:
         """`train.epochs`. Without a task's own figure, a small data set is given more passes."""
-        if epochs := self.settings.train.epochs or self.settings.task.epochs:
-            return epochs
+        train = self.settings.train
+        if epochs := train.member_epochs or train.epochs or self.settings.task.epochs:
+            return epochs * self.stretch
         if self._tunes_with_adamw:
             each = min(10, max(2, 6 * (1000 / self.info.train_size) ** 0.4))
             return float(round(BUDGET_MEMBERS * each))
-        few, many = (40, 80) if self.info.weights == "scratch" else (10, 40)
+        few, many = (40, 80) if self.info.weights == Weights.SCRATCH else (10, 40)
         return float(max(few, min(many, round(many * math.sqrt(1000 / self.info.train_size)))))
 
     @property
@@ -96,17 +106,17 @@ class Planner:
     @property
     def given(self) -> NetworkSpec | None:
         """The user's own trained network."""
-        if self.info.weights != "checkpoint":
+        if self.info.weights != Weights.CHECKPOINT:
             return None
         return NetworkSpec(self.info.problem, "given", 0, 0, None)
 
     @property
     def origin(self) -> NetworkSpec | None:
         """What every network starts from: the user's own, or a pretrained one's linear probe."""
-        if self.info.weights != "pretrained" or not self.info.has_head:
+        if self.info.weights != Weights.PRETRAINED or not self.info.has_head:
             return self.given
         training = replace(PROBE, precision=self.settings.train.precision)
-        return NetworkSpec(self.info.problem, "probe", 0, 0, training, share=self.info.share)
+        return NetworkSpec(self.info.fine_tuning, "probe", 0, 0, training)
 
     def widths(self, index: int | None) -> dict[str, int]:
         """The widths of member `index` of an ensemble B, or with None those of an ensemble A."""
@@ -114,17 +124,17 @@ class Planner:
             return shared_widths(self.use("widening"), self._layers)
         return member_widths(self.use("widening"), self._layers, index)
 
-    def single(self, length: float = SINGLE_LENGTH, share: float = 1.0) -> NetworkSpec:
-        """One network. Under a budget it has the members' widths, and `share` of the budget.
+    def single(self, length: float = SINGLE_LENGTH, fraction: float = 1.0) -> NetworkSpec:
+        """One network. Under a budget it has the members' widths, and `fraction` of the budget.
 
         Unless `budget` is given, it trains for `length` of the task's budget. From scratch on
-        augmented inputs it takes all of that.
+        augmented inputs it takes the task's whole budget.
         """
         if not self._budgeted:
             return self._fresh(0, self.unit)
-        if not (self.info.augmented and self.info.weights == "scratch"):
-            self.length = min(1.0, length / share)
-        return self._widened(self._fresh(0, share * self._total), None)
+        if not (self.info.augmented and self.info.weights == Weights.SCRATCH):
+            self.length = min(1.0, length / fraction)
+        return self._widened(self._fresh(0, fraction * self._total), None)
 
     def derived(
         self, parent: NetworkSpec, role: str, method: Method, passes: float, index: int = 0
@@ -167,21 +177,21 @@ class Planner:
             recipe = validate(Recipe, preset("recipe", "paper")[0])
             paper = copy.replace(self.settings, recipe=recipe, train=train)
             return Planner(paper, self.info).single(), True
-        share = self._start.seednet_share
-        return self._fresh(0, share * self._total if share else self.unit), False
+        fraction = self._start.seednet_share
+        return self._fresh(0, fraction * self._total if fraction else self.unit), False
 
     def hatchnet(self, seednet: NetworkSpec, index: int, widths: dict[str, int]) -> NetworkSpec:
         recipe, match = self.settings.recipe, self._match()
-        if share := self._start.seednet_share:
+        if fraction := self._start.seednet_share:
             exists = self.origin or self.settings.method.seednet == "paper"
-            epochs = self._total * (1 if exists else 1 - share) / BUDGET_MEMBERS
+            epochs = self._total * (1 if exists else 1 - fraction) / BUDGET_MEMBERS
         else:
             epochs = self.unit * (1 if match else recipe.hatch_epochs)
         training = self._training(epochs)
         clip = self._start.hatch_clip or recipe.hatch_clip or training.clip
         self.used |= {"method.noise", "method.keep"}
         return NetworkSpec(
-            self.info.problem,
+            self.info.fine_tuning,
             "hatchnet",
             index,
             self.settings.seed,
@@ -191,9 +201,30 @@ class Planner:
             noise=self._noise_at(widths),
             keep=self.keep,
             match=match,
-            share=self.info.share,
-            per_batch=self.info.per_batch,
+            common_batches=self.info.common_batches,
         )
+
+    def with_member_epochs(self, plan: Plan) -> Plan:
+        """`plan` with all its training stretched alike, until a member has `train.member_epochs`."""
+        trainings = [spec.training for spec in plan.members[-1].lineage if spec.training]
+        stepping = [each for each in trainings if each.takes_steps]
+        if not (stepping and (asked := self.settings.train.member_epochs)):
+            return plan
+        given = self.settings.train.batch_size
+        # If the members take no steps, it is the first network that they come from that trains.
+        batch_size, optimizer = self._batch_size(), self._training(1).optimizer
+        self.stretch = asked / stepping[-1 if trainings[-1].takes_steps else 0].epochs
+
+        def stretched(spec: NetworkSpec) -> NetworkSpec:
+            if (training := spec.training) and training.takes_steps:
+                training = replace(training, epochs=round(training.epochs * self.stretch, 9))
+            # The recipe's batch size depends on the length, so it is chosen again.
+            usual = training and training.optimizer in (optimizer, NO_OPTIMIZER)
+            if training and usual and training.batch_size == batch_size and not given:
+                training = replace(training, batch_size=self._batch_size())
+            return replace(spec, training=training, parent=spec.parent and stretched(spec.parent))
+
+        return replace(plan, members=[stretched(member) for member in plan.members])
 
     def _noise_at(self, widths: dict[str, int]) -> float:
         """Less noise for a member whose copied units outnumber its own, or it may collapse."""
@@ -205,21 +236,18 @@ class Planner:
     @property
     def _start(self) -> StartSettings:
         recipe = self.settings.recipe
-        return recipe.scratch if self.info.weights == "scratch" else recipe.trained
+        return recipe.scratch if self.info.weights == Weights.SCRATCH else recipe.trained
 
     @property
     def _layers(self) -> dict[str, Layer]:
         # Doubling every MLP block of a large pretrained network would cost more than it gives.
-        linear = self.settings.widening.linear > 1 and self.info.weights == "scratch"
-        layers = {name: x for name, x in self.info.layers().items() if x.chosen or linear}
-        if self.info.share and self.info.weights != "scratch":  # so that the ensemble stays small
-            return {name: replace(x, max_step=TOP_STEP) for name, x in layers.items()}
-        return layers
+        linear = self.settings.widening.linear > 1 and self.info.weights == Weights.SCRATCH
+        return {name: x for name, x in self.info.layers().items() if x.chosen or linear}
 
     @property
     def _tunes_with_adamw(self) -> bool:
         optimizer = self._start.optimizer or self.settings.recipe.optimizer
-        return optimizer == "adamw" and self.info.weights != "scratch"
+        return optimizer == "adamw" and self.info.weights != Weights.SCRATCH
 
     @property
     def _budgeted(self) -> bool:
@@ -242,20 +270,23 @@ class Planner:
         info, training = self.info, self._training(epochs)
         spec = NetworkSpec(info.problem, "independent", index, self.settings.seed, training)
         if origin := self.origin:
-            return replace(spec, parent=origin, share=info.share, per_batch=info.per_batch)
+            spec = replace(spec, problem=info.fine_tuning, common_batches=info.common_batches)
+            return replace(spec, parent=origin)
         return spec
 
     def _widened(self, network: NetworkSpec, index: int | None) -> NetworkSpec:
-        free = self.info.reshapes and self.info.weights == "scratch"
+        free = self.info.reshapes and self.info.weights == Weights.SCRATCH
         if not free or not (self.settings.widening.widths or self._layers):
             return network
         return replace(network, widths=self.widths(index), keep=0.0)
 
     def _adamw_rate(self) -> float:
-        """For trained weights, lower the more there are, since each adds to a step's effect."""
+        """The more trained weights there are, the lower it is: each adds to a step's effect."""
         rate = TUNING_RATE * math.sqrt(1e6 / self.info.parameters)
         return (
-            ADAMW_RATE if self.info.weights == "scratch" else float(f"{min(rate, ADAMW_RATE):.1e}")
+            ADAMW_RATE
+            if self.info.weights == Weights.SCRATCH
+            else float(f"{min(rate, ADAMW_RATE):.1e}")
         )
 
     def _batch_size(self) -> int:

@@ -21,7 +21,7 @@ class Training:
     lr: float
     momentum: float
     weight_decay: float
-    warmup: float  # the share of the steps over which the rate rises from zero
+    warmup: float  # the fraction of the steps over which the rate rises from zero
     clip: float | None  # the largest norm of SGD's gradient
     precision: str
     _: KW_ONLY
@@ -29,6 +29,10 @@ class Training:
     normalised: bool = False  # Muon rescales each matrix before a step, in place of weight decay
     label_smoothing: float = 0.0
     mixup: float = 0.0
+
+    @property
+    def takes_steps(self) -> bool:
+        return self.optimizer not in (NO_OPTIMIZER, PROBE.optimizer)
 
 
 # A linear probe: only the last layer is fitted, to convergence, after one forward pass.
@@ -41,7 +45,7 @@ class NetworkSpec:
     """A description of a network, with no weights."""
 
     problem: str  # the digest of the architecture, the training data and its augmentation
-    role: str  # with the seed and index, names this network's random streams
+    role: str  # with the seed and the index, it names this network's random streams
     index: int
     seed: int
     training: Training | None  # None for the user's own weights, which are taken as they are
@@ -52,12 +56,11 @@ class NetworkSpec:
     match: str | None = None  # the digest of the held-out images that stop it, under stop=match
     _: KW_ONLY  # new fields go below, here and in Training: see `_key_fields`
     method: Method = field(default=Method())
-    share: str | None = None  # the last module of its frozen trunk; only the rest is stored
-    per_batch: bool = False  # the trunk runs on each batch, and all members get the same batches
+    common_batches: bool = False  # see `TaskInfo`
 
     @cached_property
     def description(self) -> dict[str, object]:
-        values = _key_fields(self) | {"dropout": 0.0, "version": TRAINING_VERSION}
+        values = _key_fields(self) | {"version": TRAINING_VERSION}
         values["parent"] = self.parent and self.parent.key
         values["training"] = self.training and _key_fields(self.training)
         values.pop("method", None)
@@ -102,13 +105,13 @@ class Plan:
 
     @property
     def single(self) -> NetworkSpec:
-        """What the ensemble is compared with: the network that it came from, or else its first."""
+        """The network that the ensemble came from, or else its first member, to compare it with."""
         lineage = self.members[0].lineage
         return next((x for x in lineage[-2::-1] if x.role == "independent"), lineage[0])
 
     @cached_property
     def networks(self) -> dict[str, NetworkSpec]:
-        """Every network that the ensemble needs, once, by name. Those it starts from come first."""
+        """Every network that the ensemble needs, by name. The members come after the others."""
         members = {member.key: member for member in self.members}
         others = {
             x.key: x for member in self.members for x in member.lineage if x.key not in members

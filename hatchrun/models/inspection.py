@@ -1,7 +1,7 @@
 """What one forward pass tells about a network."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -172,16 +172,3 @@ def without_head(model: nn.Module, head: str | None) -> nn.Module:
     """A view of the model that puts out the features which its head would read."""
     head_of(model, head)
     return with_module(model, str(head), nn.Identity())
-
-
-def outputs_on(
-    model: nn.Module, memory_format: torch.memory_format, batches: Iterable[tuple[Tensor, Tensor]]
-) -> tuple[Tensor, Tensor]:
-    """A model's outputs, [N, values], and the targets."""
-    with evaluating(model):
-        pairs = [
-            (model(x.contiguous(memory_format=memory_format)).reshape(len(x), -1), y)
-            for x, y in batches
-        ]
-    outputs, targets = zip(*pairs, strict=True)
-    return torch.cat(outputs), torch.cat(targets)

@@ -10,6 +10,7 @@ from typing import Any, get_origin
 
 import numpy as np
 
+from hatchrun import migrations
 from hatchrun.calibration.classes import Calibration
 from hatchrun.metrics import METRICS
 from hatchrun.runfolder import scores, writers
@@ -22,15 +23,11 @@ RUN_FILE = "run.json"
 PROBABILITIES_FILE = "predictions.npz"
 FORMAT_VERSION = 2
 _PICTURES_FILE = "pictures.npz"
-_ADDED_IN_FORMAT_2 = (
-    *("own_images", "notes", "left_out_images", "guessing", "per_class", "confusion"),
-    *("pooled_classes", "acceptance", "mistakes", "suspects"),
-)
 
 
 @dataclass(frozen=True)
 class FinishedRun:
-    """The contents of `run.json`. Fields that share a name with `Result`'s are copies of them."""
+    """The contents of `run.json`. A field with the name of one of `Result`'s is a copy of it."""
 
     folder: Path  # where it was read from; not stored
     finished: float  # Unix time
@@ -80,18 +77,17 @@ class FinishedRun:
         return self.own_images and "temperature" in self.scores
 
     def relative_multiply_adds(self, networks: Iterable[dict[str, Any]]) -> float:
-        """The part of the run's cost that went into training these."""
-        part, whole = (
+        """The portion of the run's cost that went into training these."""
+        portion, whole = (
             sum(x["epochs"] * x["multiply_adds"] for x in each)
             for each in (networks, self.networks)
         )
-        return self.cost["relative_multiply_adds"] * part / (whole or 1)
+        return self.cost["relative_multiply_adds"] * portion / (whole or 1)
 
 
-def write_run(folder: Path, result: Result) -> None:
-    """Score a result and write its files. `run.json` comes last, and marks the run as finished."""
-    calibration = Calibration.fit(result.tuning, result.conformal)
-    known = vars(result) | scores.evaluate(result, calibration)
+def write_run(folder: Path, result: Result, measured: dict[str, Any]) -> None:
+    """`measured` is from `scores.evaluate`. `run.json` is written last, to show that all is."""
+    known = vars(result) | measured
     known |= {"finished": time.time(), "networks": [vars(n) for n in result.networks]}
     record = {
         field.name: known[field.name] for field in fields(FinishedRun) if field.name != "folder"
@@ -100,7 +96,7 @@ def write_run(folder: Path, result: Result) -> None:
     remove(folder / RUN_FILE)  # if writing stops half way, the folder must not look finished
     writers.remove_drafts(folder)
     writers.write_probabilities(folder / PROBABILITIES_FILE, result)
-    writers.write_tables(folder, result, calibration, record["per_class"])
+    writers.write_tables(folder, result, record["per_class"])
     if pictures := pictures_of(result, record):
         with atomic(folder / _PICTURES_FILE) as draft, draft.open("wb") as file:
             np.savez(file, **pictures)
@@ -116,20 +112,18 @@ def read_run(folder: Path) -> FinishedRun:
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
         is_newer = record["format_version"] > FORMAT_VERSION
+        record = migrations.run(record) | {"folder": folder}
     except OSError as error:
         raise HatchrunError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise HatchrunError(f"{path} is damaged: it is not the record of a run.") from error
     if is_newer:
         raise HatchrunError(
             f"{path} has format {record['format_version']}, and this hatchrun reads up to "
             f"{FORMAT_VERSION}. Upgrade hatchrun."
         )
-    record = {"defaults": {}, **record, "folder": folder}
     for field in fields(FinishedRun):
         kind: Any = int | float if field.type is float else get_origin(field.type) or field.type
-        if record["format_version"] == 1 and field.name in _ADDED_IN_FORMAT_2:
-            record[field.name] = kind()  # empty, 0 or False
         if not isinstance(record.get(field.name), kind):
             raise HatchrunError(f"{path} is damaged: `{field.name}` is missing or malformed.")
     for row in [record["scores"], *record["by_size"]]:

@@ -27,22 +27,26 @@ def guessing(result: Result, images: ImageScores) -> dict[str, Any]:
     useful probabilities may never change the label.
     """
     count = len(result.labels)
-    shares = _by_class(result, result.labels) / count
-    right_by_chance = shares @ _by_class(result, images.predicted) / count
-    guessed_nll = -np.log(shares[result.labels])
+    frequencies = _by_class(result, result.labels) / count
+    right_by_chance = frequencies @ _by_class(result, images.predicted) / count
+    guessed_nll = -np.log(frequencies[result.labels])
     gain = guessed_nll - images.nll
     beaten = (
-        shares.max() == 1  # a test set of one class cannot tell
+        frequencies.max() == 1  # a test set of one class cannot tell
         or metrics.wilson_interval(int(images.right.sum()), count)[0] > right_by_chance
         or gain.mean() > metrics.Z_95 * gain.std() / math.sqrt(count) + 1e-6
     )
-    return {"acc": float(shares.max()), "nll": float(guessed_nll.mean()), "beaten": bool(beaten)}
+    return {
+        "acc": float(frequencies.max()),
+        "nll": float(guessed_nll.mean()),
+        "beaten": bool(beaten),
+    }
 
 
 def per_class(
     result: Result, images: ImageScores, covered: np.ndarray | None
 ) -> list[dict[str, Any]]:
-    """A row for each class. A share of no images is None."""
+    """A row for each class. A fraction of no images is None."""
     labels, trained = result.labels, result.train_counts
     total, right, predicted = (
         _by_class(result, x).tolist() for x in (labels, labels[images.right], images.predicted)
@@ -52,9 +56,9 @@ def per_class(
         {
             "class": name,
             "images": total[k],
-            "precision": _share(right[k], predicted[k]),
-            "recall": _share(right[k], total[k]),
-            "coverage": None if in_set is None else _share(in_set[k], total[k]),
+            "precision": _fraction(right[k], predicted[k]),
+            "recall": _fraction(right[k], total[k]),
+            "coverage": None if in_set is None else _fraction(in_set[k], total[k]),
             "right": right[k],
             "train_images": None if trained is None else int(trained[k]),
         }
@@ -115,5 +119,5 @@ def _by_class(result: Result, labels: np.ndarray) -> np.ndarray:
     return np.bincount(labels, minlength=len(result.classes))
 
 
-def _share(part: int, whole: int) -> float | None:
-    return part / whole if whole else None
+def _fraction(count: int, whole: int) -> float | None:
+    return count / whole if whole else None

@@ -15,11 +15,11 @@ def pictures_of(result: Result, record: dict[str, Any]) -> dict[str, Any]:
     """`record` holds the fields of the run's `FinishedRun`."""
     pictures = _embeddings(result)
     if result.test_images is not None:
-        chosen = np.argsort(-entropies(result.test.log_probs), kind="stable")[:_UNCERTAIN_IMAGES]
+        chosen = np.argsort(-entropies(result.test.pooled), kind="stable")[:_UNCERTAIN_IMAGES]
         pictures |= {
             "images": _stack(result.test_images, chosen),
             "labels": result.labels[chosen],
-            "probs": probabilities(result.test.log_probs[chosen]),
+            "probs": probabilities(result.test.pooled[chosen]),
         }
         if mistakes := record["mistakes"]:
             pictures["mistakes"] = _stack(result.test_images, (row["index"] for row in mistakes))

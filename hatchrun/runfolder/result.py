@@ -6,17 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hatchrun.calibration.classes import HeldOut
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """An ensemble's raw outputs on N images, as natural logarithms of probabilities."""
-
-    log_probs: np.ndarray  # [N, K], pooled; over all samples, if the method samples
-    member_log_probs: np.ndarray | Sequence[np.ndarray]  # [M, N, K]; may be memory-mapped
-    mutual_information: np.ndarray  # [N], in nats
-    distances: np.ndarray | None = None  # [N], to the training set in feature space
+from hatchrun.calibration.classes import Calibration
+from hatchrun.calibration.outputs import Outputs
 
 
 class Suspect(NamedTuple):
@@ -42,10 +33,10 @@ class NetworkSummary:
     parameters: int
     multiply_adds: int  # of one forward pass on one image
     history: list[dict[str, float]]  # epoch, loss, seconds; val_acc and val_nll if held out
-    # A frozen lower part that all the networks share. It ran once over the images, which counts
-    # as a third of an epoch, and the other networks' sizes leave it out.
+    # The frozen first layers that all the networks share. They ran once over the images, which
+    # counts as a third of an epoch, and the other networks' sizes leave them out.
     is_trunk: bool = False
-    is_single: bool = False  # what the ensemble is compared with; if none is marked, the first
+    is_single: bool = False  # what the ensemble is compared with; if none is, the first
 
 
 @dataclass(frozen=True)
@@ -63,7 +54,6 @@ class Result:
     changed: list[str]
     shortened: bool  # fewer epochs or images than the task has
     classes: list[str]
-    labels: np.ndarray  # [N] of the test images
     test: Outputs
     single_log_probs: np.ndarray  # [N, K], of the network that the ensemble is compared with
     networks: list[NetworkSummary]  # each comes after its parent, and a trunk last
@@ -73,9 +63,10 @@ class Result:
     prediction_multiply_adds: int  # of the whole ensemble on one image
     ece_bins: int
     coverage: float  # the level at which conformal sets are reported
-    # The held-out images, as `Calibration.fit` takes them. An empty part is None.
-    tuning: HeldOut | None
-    conformal: HeldOut | None
+    # The two halves of the held-out images, each None if it is empty, and what they gave.
+    tuning: Outputs | None
+    conformal: Outputs | None
+    calibration: Calibration
     test_images: Any = None  # indexable like uint8 [N, H, W, C]; None keeps them out of the report
     # Rows of: corruption, severity, source ("CIFAR-10-C" or "generated"), acc, nll, brier, ece.
     shift: list[dict[str, Any]] = field(default_factory=list)
@@ -90,3 +81,8 @@ class Result:
     left_out: list[tuple[str, str]] = field(default_factory=list)  # path, reason
     suspects: list[Suspect] = field(default_factory=list)  # the likeliest first
     suspect_images: Any = None  # like `test_images`, in the order of `suspects`
+
+    @property
+    def labels(self) -> np.ndarray:
+        """[N], of the test images."""
+        return self.test.targets

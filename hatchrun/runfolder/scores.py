@@ -8,10 +8,11 @@ import numpy as np
 
 from hatchrun import metrics
 from hatchrun.calibration.classes import Calibration
+from hatchrun.calibration.outputs import Outputs
 from hatchrun.metrics import ImageScores
 from hatchrun.runfolder import findings
 from hatchrun.runfolder.chunks import chunks, entropies, probabilities
-from hatchrun.runfolder.result import Outputs, Result
+from hatchrun.runfolder.result import Result
 from hatchrun.utils.errors import HatchrunError
 
 _PASSES_PER_TRAINING_IMAGE = 3  # a backward pass costs about two forward passes
@@ -19,12 +20,11 @@ _CURVE_POINTS = 100
 _HISTOGRAM_BINS = 30
 
 
-def evaluate(result: Result, calibration: Calibration | None = None) -> dict[str, Any]:
-    """The measured fields of a `runfolder.FinishedRun`. By default the calibration is fitted."""
-    labels, bins = result.labels, result.ece_bins
-    calibration = calibration or Calibration.fit(result.tuning, result.conformal)
-    raw = _image_scores(result.test.log_probs, labels)
-    calibrated = _image_scores(result.test.log_probs, labels, calibration)
+def evaluate(result: Result) -> dict[str, Any]:
+    """The measured fields of a `runfolder.FinishedRun`."""
+    labels, bins, calibration = result.labels, result.ece_bins, result.calibration
+    raw = _image_scores(result.test.pooled, labels)
+    calibrated = _image_scores(result.test.pooled, labels, calibration)
     single = _image_scores(result.single_log_probs, labels).summary(bins)
     coverage, risk = raw.risk_coverage()
     shown = np.unique(np.linspace(0, len(labels) - 1, _CURVE_POINTS).astype(int))
@@ -39,8 +39,8 @@ def evaluate(result: Result, calibration: Calibration | None = None) -> dict[str
         scores |= {f"calibrated_{key}": x for key, x in after.items() if not key.startswith("acc")}
         scores["temperature"] = calibration.temperature
         reliability["calibrated"] = _reliability(calibrated, bins)
-    if parts := [part for part in (result.tuning, result.conformal) if part is not None]:
-        held_out = _joined([_image_scores(part[0], part[1]) for part in parts]).summary(bins)
+    if halves := [half for half in (result.tuning, result.conformal) if half is not None]:
+        held_out = _joined([_image_scores(x.pooled, x.targets) for x in halves]).summary(bins)
         scores |= {"val_acc": held_out["acc"], "val_nll": held_out["nll"]}
     conformal_note, covered, pooled = "", None, []
     try:
@@ -55,7 +55,7 @@ def evaluate(result: Result, calibration: Calibration | None = None) -> dict[str
     if (unfamiliar := calibration.unfamiliar(result.test.distances)) is not None:
         scores["unfamiliar"] = float(unfamiliar.mean())
     return {
-        "held_out_images": sum(len(part[1]) for part in parts),
+        "held_out_images": sum(len(half.targets) for half in halves),
         "left_out_images": len(result.left_out),
         "scores": scores,
         "conformal_note": conformal_note,
@@ -83,8 +83,8 @@ def _image_scores(
     )
 
 
-def _joined(parts: list[ImageScores]) -> ImageScores:
-    return ImageScores(*map(np.concatenate, zip(*parts, strict=True)))
+def _joined(pieces: list[ImageScores]) -> ImageScores:
+    return ImageScores(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
 def _with_intervals(images: ImageScores, bins: int) -> dict[str, float]:
@@ -101,8 +101,8 @@ def _reliability(images: ImageScores, bins: int) -> dict[str, list[float]]:
 def _sets(result: Result, calibration: Calibration) -> tuple[np.ndarray, np.ndarray]:
     """For each test image: whether its conformal set holds its label, and the set's size."""
     covered, sizes = [], []
-    for rows in chunks(result.test.log_probs):
-        probs = np.exp(calibration.apply(result.test.log_probs[rows]))
+    for rows in chunks(result.test.pooled):
+        probs = np.exp(calibration.apply(result.test.pooled[rows]))
         sets = calibration.sets(probs, result.coverage)
         covered.append(sets[np.arange(len(sets)), result.labels[rows]])
         sizes.append(sets.sum(1))
@@ -127,16 +127,16 @@ def _cost(result: Result) -> dict[str, float]:
 
 def _members(result: Result) -> dict[str, Any]:
     """The scores of the first 1, 2, ... members, and the divergence between each two."""
-    labels, all_members = result.labels, result.test.member_log_probs
+    labels, all_members = result.labels, result.test.members
     by_size, jsd = defaultdict(list), np.zeros((len(all_members), len(all_members)))
-    for rows in chunks(result.test.log_probs, copies=len(all_members)):
+    for rows in chunks(result.test.pooled, copies=len(all_members)):
         members = np.array([member[rows] for member in all_members], dtype=np.float64)
         jsd += metrics.jsd_matrix(probabilities(members)) * members.shape[1] / len(labels)
         # Probabilities are summed in log space, where they cannot underflow.
         for size, total in enumerate(np.logaddexp.accumulate(members), 1):
             by_size[size].append(metrics.image_scores(total - math.log(size), labels[rows]))
     return {
-        "by_size": [_joined(parts).summary(result.ece_bins) for parts in by_size.values()],
+        "by_size": [_joined(pieces).summary(result.ece_bins) for pieces in by_size.values()],
         "jsd": jsd.tolist(),
     }
 
@@ -145,14 +145,14 @@ def _detection(test: Outputs, ood: Outputs) -> dict[str, Any]:
     """How well each kind of uncertainty tells out-of-distribution images from test images."""
     sides = test, ood
     uncertainty = {
-        "max_probability": [-side.log_probs.max(1) for side in sides],
-        "entropy": [entropies(side.log_probs) for side in sides],
-        "mutual_information": [side.mutual_information for side in sides],
+        "max_probability": [-side.pooled.max(1) for side in sides],
+        "entropy": [entropies(side.pooled) for side in sides],
+        "mutual_information": [side.disagreement for side in sides],
     }
     if test.distances is not None and ood.distances is not None:
         uncertainty["distance"] = [test.distances, ood.distances]
-    edges = np.linspace(0, math.log(test.log_probs.shape[1]), _HISTOGRAM_BINS + 1)
-    test_shares, ood_shares = (
+    edges = np.linspace(0, math.log(test.pooled.shape[1]), _HISTOGRAM_BINS + 1)
+    test_fractions, ood_fractions = (
         np.histogram(entropy.clip(0, edges[-1]), edges)[0] / len(entropy)
         for entropy in uncertainty["entropy"]
     )
@@ -163,6 +163,6 @@ def _detection(test: Outputs, ood: Outputs) -> dict[str, Any]:
             for name, pair in uncertainty.items()
         ],
         "entropy_edges": edges.tolist(),
-        "test": test_shares.tolist(),
-        "foreign": ood_shares.tolist(),  # format 1 gave the key its name
+        "test": test_fractions.tolist(),
+        "foreign": ood_fractions.tolist(),
     }

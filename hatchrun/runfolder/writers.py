@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from hatchrun.calibration.classes import Calibration
-from hatchrun.inference.columns import prediction_columns
 from hatchrun.runfolder.chunks import chunks
 from hatchrun.runfolder.result import Result, Suspect
+from hatchrun.targets import Classes
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import DRAFT_SUFFIX, atomic, escape_formula, remove
 
@@ -28,7 +27,7 @@ def remove_drafts(folder: Path, names: str = "*") -> None:
 
 def write_probabilities(path: Path, result: Result) -> None:
     """The file that `np.savez` would write."""
-    pooled, members = result.test.log_probs, result.test.member_log_probs
+    pooled, members = result.test.pooled, result.test.members
     arrays: list[tuple[str, str, tuple[int, ...], Iterable[np.ndarray]]] = [
         ("probs", "<f8", pooled.shape, [pooled]),
         ("member_probs", "<f4", (len(members), *pooled.shape), members),
@@ -36,18 +35,16 @@ def write_probabilities(path: Path, result: Result) -> None:
     with atomic(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         with archive.open("labels.npy", "w") as file:
             np.save(file, result.labels.astype(np.int64))
-        for name, dtype, shape, parts in arrays:
+        for name, dtype, shape, pieces in arrays:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 header = {"descr": dtype, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(file, header)
-                for part in parts:
-                    for rows in chunks(part):
-                        file.write(np.exp(part[rows], dtype=dtype).tobytes())
+                for piece in pieces:
+                    for rows in chunks(piece):
+                        file.write(np.exp(piece[rows], dtype=dtype).tobytes())
 
 
-def write_tables(
-    folder: Path, result: Result, calibration: Calibration, per_class: list[dict[str, Any]]
-) -> None:
+def write_tables(folder: Path, result: Result, per_class: list[dict[str, Any]]) -> None:
     epochs = [{"network": n.name, **epoch} for n in result.networks for epoch in n.history]
     columns = list(dict.fromkeys(_HISTORY_COLUMNS + [key for row in epochs for key in row]))
     _write_csv(folder / "history.csv", _table(columns, epochs))
@@ -59,7 +56,7 @@ def write_tables(
         for s in result.suspects
     ]
     optional = [
-        ("predictions.csv", result.test_paths is not None, _predictions(result, calibration)),
+        ("predictions.csv", result.test_paths is not None, _predictions(result)),
         ("suspects.csv", result.own_images or suspects, [Suspect._fields, *suspects]),
         ("left_out.csv", result.left_out, [("path", "reason"), *result.left_out]),
     ]
@@ -77,19 +74,19 @@ def _is_from_a_run(path: Path) -> bool:
     return False
 
 
-def _predictions(result: Result, calibration: Calibration) -> Iterator[Sequence[str]]:
+def _predictions(result: Result) -> Iterator[Sequence[str]]:
     """The heading, then a row for each test image."""
-    test, paths = result.test, result.test_paths or []
+    test, paths, calibration = result.test, result.test_paths or [], result.calibration
     unfamiliar = calibration.unfamiliar(test.distances)
-    for rows in chunks(test.log_probs):
-        probs, sets = np.exp(calibration.apply(test.log_probs[rows])), None
+    for rows in chunks(test.pooled):
+        probs, sets = np.exp(calibration.apply(test.pooled[rows])), None
         with suppress(HatchrunError):  # too few held-out images
             sets = calibration.sets(probs, result.coverage)
-        columns = prediction_columns(
+        columns = Classes.columns(
             paths[rows],
             result.classes,
             probs,
-            test.mutual_information[rows],
+            test.disagreement[rows],
             sets=sets,
             unfamiliar=None if unfamiliar is None else unfamiliar[rows],
         )

@@ -1,45 +1,62 @@
 """A task: the model, the data and the loss. The command line and the library each make one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from hatchrun.data import Splits
-from hatchrun.data.batches import BatchSource
+from hatchrun.data import Images, Splits
+from hatchrun.data.batches import ArraySource, BatchSource
+from hatchrun.inference.manifest import TaskManifest
+from hatchrun.methods import Plan
 from hatchrun.methods.planner import TaskInfo
 from hatchrun.models.cut import Cut
+from hatchrun.runfolder.result import NetworkSummary
+from hatchrun.targets import Target
 from hatchrun.train.problem import Problem
-
-
-@dataclass(frozen=True)
-class Trunk:
-    """What lies below a task whose networks are only tops."""
-
-    cut: Cut
-    model: nn.Module  # a whole model with the trunk's weights, in the user's own units
-    whole: Task
-    run: Callable[[Tensor], Tensor]
+from hatchrun.train.store import MemoryStore
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """A task may be derived from another: see `TopTask`, which overrides most of the methods."""
+
     problem: Problem  # what training needs
     info: TaskInfo  # what planning needs
+    manifest: TaskManifest  # what a saved ensemble needs
+    target: Target
     # The data that is scored, as `predict` would get it. Any of it may be empty.
     train: BatchSource
     tuning: BatchSource  # held out: may stop training, and sets the temperature
     conformal: BatchSource  # held out: sets conformal thresholds and nothing else
     test: BatchSource
-    manifest: dict[str, Any]  # the fields of a saved ensemble's manifest that the task decides
     splits: Splits | None = None  # the images, if the data is a folder or a built-in set
     # Rewrites a trained network in place, if it was trained in other units than the user's.
     restore_units: Callable[[nn.Module], None] | None = None
-    trunk: Trunk | None = None
     model_name: str | None = None  # what `task.model=auto` chose
+    trunk: tuple[Cut, nn.Module] | None = None  # as `inference.parts.Part` takes it
+    remarks: Sequence[str] = ()  # further lines for the printed plan
 
     @property
     def classes(self) -> list[str]:
-        count = self.problem.model_info.output_shape[0] if self.problem.classifies else 0
-        return self.manifest.get("classes") or [str(label) for label in range(count)]
+        count = self.manifest.output_shape[0] if self.target.classifies else 0
+        return self.manifest.classes or [str(label) for label in range(count)]
+
+    @property
+    def whole(self) -> Task:
+        """The task on the user's own inputs: this one, unless it is derived from another."""
+        return self
+
+    def prepared(self, plans: Sequence[Plan], store: MemoryStore, device: torch.device) -> Task:
+        """This task ready for training, once the plans' networks on the `whole` task are stored."""
+        return self
+
+    def source(self, images: Images) -> BatchSource:
+        """Images from elsewhere, as this task's networks take them."""
+        assert self.manifest.scaling
+        return ArraySource.of(images, self.manifest.scaling)
+
+    def overhead(self, plan: Plan, store: MemoryStore) -> list[NetworkSummary]:
+        """What the ensemble costs beyond the networks in its plan."""
+        return []

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hatchrun.data.batches import Batch, BatchSource
-from hatchrun.models.inspection import outputs_on
+from hatchrun.models.forward import outputs_on
 from hatchrun.train.job import Job
 from hatchrun.train.step import TrainStep
 from hatchrun.utils.errors import setting
@@ -31,7 +31,7 @@ def has_collapsed(train_step: TrainStep, source: BatchSource, last: Batch, steps
 def advice(job: Job, source: BatchSource) -> str:
     network = job.network
     noise = f", or {setting('method.noise')} (now {network.noise:g})" if network.noise else ""
-    is_scaled = network.share or getattr(source, "scaling", None)
+    is_scaled = job.problem.inputs or getattr(source, "scaling", None)
     return (
         f"The learning rate ({job.training.lr:g}) is probably too high: lower "
         f"{setting('train.lr')}{noise}.{'' if is_scaled else ' Or standardise the inputs.'}"

@@ -1,6 +1,7 @@
-"""A network to train, and how to run it. That depends only on the network and the machine."""
+"""A network to train, and how to run it, which depends only on that network and the machine."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -58,10 +59,10 @@ class Job:
         probe = self.problem.model_info
         return 6 * probe.activations * self.batch_size + 24 * probe.parameters + 2**28
 
-    def shares_batches(self, other: Job) -> bool:
-        """Whether the two get the same batches from a trunk that runs on each."""
+    def has_batches_of(self, other: Job) -> bool:
+        """Whether the two get the same batches, which one worker then makes once for both."""
         same = self.problem.key == other.problem.key and self.network.seed == other.network.seed
-        return same and self.network.per_batch and other.network.per_batch
+        return same and self.network.common_batches and other.network.common_batches
 
     def execution(self, device: torch.device, compiled: bool | None) -> Execution:
         gpu = device.type == "cuda"
@@ -71,8 +72,8 @@ class Job:
             # The number of threads changes rounding, so it cannot depend on what else is waiting.
             # A first network or a snapshot gets all cores. Members usually train five at once.
             network = self.network
-            first = network.index == 0 and network.role != "hatchnet"
-            alone = (first and not network.share) or network.role == "snapshot" or network.per_batch
+            first = network.index == 0 and network.role != "hatchnet" and not self.problem.inputs
+            alone = first or network.role == "snapshot" or network.common_batches
             threads = min(MAX_THREADS, cores() if alone else max(1, cores() // 5))
         if compiled is None:
             compiled = gpu and self.step_work * self.steps >= COMPILE_FROM
@@ -93,7 +94,7 @@ class JobRequest:
     parent_weights: bytes | None  # in the safetensors format
     checkpoint: Path | None
     graphs: bool = True  # whether its steps may be replayed as a CUDA graph
-    arguments: tuple[str, ...] = field(default_factory=ARGUMENTS.get)  # for its messages
+    arguments: Mapping[str, str] = field(default_factory=ARGUMENTS.get)  # for its messages
 
 
 def uses_bf16(precision: str, problem: Problem, work: int, device: torch.device) -> bool:

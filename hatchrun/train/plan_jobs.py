@@ -8,12 +8,13 @@ import torch
 from hatchrun.data.batches import in_order
 from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.methods import Method, Plan
-from hatchrun.models.inspection import fastest_memory_format, head_of, outputs_on, without_head
+from hatchrun.models.forward import outputs_on
+from hatchrun.models.inspection import fastest_memory_format, head_of, without_head
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.train.job import Job
 from hatchrun.train.linear_probe import fit_probe
 from hatchrun.train.margins import MARGINS, margins
-from hatchrun.train.problem import Problem, trunk_record
+from hatchrun.train.problem import Problem
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.train.targets import check_softening
 from hatchrun.utils import checksummed, user_code
@@ -25,8 +26,6 @@ def check_plan(plan: Plan, problem: Problem) -> None:
     """Refuse now what would otherwise fail only after the SeedNet has been trained."""
     if problem.classifies and problem.model_info.gives_probabilities:
         raise HatchrunError("The model gives probabilities, not logits. Remove its last softmax.")
-    if len({member.lineage[0].key for member in plan.members if member.share}) > 1:
-        raise HatchrunError("Members can share a trunk only if they come from one SeedNet.")
     by_method = {repr(spec.method): spec for spec in plan.networks.values()}
     for spec in (spec for spec in by_method.values() if spec.method != Method()):
         with (
@@ -49,20 +48,19 @@ def check_plan(plan: Plan, problem: Problem) -> None:
 
 
 def jobs_of(plan: Plan, problem: Problem, store: MemoryStore, prefix: str = "") -> list[Job]:
-    """For the plan's tops if `problem` has a shared trunk, and otherwise for its whole networks.
+    """The jobs for those of the plan's networks that are trained on `problem`.
 
     The user's own network needs no training, and goes into the store as it is.
     """
     jobs = []
     for name, network in plan.networks.items():
-        if bool(network.share) != bool(problem.trunk):
+        if network.problem != problem.key:
             continue
         if network.training:
             jobs.append(Job(network, problem, prefix + name))
         elif store.record(network) is None:
-            record = Record(
-                0, 0, problem.model_info.parameters, problem.model_info.multiply_adds, [], {}
-            )
+            info = problem.model_info
+            record = Record(parameters=info.parameters, multiply_adds=info.multiply_adds)
             weights = checksummed.detached(problem.template.state_dict())
             store.put(network, weights, record, prefix + name)
     return jobs
@@ -90,9 +88,12 @@ def train_probe(job: Job, store: MemoryStore, device: torch.device) -> None:
         head.weight.copy_(probe.weight)
         if head.bias is not None:
             head.bias.copy_(probe.bias)
-    seconds, epochs = time.perf_counter() - start, job.training.epochs
     record = Record(
-        epochs, seconds, info.parameters, info.multiply_adds, [], {}, trunk_record(problem)
+        epochs=job.training.epochs,
+        seconds=time.perf_counter() - start,
+        parameters=info.parameters,
+        multiply_adds=info.multiply_adds,
+        inputs=problem.inputs,
     )
     store.put(job.network, checksummed.detached(model.state_dict()), record, job.label)
     store.cache(job.network, MARGINS, margins(probe.cross_validated.softmax(1), labels.cpu()))

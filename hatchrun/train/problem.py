@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from hatchrun.data.batches import ArraySource, BatchSource, is_augmented
 from hatchrun.methods.base import Loss
-from hatchrun.methods.planner import TaskInfo
+from hatchrun.methods.planner import TaskInfo, Weights
 from hatchrun.methods.spec import NetworkSpec
 from hatchrun.methods.widths import Layer
 from hatchrun.models.inspection import ModelInfo, inspect_model
 from hatchrun.models.reinit import clone, seeded
+from hatchrun.train.store import Inputs
 from hatchrun.utils import pickling
 from hatchrun.utils.machine import shared_memory
 from hatchrun.widening import Channels
@@ -34,10 +35,11 @@ class Problem:
     tuning: BatchSource | None  # held out
     loss: Loss = nn.functional.cross_entropy
     classifies: bool = True
-    trunk: str | None = None  # the digest of the shared trunk, if `template` is only a top
+    inputs_digest: str | None = None  # of the network that computes its inputs, if one does
     groups: np.ndarray | None = None  # of the training samples, for cross-validation
     tracks_margins: bool = False  # so that wrong labels can be found
-    # Those that the model initialised itself. The first network then starts from `template`.
+    # The parameters that the model initialised itself.
+    # If there are any, the first network starts from `template`.
     initialised_by_model: tuple[str, ...] = ()
     _placed: dict[torch.device, tuple[BatchSource, BatchSource | None]] = field(
         default_factory=dict, init=False
@@ -51,6 +53,12 @@ class Problem:
     @property
     def trained_parameters(self) -> int:
         return sum(x.numel() for x in self.template.parameters() if x.requires_grad)
+
+    @property
+    def inputs(self) -> Inputs | None:
+        """Inputs that are computed for each batch count in the training's own time instead."""
+        seconds = getattr(self.train, "seconds", 0.0)
+        return Inputs(digest=self.inputs_digest, seconds=seconds) if self.inputs_digest else None
 
     @property
     def has_head(self) -> bool:
@@ -81,7 +89,7 @@ class Problem:
         }
 
     def task_info(
-        self, weights: str, layers: Callable[[], dict[str, Layer]], **others: Any
+        self, weights: Weights, layers: Callable[[], dict[str, Layer]], **others: Any
     ) -> TaskInfo:
         """What planning needs to know of it."""
         known: dict[str, Any] = {
@@ -92,6 +100,7 @@ class Problem:
             "parameters": self.trained_parameters,
         }
         return TaskInfo(
+            self.key,
             self.key,
             weights=weights,
             layers=layers,
@@ -156,12 +165,6 @@ class Problem:
         size = sum(getattr(source.inputs, "nbytes", 0) for source in arrays.values())
         arrays = arrays if size < shared_memory() / 2 else {}
         return {name: value for name, value in values.items() if name not in arrays}, arrays
-
-
-def trunk_record(problem: Problem) -> dict[str, Any] | None:
-    """A trunk that runs on each batch has its time counted in the members' own."""
-    seconds = getattr(problem.train, "seconds", 0.0)
-    return {"digest": problem.trunk, "seconds": seconds} if problem.trunk else None
 
 
 def _unpack(rest: bytes, arrays: dict[str, Any]) -> Problem:

@@ -4,12 +4,14 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import BaseModel, ConfigDict, Field
 
+from hatchrun import migrations
 from hatchrun.methods.spec import NetworkSpec
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import Tensors, read_or_discard
@@ -19,17 +21,27 @@ NETWORK_FILE = "network.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 
 
-@dataclass(frozen=True)
-class Record:
+class Inputs(BaseModel):
+    """Of a problem whose inputs another network has computed."""
+
+    digest: str  # of that network
+    seconds: float  # that it took
+
+
+class Record(BaseModel):
     """How a network's training went."""
 
-    epochs: float
-    seconds: float
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    epochs: float = 0
+    seconds: float = 0
     parameters: int
     multiply_adds: int
-    history: list[dict[str, float]]
-    execution: dict[str, Any]
-    trunk: dict[str, Any] | None = None  # the `digest` and the `seconds` of its shared trunk
+    history: list[dict[str, float]] = []
+    execution: dict[str, Any] = {}
+    inputs: Inputs | None = Field(
+        default=None, validation_alias="trunk", serialization_alias="trunk"
+    )
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,10 @@ class MemoryStore:
         self._records: dict[str, Record] = {}
         self._weights: dict[str, Tensors] = {}
         self._cache: dict[tuple[str, str], Tensors] = {}
+
+    def key_of(self, network: NetworkSpec) -> str:
+        """The name of its folder."""
+        return network.key
 
     def record(self, network: NetworkSpec) -> Record | None:
         """None if the network has yet to be trained."""
@@ -94,8 +110,12 @@ class Store(MemoryStore):
         self.root = root
         self._locks: dict[str, BaseFileLock] = {}
 
+    def key_of(self, network: NetworkSpec) -> str:
+        old = migrations.network_key([spec.description for spec in network.lineage])
+        return old if (self.root / old).is_dir() else network.key
+
     def record(self, network: NetworkSpec) -> Record | None:
-        path = self.root / network.key / NETWORK_FILE
+        path = self.root / self.key_of(network) / NETWORK_FILE
         if network.key not in self._records and (found := read_or_discard(path)):
             self._records[network.key] = Record(**found[1]["record"])
             with suppress(OSError):  # the store may be somebody else's
@@ -103,14 +123,14 @@ class Store(MemoryStore):
         return super().record(network)
 
     def weights(self, network: NetworkSpec) -> Tensors:
-        return checksummed.read(self.root / network.key / NETWORK_FILE)[0]
+        return checksummed.read(self.root / self.key_of(network) / NETWORK_FILE)[0]
 
     def put(self, network: NetworkSpec, weights: Tensors, record: Record, label: str) -> None:
-        folder = self.root / network.key
+        folder = self.root / self.key_of(network)
         # Outputs of earlier weights under this key would be stale.
         for file in folder.glob("outputs-*"):
             remove(file)
-        about = {"label": label, "network": network.description, "record": asdict(record)}
+        about = {"label": label, "network": network.description, "record": record.model_dump()}
         checksummed.write(folder / NETWORK_FILE, weights, about)
         for file in [folder / CHECKPOINT_FILE, *folder.glob(f".*{DRAFT_SUFFIX}")]:
             remove(file)
@@ -132,7 +152,7 @@ class Store(MemoryStore):
 
     def forget(self, network: NetworkSpec) -> None:
         super().forget(network)
-        remove(self.root / network.key)
+        remove(self.root / self.key_of(network))
 
     @contextmanager
     def using(self, keys: Iterable[str]) -> Iterator[None]:
@@ -150,7 +170,7 @@ class Store(MemoryStore):
             remove(listing.with_suffix(""))
 
     def checkpoint(self, network: NetworkSpec) -> Path:
-        return self.root / network.key / CHECKPOINT_FILE
+        return self.root / self.key_of(network) / CHECKPOINT_FILE
 
     def cached(self, network: NetworkSpec, name: str) -> Tensors | None:
         found = read_or_discard(self._outputs(network, name))
@@ -189,7 +209,7 @@ class Store(MemoryStore):
         return keys
 
     def _outputs(self, network: NetworkSpec, name: str) -> Path:
-        return self.root / network.key / f"outputs-{name}.safetensors"
+        return self.root / self.key_of(network) / f"outputs-{name}.safetensors"
 
 
 def _entry(folder: Path) -> Entry:

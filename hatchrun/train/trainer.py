@@ -15,12 +15,12 @@ from torch import Tensor
 
 from hatchrun.data.batches import Batch, in_order
 from hatchrun.kernels.cuda_graph import runner_for
-from hatchrun.models.inspection import inspect_model, outputs_on
+from hatchrun.models.forward import outputs_on
+from hatchrun.models.inspection import inspect_model
 from hatchrun.train.divergence import advice, has_collapsed
 from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import JobRequest
 from hatchrun.train.optim import DROPS, rate_at
-from hatchrun.train.problem import trunk_record
 from hatchrun.train.step import TrainStep
 from hatchrun.train.store import Record
 from hatchrun.train.targets import mixup_weights
@@ -40,7 +40,7 @@ class Trainer:
         network, problem = self.job.network, self.job.problem
         self.train_source, self.tuning_source = problem.sources(device)
         self.step = 0
-        self.seconds = 0.0  # its share of the device's time
+        self.seconds = 0.0  # its fraction of the device's time
         self.history: list[dict[str, float]] = []
         self.finished = False
         self.clip, self.lost_epochs = self.job.training.clip, 0.0  # see `_restart`
@@ -78,12 +78,12 @@ class Trainer:
                 return
             if self._batches is None:
                 self._batches = self._begin_epoch()
-            (rate, share), self._batch = next(self._batches)
-            if self.job.network.per_batch:  # other members draw in this process between its steps
+            (rate, weight), self._batch = next(self._batches)
+            if self.job.network.common_batches:  # other members also draw random numbers here
                 self.runner.seed(self.job.network.stream("step", self.step))
             self.train_step.optimiser.rate.copy_(rate)
             if self.job.training.mixup:
-                self.train_step.mixup_weight.copy_(share)
+                self.train_step.mixup_weight.copy_(weight)
             self.runner.run(self.train_step, *self._batch)
             if margins := self.train_step.margins:
                 rows = self._rows[self.step % self.job.epoch_steps]
@@ -95,9 +95,9 @@ class Trainer:
             if self.step % self.job.epoch_steps == 0 or self.step == self.job.steps:
                 self._end_epoch()
 
-    def charge(self, seconds: float, share: float) -> None:
-        """Count elapsed time, of which this network used `share` of the device."""
-        self.seconds += seconds * share
+    def charge(self, seconds: float, fraction: float) -> None:
+        """Count elapsed time, of which this network used `fraction` of the device."""
+        self.seconds += seconds * fraction
         self._waited += seconds
 
     def result(self) -> tuple[checksummed.Tensors, Record]:
@@ -116,22 +116,22 @@ class Trainer:
         is_whole = self.step == self.job.steps
         epochs = self.job.training.epochs if is_whole else self.step / self.job.epoch_steps
         return weights, Record(
-            epochs + self.lost_epochs,
-            self.seconds,
-            measured.parameters,
-            measured.multiply_adds,
-            self.history,
-            asdict(self.execution),
-            trunk_record(self.job.problem),
+            epochs=epochs + self.lost_epochs,
+            seconds=self.seconds,
+            parameters=measured.parameters,
+            multiply_adds=measured.multiply_adds,
+            history=self.history,
+            execution=asdict(self.execution),
+            inputs=self.job.problem.inputs,
         )
 
     def _begin_epoch(self) -> Iterator[tuple[Tensor, Batch]]:
-        """The epoch's batches, each with its rate and its mixup share."""
+        """The epoch's batches, each with its rate and its mixup weight."""
         # Every draw follows from the network and the epoch, so a checkpoint needs no random state.
         network, epoch = self.job.network, self.step // self.job.epoch_steps
         self.runner.seed(network.stream("layers", epoch))
         self.runner.begin_epoch(self.train_step)
-        if network.per_batch:
+        if network.common_batches:
             network = replace(network, index=0)
         order = np.random.default_rng(network.stream("order", epoch)).permutation(
             len(self.train_source)
@@ -145,8 +145,8 @@ class Trainer:
         batches = self.train_source.batches(
             torch.tensor(order), size, network.stream("crop", epoch)
         )
-        shares = mixup_weights(self.job.training, network.stream("mixup", epoch), len(rates))
-        pairs = torch.tensor([rates, shares.tolist()], device=self.train_step.device).T
+        weights = mixup_weights(self.job.training, network.stream("mixup", epoch), len(rates))
+        pairs = torch.tensor([rates, weights.tolist()], device=self.train_step.device).T
         return zip(pairs, batches, strict=True)
 
     def _end_epoch(self) -> None:
@@ -244,5 +244,5 @@ class Trainer:
         self.train_step.load(state)
         self.step, self.seconds = progress["step"], progress["seconds"]
         self.history = progress["history"]
-        self.clip, self.lost_epochs = progress.get("restarts", (self.clip, 0.0))
+        self.clip, self.lost_epochs = progress["restarts"]
         self.train_step.optimiser.clip = self.clip

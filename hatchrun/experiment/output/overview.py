@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from hatchrun.experiment.runs import Run
+from hatchrun.experiment.runs import PlannedPart, Run
+from hatchrun.methods.planner import Weights
 from hatchrun.methods.spec import NO_OPTIMIZER, NetworkSpec
 from hatchrun.train.store import MemoryStore
 from hatchrun.utils.text import abbreviate
 
-ORIGINS = {"scratch": "from scratch", "pretrained": "pretrained", "checkpoint": "your checkpoint"}
+ORIGINS = {Weights.SCRATCH: "from scratch", Weights.CHECKPOINT: "your checkpoint"}
 
 
 def overview(runs: Sequence[Run], store: MemoryStore) -> str:
@@ -20,13 +21,13 @@ def overview(runs: Sequence[Run], store: MemoryStore) -> str:
         typed = [f"{key}={value}" for key, value in run.changed.items() if "task." not in key]
         details = [f"recipe={settings.recipe.name}", f"seed={settings.seed}", *typed]
         names = {spec.key: name for name, spec in run.plan.networks.items()}
-        for part in run.architectures:
-            if part.task is not task:
-                task = part.task
+        for part in run.parts:
+            if part.task.whole is not task:
+                task = part.task.whole
                 lines += _task(part)
             new = {x.key: x for x in part.plan.networks.values() if x.key not in seen}
             shared = len(part.plan.networks) - len(new)
-            count = f"×{part.size}{f' of {run.size}' * bool(run.parts)}"
+            count = f"×{part.size}{f' of {run.size}' * (len(run.parts) > 1)}"
             if part.plan.samples > part.size:
                 count = f"with {part.plan.samples} samples"
             lines.append(
@@ -34,25 +35,22 @@ def overview(runs: Sequence[Run], store: MemoryStore) -> str:
                 + (" (shortened)" if run.shortened else "")
                 + (f"; shares {shared} above" if shared else "")
             )
-            if part.sharing:
-                how = "for each batch" if part.planner.info.per_batch else "once for each input"
-                lines.append(
-                    f"    {'trunk':<11}up to {part.sharing.cut.name}, shared and run {how}"
-                )
+            lines += [f"    {remark}" for remark in part.task.remarks]
             lines += [_network(names[key], network, store) for key, network in new.items()]
             seen |= new
     missing = sum(bool(net.training) and store.record(net) is None for net in seen.values())
     return "\n".join([*lines, f"Networks: {missing} to train, {len(seen) - missing} stored"])
 
 
-def _task(run: Run) -> list[str]:
-    task, chosen = run.task, run.settings.task
+def _task(part: PlannedPart) -> list[str]:
+    task, chosen = part.task.whole, part.settings.task
+    weights = task.info.weights
     line = f"  input {'×'.join(map(str, task.problem.example.shape[1:]))}"
     for name in ("mean", "std") if task.splits else []:
-        values = getattr(task.manifest["scaling"], name)
+        values = getattr(task.manifest.scaling, name)
         line += f", {name} {' '.join(f'{x:.3f}' for x in values)}"
     return [
-        f"{chosen.name}: {task.model_name or chosen.model}, {ORIGINS[task.info.weights]}; "
+        f"{chosen.name}: {task.model_name or chosen.model}, {ORIGINS.get(weights, weights)}; "
         f"{len(task.classes)} classes; {task.info.train_size:,} training, "
         f"{len(task.tuning) + len(task.conformal):,} held-out, {len(task.test):,} test images",
         *([f"  classes {abbreviate(task.classes, 6)}"] if chosen.path else []),

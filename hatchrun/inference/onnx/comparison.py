@@ -9,13 +9,13 @@ import torch
 from hatchrun.calibration.classes import DECISIONS
 from hatchrun.data import find_images
 from hatchrun.inference import inputs
-from hatchrun.inference.ensembles import Ensemble
-from hatchrun.inference.prediction import Prediction
+from hatchrun.inference.predictor import Predictor
+from hatchrun.targets import Prediction
 from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 
 
-def check_on_random_inputs(content: bytes, ensemble: Ensemble) -> None:
+def check_on_random_inputs(content: bytes, ensemble: Predictor) -> None:
     manifest, generator = ensemble.manifest, torch.Generator().manual_seed(0)
     x = torch.rand(3, *manifest.input_shape, generator=generator).to(manifest.example().dtype)
     with torch.no_grad():
@@ -27,7 +27,7 @@ def check_on_random_inputs(content: bytes, ensemble: Ensemble) -> None:
         )
 
 
-def images_in(paths: list[Path], ensemble: Ensemble) -> list[Path]:
+def images_in(paths: list[Path], ensemble: Predictor) -> list[Path]:
     if ensemble.manifest.geometry is None:
         raise HatchrunError("--check needs an ensemble that was trained on image files.")
     if missing := [path for path in paths if not path.exists()]:
@@ -38,7 +38,7 @@ def images_in(paths: list[Path], ensemble: Ensemble) -> list[Path]:
 
 
 def agreement(
-    content: bytes, ensemble: Ensemble, images: list[Path], max_error: float | None
+    content: bytes, ensemble: Predictor, images: list[Path], max_error: float | None
 ) -> str:
     session, size = _session(content), ensemble.batch_size
     labels, decisions, gaps = [], [], []

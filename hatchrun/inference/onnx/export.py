@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.calibration.classes import DECISIONS
-from hatchrun.inference.ensembles import Ensemble
 from hatchrun.inference.onnx import comparison
+from hatchrun.inference.predictor import Predictor
 from hatchrun.models.inspection import to_memory_format
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic
@@ -22,29 +22,20 @@ MAX_BYTES = 2**31 - 2**24  # a protobuf holds under 2 GB, graph included
 
 
 class _Exported(nn.Module):
-    def __init__(self, ensemble: Ensemble, max_error: float | None) -> None:
+    """What `predict` runs, with its results as a tuple."""
+
+    def __init__(self, ensemble: Predictor, accept_from: float | None) -> None:
         super().__init__()
-        self.ensemble, calibration = ensemble, ensemble.calibration
-        self.names = (
-            ["probs", "entropy", "mutual_information"] if calibration else ["mean", "variance"]
-        )
-        if calibration and max_error is not None:
-            self.accept_from = min(calibration.accept_from(max_error), 2.0)  # it may be infinite
-            self.unfamiliar_above = calibration.unfamiliar_above
-            self.names += ["decision"]
+        self.ensemble, self.accept_from = ensemble, accept_from
+        self.names = [*ensemble.target.onnx_outputs, *["decision"] * (accept_from is not None)]
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        found = self.ensemble.outputs(x)
-        if "decision" in self.names:  # an index into DECISIONS
-            found["decision"] = (found["probs"].amax(1) < self.accept_from).long()
-            if self.unfamiliar_above is not None:
-                unfamiliar = found["distance"] > self.unfamiliar_above
-                found["decision"] = found["decision"].masked_fill(unfamiliar, 2)
+        found = self.ensemble.outputs(x, accept_from=self.accept_from)
         return tuple(found[name] for name in self.names)
 
 
 def export(
-    ensemble: Ensemble,
+    ensemble: Predictor,
     path: Path,
     max_error: float | None = None,
     int8: bool = False,
@@ -60,9 +51,8 @@ def export(
         raise HatchrunError(f"{path} is not the name of an .onnx file.")
     if sum(parameter.nbytes for parameter in ensemble.parameters()) > MAX_BYTES:
         raise HatchrunError("One ONNX file holds at most 2 GB of weights. Use fewer members.")
-    ensemble.check(None, max_error)
+    manifest, model = ensemble.manifest, _Exported(ensemble, ensemble.check(None, max_error)).eval()
     images = comparison.images_in(check, ensemble) if check else []
-    manifest, model = ensemble.manifest, _Exported(ensemble, max_error).eval()
     graph = _graph(model)
     comparison.check_on_random_inputs(graph.SerializeToString(), ensemble)
     if int8:

@@ -14,20 +14,20 @@ from onnxruntime import quantization
 from torch import Tensor
 
 from hatchrun.inference import inputs
-from hatchrun.inference.ensembles import Ensemble
+from hatchrun.inference.predictor import Predictor
 
 CALIBRATION_IMAGES = 64
-CONVOLUTION_SHARE = 0.1  # of the weights; less, as in a transformer's first layer, stays float32
+CONVOLUTION_FRACTION = 0.1  # of the weights; less, as in a transformer's first layer, stays float32
 
 
-def quantised(graph: onnx.ModelProto, ensemble: Ensemble, images: list[Path]) -> onnx.ModelProto:
+def quantised(graph: onnx.ModelProto, ensemble: Predictor, images: list[Path]) -> onnx.ModelProto:
     """Linear layers scale each input as it comes. Convolutions are fast only with fixed scales.
 
     Those scales come from `images`, or else from patterns of the greatest contrast.
     """
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.graph.initializer}
     convolutions = [node for node in graph.graph.node if node.op_type == "Conv"]
-    share = sum(sizes.get(node.input[1], 0) for node in convolutions) / sum(sizes.values())
+    fraction = sum(sizes.get(node.input[1], 0) for node in convolutions) / sum(sizes.values())
     # A depthwise convolution's channels differ too much in size for one fixed scale.
     is_grouped = any(x.name == "group" and x.i > 1 for n in convolutions for x in n.attribute)
     kinds = ["MatMul"]
@@ -36,7 +36,7 @@ def quantised(graph: onnx.ModelProto, ensemble: Ensemble, images: list[Path]) ->
     try:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "model.onnx")
-            if share >= CONVOLUTION_SHARE and ensemble.manifest.geometry and not is_grouped:
+            if fraction >= CONVOLUTION_FRACTION and ensemble.manifest.geometry and not is_grouped:
                 quantization.quantize_static(
                     *(graph, file, _Reader(_samples(ensemble, images))),
                     per_channel=True,
@@ -44,7 +44,7 @@ def quantised(graph: onnx.ModelProto, ensemble: Ensemble, images: list[Path]) ->
                     op_types_to_quantize=["Conv", "Relu", "MaxPool"],
                 )
                 graph = onnx.load(file)
-            elif share >= CONVOLUTION_SHARE:
+            elif fraction >= CONVOLUTION_FRACTION:
                 kinds.append("Conv")
             _scale_each_row(graph.graph)
             quantization.quantize_dynamic(graph, file, kinds, per_channel=True)
@@ -81,7 +81,7 @@ def _scale_each_row(graph: onnx.GraphProto) -> None:
     graph.node.extend(nodes)
 
 
-def _samples(ensemble: Ensemble, images: list[Path]) -> Iterator[Tensor]:
+def _samples(ensemble: Predictor, images: list[Path]) -> Iterator[Tensor]:
     if images:
         spread = images[:: math.ceil(len(images) / CALIBRATION_IMAGES)]
         yield from inputs.batches(spread, 8, ensemble.manifest.geometry)

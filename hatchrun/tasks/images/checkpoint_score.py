@@ -14,7 +14,7 @@ from hatchrun.data import Splits
 from hatchrun.data.batches import ArraySource
 from hatchrun.data.images.scaling import Scaling
 from hatchrun.data.splitting import draws
-from hatchrun.models.inspection import outputs_on
+from hatchrun.models.forward import outputs_on
 from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)

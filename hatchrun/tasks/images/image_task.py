@@ -1,5 +1,6 @@
 """A task from its settings: a built-in data set or a folder of images, and a named model."""
 
+from collections.abc import Callable
 from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
@@ -10,14 +11,18 @@ from torch import Tensor, nn
 
 from hatchrun.data import Geometry, Splits, describe_folder, list_images, load_dataset, load_folder
 from hatchrun.data.batches import ArraySource
+from hatchrun.data.folder.listing import Listing
 from hatchrun.data.images.scaling import Scaling, unit_range
+from hatchrun.inference.manifest import TaskManifest
+from hatchrun.methods.planner import Weights
 from hatchrun.models import catalog, describe
 from hatchrun.models.adapter import adapter_of
 from hatchrun.models.checkpoint import load_checkpoint
 from hatchrun.models.custom import source_digest
 from hatchrun.models.inspection import inspect_model
 from hatchrun.models.reinit import copy_of, seeded
-from hatchrun.settings import Settings, TaskSettings
+from hatchrun.settings import Columns, Settings, TaskSettings
+from hatchrun.targets import Classes
 from hatchrun.tasks.images import model_choice
 from hatchrun.tasks.images.checkpoint_score import check_checkpoint
 from hatchrun.tasks.model_outputs import as_classifier
@@ -30,11 +35,16 @@ from hatchrun.utils.files import digest
 AUTO_CROP = 1 / 16  # what `task.crop=auto` stands for, where no trunk is shared
 
 
-def image_task(settings: Settings) -> Task:
-    task, splits, weights, size = _images(settings)
+def listing_of(path: Path, labels: Path | None, columns: Columns) -> Listing:
+    return list_images(path, labels, columns.model_dump())
+
+
+def image_task(settings: Settings, listings: Callable[..., Listing] = listing_of) -> Task:
+    """`listings` may be a cached `listing_of`, so that several models' tasks list a folder once."""
+    task, splits, weights, size = _images(settings, listings)
     geometry = replace(splits.geometry, size=size or splits.geometry.size)  # the model's own
     source: Any = splits
-    if catalog.is_published(task.model) and weights != "scratch":
+    if catalog.is_published(task.model) and weights != Weights.SCRATCH:
         source = catalog.preprocessing(task.model)
     scaling = Scaling(
         _per_channel("task.mean", task.mean or source.mean, geometry),
@@ -45,32 +55,21 @@ def image_task(settings: Settings) -> Task:
     if task.checkpoint:
         check_checkpoint(problem.template, splits, scaling)
     tuning, conformal, test = (
-        ArraySource.of(part, scaling) for part in (splits.tuning, splits.conformal, splits.test)
+        ArraySource.of(x, scaling) for x in (splits.tuning, splits.conformal, splits.test)
     )
     layers, stopping = partial(problem.layers, task.layers), tuning.digest if tuning else None
     info = problem.task_info(weights, layers, tuning=stopping)
     named = describe.named(task.model, len(splits.classes), geometry.channels, geometry.size)
-    manifest: dict[str, Any] = {
-        "architecture": named,
-        "classes": splits.classes,
-        "geometry": splits.geometry,
-        "adapter": adapter_of(problem.template),
-    }
-    manifest["scaling"] = scaling
-    return Task(
-        problem,
-        info,
-        problem.train,
-        tuning,
-        conformal,
-        test,
-        manifest,
-        splits,
-        model_name=task.model,
-    )
+    fields = {"classes": splits.classes, "geometry": splits.geometry, "scaling": scaling}
+    fields |= {"architecture": named, "adapter": adapter_of(problem.template)}
+    manifest = TaskManifest.of(problem.example, problem.model_info.output_shape, **fields)
+    data = problem.train, tuning, conformal, test
+    return Task(problem, info, manifest, Classes(), *data, splits, model_name=task.model)
 
 
-def _images(settings: Settings) -> tuple[TaskSettings, Splits, str, int | None]:
+def _images(
+    settings: Settings, listings: Callable[..., Listing]
+) -> tuple[TaskSettings, Splits, Weights, int | None]:
     """The task with its model chosen, its images, its weights' origin, and its input size."""
     task, data_dir, validation = settings.task, Path(settings.data_dir), settings.validation
     if task.checkpoint and task.dataset:
@@ -83,8 +82,8 @@ def _images(settings: Settings) -> tuple[TaskSettings, Splits, str, int | None]:
     if not (task.dataset or task.path):
         raise HatchrunError(f"task={task.name} needs task.path=DIR, with a folder for each class.")
     path, how = Path(task.path or ""), (validation, task.subset, task.split_seed)
-    labels, columns = task.labels and Path(task.labels), task.columns.model_dump()
-    listing = list_images(path, labels or None, columns) if task.path else None
+    labels = Path(task.labels) if task.labels else None
+    listing = listings(path, labels, task.columns) if task.path else None
     folder = describe_folder(listing) if listing else None
     task = model_choice.with_model(task, model_choice.model_name(settings, folder))
     weights = model_choice.weights_origin(task)
@@ -111,12 +110,12 @@ def _per_channel(
 
 
 def _problem(
-    task: TaskSettings, weights: str, splits: Splits, geometry: Geometry, scaling: Scaling
+    task: TaskSettings, weights: Weights, splits: Splits, geometry: Geometry, scaling: Scaling
 ) -> Problem:
     classes = len(splits.classes)
     example = scaling(unit_range(torch.tensor(splits.train[:1]))).contiguous()
     build = partial(_new, task.model, classes, geometry, example)
-    if weights == "pretrained" and catalog.is_published(task.model):
+    if weights == Weights.PRETRAINED and catalog.is_published(task.model):
         with seeded(0):
             template = catalog.pretrained(task.model, classes, geometry.size)
         build = partial(copy_of, template)
@@ -127,7 +126,7 @@ def _problem(
     architecture = [task.model]
     if catalog.is_custom(task.model):  # it may be renamed or moved; what it builds is what counts
         architecture = [task.model.rpartition(":")[2], source_digest(template, task.model)]
-    if weights != "scratch" or catalog.is_custom(task.model):
+    if weights != Weights.SCRATCH or catalog.is_custom(task.model):
         architecture.append(tensors_digest(template.state_dict()))
     if adapter := adapter_of(template):
         architecture.append(digest(astuple(adapter)))
@@ -148,7 +147,7 @@ def _problem(
         ArraySource.of(splits.train, scaling, padding, task.flip),
         ArraySource.of(splits.tuning, scaling) or None,
         groups=splits.train.groups,
-        tracks_margins=bool(task.path) and weights != "pretrained",
+        tracks_margins=bool(task.path) and weights != Weights.PRETRAINED,
     )
     try:
         outputs = problem.model_info.output_shape

@@ -6,6 +6,7 @@ from dataclasses import replace
 from torch import nn
 
 from hatchrun.data import FolderInfo, Geometry
+from hatchrun.methods.planner import Weights
 from hatchrun.models import catalog
 from hatchrun.models.reinit import seeded
 from hatchrun.settings import Settings, TaskSettings
@@ -32,24 +33,23 @@ def model_name(settings: Settings, folder: FolderInfo | None) -> str:
     return "convnet" if harms or is_small else catalog.DINOV2
 
 
-def weights_origin(task: TaskSettings) -> str:
-    """Where the first weights come from: scratch, pretrained or checkpoint."""
+def weights_origin(task: TaskSettings) -> Weights:
     if task.pretrained and task.checkpoint:
         raise HatchrunError("Give task.checkpoint or task.pretrained=true, not both.")
     if task.checkpoint:
-        return "checkpoint"
+        return Weights.CHECKPOINT
     if task.pretrained is None:
-        return "pretrained" if catalog.names_weights(task.model) else "scratch"
+        return Weights.PRETRAINED if catalog.names_weights(task.model) else Weights.SCRATCH
     if task.pretrained and not (catalog.is_published(task.model) or catalog.is_custom(task.model)):
         raise HatchrunError(f"task.model={task.model} has no pretrained weights.")
-    return "pretrained" if task.pretrained else "scratch"
+    return Weights.PRETRAINED if task.pretrained else Weights.SCRATCH
 
 
-def geometry(task: TaskSettings, folder: FolderInfo, weights: str) -> Geometry:
+def geometry(task: TaskSettings, folder: FolderInfo, weights: Weights) -> Geometry:
     """The whole picture, unless a checkpoint is likely to have been trained on its centre."""
     native = catalog.preprocessing(task.model) if catalog.is_published(task.model) else None
-    crops = task.resize == "crop" or (task.resize is None and weights == "checkpoint")
-    if native and weights != "scratch":
+    crops = task.resize == "crop" or (task.resize is None and weights == Weights.CHECKPOINT)
+    if native and weights != Weights.SCRATCH:
         size = task.image_size or native.size
         found = Geometry(size, 3, native.crop, native.interpolation, native.squash)
     else:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hatchrun.methods.base import Loss
 from hatchrun.models.adapter import Adapter
+from hatchrun.targets import Classes, MultiLabel, Regression, Target
 from hatchrun.tasks.model_outputs import ModelOutputs, read_outputs
 from hatchrun.tasks.tensors import losses
 from hatchrun.tasks.tensors.losses import AdaptedLoss, first_that_works
@@ -23,16 +24,13 @@ IGNORED = -100  # PyTorch's `ignore_index`, which is no class
 
 @dataclass(frozen=True)
 class Objective:
+    target: Target
     adapter: Adapter  # makes the model give a logit for each class, or else the targets' values
     loss: Loss | None  # None for a regression's default
     values: list[float] | None = None  # for a classifier, the target that stands for each class
     classes: list[str] | None = None  # their names, unless they are just 0, 1, ...
     soft: bool = False  # it trains on class probabilities
     rescales: bool = False  # a regression whose outputs are in the targets' units
-
-    @property
-    def classifies(self) -> bool:
-        return self.values is not None
 
     def labels(self, targets: Tensor) -> Tensor:
         """Each sample's class from 0. For probabilities, that is the likeliest."""
@@ -135,10 +133,10 @@ def _classifier(
             "column i of probs, stand for ensemble.classes[i]."
         )
     objective = Objective(
-        outputs.as_logits(), None, values, classes if names or renumbered else None, soft
+        Classes(), outputs.as_logits(), None, values, classes if names or renumbered else None, soft
     )
     if loss is None:
-        return replace(objective, loss=nn.functional.cross_entropy)
+        return replace(objective, loss=Classes.loss)
     form = losses.form_taken(calls, outputs.ending)
     candidates: list[Loss]
     if outputs.size == 1 and not {"cross_entropy", "nll_loss"} & set(calls):
@@ -172,14 +170,14 @@ def _independent_labels(
         "probabilities of yes, which are not calibrated."
     )
     form = "logits" if loss is None else losses.form_taken(calls, outputs.ending)
-    loss = loss or nn.functional.binary_cross_entropy_with_logits
+    loss = loss or MultiLabel.loss
     adapted = AdaptedLoss(loss, "logit" if form == "logits" else "logits")
     adapter = outputs.adapter
     if adapter.eval_only:
         raise HatchrunError("The model applies its sigmoid only in eval mode. Remove it.")
     if outputs.ending != "sigmoid":
         adapter = replace(adapter, function="sigmoid")
-    return Objective(adapter, _checked(adapted, outputs, given))
+    return Objective(MultiLabel(), adapter, _checked(adapted, outputs, given))
 
 
 def _regression(
@@ -194,17 +192,18 @@ def _regression(
                 "value. Anything else needs float targets and a loss of your own."
             )
         # Such as a likelihood, from a mean and a variance for each target.
-        return Objective(outputs.adapter, _checked(loss, outputs, given))
+        return Objective(Regression(), outputs.adapter, _checked(loss, outputs, given))
     if for_classes:
         raise HatchrunError(
             "loss is one for classes, but the targets are not labels or probabilities. Leave loss "
             "out for a regression."
         )
     if isinstance(loss, nn.PoissonNLLLoss) and loss.log_input:  # the model gives log-rates
-        return Objective(replace(outputs.adapter, function="exp"), AdaptedLoss(loss, "log"))
+        adapter = replace(outputs.adapter, function="exp")
+        return Objective(Regression(), adapter, AdaptedLoss(loss, "log"))
     if loss is not None:
         _checked(AdaptedLoss(loss, "logits"), outputs, given)
-    return Objective(outputs.adapter, loss, rescales=True)
+    return Objective(Regression(), outputs.adapter, loss, rescales=True)
 
 
 def _checked(loss: Loss, outputs: ModelOutputs, given: Tensor) -> Loss:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.data.batches import BatchSource
+from hatchrun.methods.planner import Weights
 from hatchrun.models.adapter import Adapter, adapter_of
 from hatchrun.models.initialisation import initialised_by_model, looks_trained, redraw
 from hatchrun.models.inspection import head_of, inspect_model
@@ -26,7 +27,7 @@ LUCKY_DRAWS = 50  # it is, if none of this many untrained copies comes close
 class StartingWeights:
     model: nn.Module  # with the weights as they were given
     example: Tensor
-    kind: str  # as `TaskInfo.weights`
+    kind: Weights  # as `TaskInfo.weights`
     own: list[str]  # the parameters that do not have PyTorch's default initialisation
     builder: Callable[[], nn.Module] | None = None
 
@@ -43,18 +44,18 @@ class StartingWeights:
                     "The model does worse on train_data than a guess. If it was trained for this "
                     "task, check the order of the classes and the scaling of the inputs."
                 )
-            return cls(template, example, "checkpoint", [])
-        start = cls(clone(template), example, "scratch", initialised_by_model(template))
+            return cls(template, example, Weights.CHECKPOINT, [])
+        start = cls(clone(template), example, Weights.SCRATCH, initialised_by_model(template))
         pretrained = looks_trained(template, start.own)
         if start.own and start._knows_the_data(skill, pretrained):
             log.warning(
                 "The model is already trained for this data, so its weights are kept, as by "
                 "hatchrun.hatch. To train from scratch, pass a new model."
             )
-            return replace(start, model=template, kind="checkpoint")
+            return replace(start, model=template, kind=Weights.CHECKPOINT)
         if pretrained:
             log.warning("The model is pretrained, so its weights are kept and fine-tuned.")
-            return replace(start, kind="pretrained")
+            return replace(start, kind=Weights.PRETRAINED)
         if isinstance(given, nn.Module):
             return start
         built = replace(start, builder=given, own=[])
@@ -86,7 +87,7 @@ class StartingWeights:
             bias = head_of(self.model, standardised_head).bias
             if bias is not None and bias.abs().max() > 3:  # it was set to the targets' mean
                 nn.init.zeros_(bias)
-        return clone(self.model) if self.own and self.kind == "scratch" else self.build(0)
+        return clone(self.model) if self.own and self.kind == Weights.SCRATCH else self.build(0)
 
     def build(self, seed: int) -> nn.Module:
         """A new network. Of a pretrained model, only a last layer that is untrained is redrawn."""
@@ -96,10 +97,10 @@ class StartingWeights:
             with seeded(seed):
                 user_model.shape_lazy_layers(model, self.example)
             return model
-        if self.kind == "scratch":
+        if self.kind == Weights.SCRATCH:
             return redraw(self.model, seed, self.own)
         model = clone(self.model)
-        if self.kind == "pretrained" and (last := self._untrained_last_layer()):
+        if self.kind == Weights.PRETRAINED and (last := self._untrained_last_layer()):
             layer = model.get_submodule(last)
             layer.load_state_dict(reinitialise(layer, seed, strict=False).state_dict())
         return model

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from hatchrun import methods
 from hatchrun.data.batches import BatchSource
-from hatchrun.data.splitting.draws import usual_validation
 from hatchrun.data.tensors import holdout, samples
 from hatchrun.data.tensors.conversion import check_finite
 from hatchrun.data.tensors.holdout import TRAIN, VALIDATION
 from hatchrun.data.tensors.samples import Samples
+from hatchrun.inference.manifest import TaskManifest
 from hatchrun.methods.base import Loss
+from hatchrun.methods.planner import Weights
 from hatchrun.methods.widths import Layer
 from hatchrun.models.adapter import Adapter, adapter_of
 from hatchrun.models.custom import source_digest
@@ -57,37 +58,40 @@ def tensor_task(
     if isinstance(template, WEIGHTED) and method.overrides("build"):
         # The method acts on the layer, and the units must be converted outside that.
         template = user_model.prepared(model := user_model.in_container(model))
-    parts = read_parts(data, user_model.argument_count(template), data_key, stored)
-    parts, objective = fit_together(template, parts, loss)
-    example = first_input(parts[TRAIN].source)
-    measured, classifies = inspect_model(template, example), objective.classifies
-    start = StartingWeights.of(model, template, parts[TRAIN].source, classifies, trained)
+    given = read_splits(data, user_model.argument_count(template), data_key, stored)
+    given, objective = fit_together(template, given, loss)
+    example = first_input(given[TRAIN].source)
+    measured, classifies = inspect_model(template, example), objective.target.classifies
+    start = StartingWeights.of(model, template, given[TRAIN].source, classifies, trained)
 
     # Held-out samples are of no use where only the caller's loss can compare them to the outputs.
-    comparable = classifies or parts[TRAIN].source.targets[0].numel() == measured.output_size
-    count = _hold_out_count(settings.validation, parts, start.kind, comparable)
+    comparable = classifies or given[TRAIN].source.targets[0].numel() == measured.output_size
+    count = _hold_out_count(settings.validation, given, start.kind, comparable)
     seed, near_duplicates = settings.task.split_seed, settings.task.near_duplicates
     (train, *scored), clusters = holdout.divide(
-        parts, groups, count, seed, classifies, near_duplicates
+        given, groups, count, seed, classifies, near_duplicates
     )
     if objective.soft:
         scored = [samples.converted(x, lambda x, y: (x, y.argmax(1)), "labels") for x in scored]
     tuning, conformal, test = scored
 
-    manifest: dict[str, Any] = {"architecture": describe(template, example)}
-    # Units are written into the first and last layers, unless the method changes what those do.
-    # Then hooks convert them, but a user's `body` may end before the hook on the outputs.
+    fields: dict[str, Any] = {"architecture": describe(template, example)}
+    # Networks train on standardised values. The user's units are then folded into the first and
+    # last layers, or, if the method changes what those layers do, converted by hooks. A user's
+    # `body` may end before the hook on the outputs, so its targets are left unscaled.
     loss = objective.loss
     folds = method.keeps_layers or not method.overrides("build")
     unscaled = not folds and method.overrides("body") and is_user_method(settings.method.name)
     if objective.rescales:
         head = None if measured.head is None or unscaled else head_of(template, measured.head)
-        knows_units = start.kind == "checkpoint"
+        knows_units = start.kind == Weights.CHECKPOINT
         loss = regression_loss(loss, train.targets, measured.output_shape, head, knows_units)
     assert loss is not None
-    if start.kind != "checkpoint":  # a new last layer is drawn for standardised targets already
+    if (
+        start.kind != Weights.CHECKPOINT
+    ):  # a new last layer is drawn for standardised targets already
         template = start.first(measured.head if objective.rescales else None)
-    scaler = ColumnScaler.of(template, train, start.own) if start.kind == "scratch" else None
+    scaler = ColumnScaler.of(template, train, start.own) if start.kind == Weights.SCRATCH else None
     if scaler and (not folds or (scaler.layer == measured.head and method.overrides("body"))):
         scaler = replace(scaler, layer=None)  # a `body` may end before the only layer
     seen = [scaler.source(x) if scaler else x for x in (train, tuning)]
@@ -95,8 +99,9 @@ def tensor_task(
     if isinstance(loss, ScaledLoss) and loss.rewrites and not folds:
         shift, scale = (tuple(x.tolist()) for x in (loss.shift, loss.scale))
         adapter = replace(adapter, output_shift=shift, output_scale=scale)
-    manifest |= {"classes": objective.classes, "columns": parts[TRAIN].columns}
-    manifest |= {"adapter": None if adapter == Adapter() else adapter}
+    fields |= {"classes": objective.classes, "columns": given[TRAIN].columns}
+    fields |= {"adapter": None if adapter == Adapter() else adapter}
+    manifest = TaskManifest.of(example, measured.output_shape, **fields)
     key = _key(template, loss, seen[0], start) if stored else "library"
     problem = Problem(
         key,
@@ -108,7 +113,7 @@ def tensor_task(
         loss,
         classifies,
         groups=clusters,
-        initialised_by_model=tuple(start.own) if start.kind == "scratch" else (),
+        initialised_by_model=tuple(start.own) if start.kind == Weights.SCRATCH else (),
     )
 
     def restore_units(member: nn.Module) -> None:
@@ -130,31 +135,30 @@ def tensor_task(
         reshapes=bool(settings.task.layers),
         has_head=problem.has_head and not objective.soft,  # a linear probe needs labels
     )
-    return Task(
-        problem, info, train, tuning, conformal, test, manifest, restore_units=restore_units
-    )
+    splits = train, tuning, conformal, test
+    return Task(problem, info, manifest, objective.target, *splits, restore_units=restore_units)
 
 
-def read_parts(
+def read_splits(
     data: dict[str, Any], arguments: int, data_key: str | None, stored: bool
 ) -> dict[str, Samples]:
-    """Each part of the data, with the training data's columns and classes."""
-    parts: dict[str, Samples] = {}
-    for name, given in data.items():
-        part = parts[name] = samples.read(given, name, arguments, parts.get(TRAIN), data_key)
-        if stored and data_key is None and getattr(part.source, "is_random", False):
+    """Each split of the data, with the training data's columns and classes."""
+    given: dict[str, Samples] = {}
+    for name, values in data.items():
+        split = given[name] = samples.read(values, name, arguments, given.get(TRAIN), data_key)
+        if stored and data_key is None and getattr(split.source, "is_random", False):
             raise HatchrunError(
                 f"The samples of {name} are random, so the store cannot recognise them. Name them "
                 "with data_key=..., and change the name whenever the data or its transforms change."
             )
-    return parts
+    return given
 
 
 def fit_together(
-    template: nn.Module, parts: dict[str, Samples], loss: Loss | None
+    template: nn.Module, given: dict[str, Samples], loss: Loss | None
 ) -> tuple[dict[str, Samples], Objective]:
     """Give the template its type and its adapter, and the data the types that it then takes."""
-    train, dtype = parts[TRAIN], next(template.parameters()).dtype
+    train, dtype = given[TRAIN], next(template.parameters()).dtype
     types = user_model.input_types(template, train.inputs, dtype)
     in_memory = [train.source.targets]
     if torch.int64 not in types and hasattr(train.source, "inputs"):
@@ -177,12 +181,14 @@ def fit_together(
         user_model.shape_lazy_layers(template, example)
     loss = clone(loss).to("cpu", dtype) if isinstance(loss, nn.Module) else loss
     loss = None if loss is None else on_any_device(loss)
-    targets = {name: part.source.targets for name, part in parts.items()}
+    targets = {name: split.source.targets for name, split in given.items()}
     objective = infer_objective(template, example, targets, train.classes, loss)
-    if objective.classifies and len(train.target_columns or []) > 1:  # as get_dummies gives them
+    if (
+        objective.target.classifies and len(train.target_columns or []) > 1
+    ):  # as get_dummies gives them
         objective = replace(objective, classes=train.target_columns)
     objective.adapter.install(template)
-    is_label = objective.classifies and not objective.soft
+    is_label = objective.target.classifies and not objective.soft
 
     def convert(name: str, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         for values in (x, y):
@@ -192,20 +198,21 @@ def fit_together(
 
     description = [str(input_dtype), str(dtype), objective.values if is_label else None]
     converted = {}
-    for name, part in parts.items():
-        source = samples.converted(part.source, partial(convert, name), description)
+    for name, split in given.items():
+        source = samples.converted(split.source, partial(convert, name), description)
         user_model.check_runs(template, source, name)
-        converted[name] = replace(part, source=source)
+        converted[name] = replace(split, source=source)
     return converted, objective
 
 
 def _hold_out_count(
-    asked: int | None, parts: dict[str, Samples], weights: str, comparable: bool
-) -> int:
-    if VALIDATION in parts:
+    asked: int | None, given: dict[str, Samples], weights: Weights, comparable: bool
+) -> int | None:
+    """How many training samples to hold out. None stands for the usual number."""
+    if VALIDATION in given:
         return 0
-    if weights != "checkpoint":
-        return usual_validation(len(parts[TRAIN].source)) * comparable if asked is None else asked
+    if weights != Weights.CHECKPOINT:
+        return 0 if asked is None and not comparable else asked
     if asked:
         raise HatchrunError("The model may have seen all of train_data: pass validation_data.")
     log.warning(

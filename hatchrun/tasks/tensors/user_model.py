@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from hatchrun.data.batches import BatchSource, in_order
 from hatchrun.data.tensors import samples
 from hatchrun.models.adapter import Adapter, adapter_of
-from hatchrun.models.inspection import embeddings, evaluating, outputs_on, run_model
+from hatchrun.models.forward import outputs_on
+from hatchrun.models.inspection import embeddings, evaluating, run_model
 from hatchrun.models.named_device import on_cpu
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.utils import user_code

@@ -63,7 +63,7 @@ class ActivationCache:
 
 @dataclass(frozen=True)
 class CachedSource:
-    """Reads rows from the cache's files. A memory map would make the process look as large."""
+    """Reads rows from the cache's files. Mapping them would add their size to the process's."""
 
     rows: list[tuple[Path, int]]  # each sample's file, and its offset there in bytes
     example: Tensor  # one output, in the type that the files hold
@@ -80,15 +80,15 @@ class CachedSource:
 
     def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]:
         dtype = torch.promote_types(self.example.dtype, torch.float32)
-        for part in order.split(size):
-            x = self.example.new_empty(len(part), *self.example.shape)
+        for rows in order.split(size):
+            x = self.example.new_empty(len(rows), *self.example.shape)
             for row, target in zip(
-                part.tolist(), x.flatten(1).view(torch.uint8).numpy(), strict=True
+                rows.tolist(), x.flatten(1).view(torch.uint8).numpy(), strict=True
             ):
                 with self.rows[row][0].open("rb", buffering=0) as file:
                     file.seek(self.rows[row][1])
                     file.readinto(target)
-            yield x.to(self.device).to(dtype), self.targets[part].to(self.device)
+            yield x.to(self.device).to(dtype), self.targets[rows].to(self.device)
 
 
 def _hash(x: Tensor) -> str:
@@ -139,10 +139,10 @@ class TrunkSource:
         return replace(self, source=self.source.to(device))
 
     def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]:
-        for index, part in enumerate(order.split(size)):
-            key = seed, index, tuple(part.tolist())
+        for index, rows in enumerate(order.split(size)):
+            key = seed, index, tuple(rows.tolist())
             if key not in self._last:
-                x, y = next(self.source.batches(part, size, None if seed is None else seed + index))
+                x, y = next(self.source.batches(rows, size, None if seed is None else seed + index))
                 self._last.clear()
                 self._last[key] = _SharedBatch(self.trunk(x), y)
             yield self._last[key].take()

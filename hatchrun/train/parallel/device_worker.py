@@ -52,15 +52,15 @@ class DeviceWorker:
             clock = time.perf_counter()
             deadline = clock + TIME_SLICE
             while self.trainers and not ended and clock < deadline:
-                sharing = list(self.trainers.items())
-                shares = _shares([trainer for _, trainer in sharing])
-                for key, trainer in sharing:
+                running = list(self.trainers.items())
+                fractions = _fractions([trainer for _, trainer in running])
+                for key, trainer in running:
                     with self._catching(key, ended):
                         trainer.advance()
                 elapsed = time.perf_counter() - clock
                 clock += elapsed
-                for (key, trainer), share in zip(sharing, shares, strict=True):
-                    trainer.charge(elapsed, share)
+                for (key, trainer), fraction in zip(running, fractions, strict=True):
+                    trainer.charge(elapsed, fraction)
                     if trainer.finished and key in self.trainers:  # its last step may have failed
                         with self._catching(key, ended):
                             ended.append(self._finish(key))
@@ -107,8 +107,8 @@ class DeviceWorker:
             ended.append(JobStatus(key, error=message, out_of_memory=out_of_memory))
 
 
-def _shares(trainers: list[Trainer]) -> list[float]:
-    """Each one's share of the time: by step size, or all of it to those that are compiling."""
+def _fractions(trainers: list[Trainer]) -> list[float]:
+    """Each trainer's fraction of the time, by its step's size. Any that are compiling take all."""
     warming = any(trainer.runner.warming_up for trainer in trainers)
     weights = [x.job.step_work * (x.runner.warming_up or not warming) for x in trainers]
     return [weight / sum(weights) for weight in weights]

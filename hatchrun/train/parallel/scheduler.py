@@ -104,7 +104,7 @@ class Scheduler:
         alone = len(devices) == 1 if self.gpu else work < MIN_PROCESS_WORK
         problems = {x.job.problem.key: x.job.problem for x in queue.values()}
         self.inline = alone or not workers_can_train(problems.values(), self.capacity)
-        # The last few networks share the cores in time slices, so more can run than there are.
+        # The last few networks take turns on the cores, so more can run than there are cores.
         self.limit = workers or (STREAMS * self.capacity if self.gpu else 2 * self.capacity - 1)
         if not self.gpu:
             self.limit = 1 if self.inline else self.limit
@@ -202,11 +202,11 @@ class Scheduler:
         _log_job(pending, "resumes" if saved else "starts", logging.DEBUG)
 
     def _companions(self, pending: PendingJob) -> list[WorkerSlot]:
-        """The worker, if any, that runs this job's trunk on the same batches for other members."""
+        """The worker, if any, that already makes this job's batches for other members."""
         if pending.retried:  # for lack of memory
             return []
-        shares = pending.job.shares_batches
-        return [slot for slot in self.slots if any(shares(x.job) for x in slot.jobs.values())]
+        alike = pending.job.has_batches_of
+        return [slot for slot in self.slots if any(alike(x.job) for x in slot.jobs.values())]
 
     def _free_slot(self, pending: PendingJob) -> WorkerSlot:
         if companions := self._companions(pending):

@@ -1,0 +1,55 @@
+"""What earlier releases stored, in today's form. No other module knows the old formats."""
+
+from typing import Any
+
+from hatchrun.utils.files import digest
+
+type Json = dict[str, Any]
+
+
+def manifest(values: Json) -> Json:
+    """A saved ensemble's manifest, of any format."""
+    if values["method"] == "mc_dropout" and not values.get("method_options"):
+        # Format 1 did not store the rate. Prediction does not need it, since the masks are saved.
+        values["method_options"] = {"dropout": 0.0}
+    if calibration := values["calibration"]:
+        calibration["confidences"] = calibration.get("confidences") or []
+        if calibration["scores"] and not calibration.get("labels"):
+            # Format 1 had one conformal threshold for all classes, as if they were one class.
+            calibration |= {"labels": [0] * len(calibration["scores"]), "class_count": 1}
+    return values
+
+
+def has_checksum(manifest: Json) -> bool:
+    return "checksum" in manifest or manifest["format_version"] > 1
+
+
+def run(values: Json) -> Json:
+    """A run folder's `run.json`, of any format."""
+    if values["format_version"] > 1:
+        return values
+    # Format 1 left out these two settings where they had their defaults.
+    method, settings, defaults = values["method"], values["settings"], dict[str, float]()
+    if method == "mc_dropout":
+        defaults["method.samples"] = 256
+    trained = "." in settings.get("task.model", "")  # such a name has a tag for pretrained weights
+    trained = trained or {"task.checkpoint", "task.pretrained"} & settings.keys()
+    if values["recipe"] == "fast" and method in ("hatch_a", "hatch_b") and not trained:
+        defaults["method.keep"] = 0.5
+    lists = "notes", "per_class", "pooled_classes", "acceptance", "mistakes", "suspects"
+    added: Json = {"own_images": False, "left_out_images": 0, "guessing": {}, "confusion": {}}
+    added |= {name: [] for name in lists}
+    return added | values | {"defaults": defaults | values.get("defaults", {})}
+
+
+def network_key(lineage: list[Json]) -> str:
+    """The key under which 0.2.0 stored a network, from its ancestors' descriptions and its own."""
+    key = None
+    for description in lineage:
+        problem, _, cut = description["problem"].partition("/")
+        old = description | {"problem": problem, "parent": key, "dropout": 0.0}
+        old |= {"share": cut} if cut else {}
+        old |= {"per_batch": True} if old.pop("common_batches", False) else {}
+        old |= old.pop("method")[1] if old.get("method", [""])[0] == "mc_dropout" else {}
+        key = digest(old)
+    return str(key)
