@@ -13,7 +13,7 @@ from hatchrun.utils.errors import HatchrunError
 
 METRICS = ["acc", "nll", "brier", "ece"]  # the keys of a `summary`
 
-# Wide enough for a softmax rounded to bfloat16, and far too narrow for logits.
+# How far a row's sum may be from 1. A softmax rounded to bfloat16 passes, and logits do not.
 _SUM_TOLERANCE = 0.02
 Z_95 = 1.959964  # a normal variable is within this many deviations of its mean 95 % of the time
 
@@ -44,7 +44,7 @@ class ImageScores(NamedTuple):
     def intervals(self, bins: int) -> dict[str, tuple[float, float]]:
         """95 % intervals of `summary`'s scores, for independent images."""
         count, ece = len(self.right), self.summary(bins)["ece"]
-        # ECE is off by at most the sum of its bins' sampling errors, which are about normal.
+        # ECE's error is at most the sum of its bins' sampling errors, which are roughly normal.
         squared_gaps = np.bincount(self._bin(bins), (self.right - self.confidence) ** 2)
         errors = np.random.default_rng(0).normal(size=(1000, len(squared_gaps)))
         margin = float(np.quantile(np.abs(errors) @ np.sqrt(squared_gaps), 0.95)) / count
@@ -83,7 +83,7 @@ def image_scores(log_probs: Any, labels: Any) -> ImageScores:
 
 
 def accuracy(probs: Any, labels: Any) -> float:
-    """The share of images whose most probable class is the label. 0 to 1, higher is better."""
+    """The fraction of images whose most probable class is the label. 0 to 1, higher is better."""
     return float(_score(*_predictions(probs, labels)).right.mean())
 
 
@@ -121,7 +121,7 @@ def summary(log_probs: Any, labels: Any, bins: int = 15) -> dict[str, float]:
 
 
 def wilson_interval(successes: int, count: int) -> tuple[float, float]:
-    """The 95 % interval of a share, which stays sound near 0 and 1 (Wilson 1927)."""
+    """The 95 % interval of a proportion, which stays sound near 0 and 1 (Wilson 1927)."""
     centre = successes + Z_95**2 / 2
     margin = Z_95 * math.sqrt(successes * (count - successes) / count + Z_95**2 / 4)
     total = count + Z_95**2
@@ -159,7 +159,7 @@ def jsd_matrix(member_probs: Any) -> np.ndarray:
 def risk_coverage(probs: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     """Coverage i / N, and the error rate on the i most confident images, for i from 1 to N.
 
-    Images of equal confidence share their errors, so their order does not matter.
+    Errors are spread evenly over images of equal confidence, so their order does not matter.
     """
     return _score(*_predictions(probs, labels)).risk_coverage()
 
@@ -182,14 +182,15 @@ def auroc(familiar: Any, foreign: Any) -> float:
 def aupr(familiar: Any, foreign: Any) -> float:
     """Average precision, sum(precision * gain in recall), at finding out-of-distribution images.
 
-    0 to 1, higher is better; guessing gives their share of all images (Hendrycks and Gimpel 2017).
+    0 to 1, higher is better. Guessing gives the fraction of all images that are out-of-distribution
+    (Hendrycks and Gimpel 2017).
     """
     false, true = _alarms(familiar, foreign)
     return float(np.diff(true) @ (true[1:] / (true + false)[1:]) / true[-1])
 
 
 def fpr95(familiar: Any, foreign: Any) -> float:
-    """The share of in-distribution images flagged when 95 % of out-of-distribution ones are.
+    """The fraction of in-distribution images flagged when 95 % of out-of-distribution ones are.
 
     0 to 1, lower is better (Liang et al. 2018, with out-of-distribution images as the positives).
     """
@@ -221,7 +222,10 @@ def _score(p: np.ndarray, y: np.ndarray) -> ImageScores:
 
 
 def _interval_of_mean(losses: np.ndarray) -> tuple[float, float]:
-    """Normal on a log scale, because losses are positive and a few are far above the rest."""
+    """The 95 % interval of the mean loss.
+
+    It is normal on a log scale, because losses are positive and a few are far above the rest.
+    """
     losses = losses.clip(0)  # rounding can leave a log-probability just above 0
     mean = float(losses.mean())
     if not 0 < mean < math.inf:

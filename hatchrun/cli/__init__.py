@@ -35,7 +35,8 @@ def main() -> NoReturn:
 def _exit_at_once(finished: list[int]) -> None:
     """Skip Python's freeing of every object, which takes over a second once PyTorch is loaded.
 
-    The user's own code may rely on that, as for a file that it has left open.
+    The user's code may rely on that clean-up, for example to flush a file that it left open. So the
+    exit is normal if any user code was loaded.
     """
     user_code = sys.modules.get("hatchrun.utils.user_code")
     if finished and not (user_code and user_code.LOADED):

@@ -22,7 +22,7 @@ from hatchrun.utils.errors import HatchrunError
 
 type Grid = dict[str, list[Any]]
 
-SHARED = (*FOLDERS, "device", "workers")  # one value for a whole sweep
+SHARED = (*FOLDERS, "device", "workers")  # these have one value for a whole sweep
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ def compose(
 class _Composer:
     def __init__(self, folder: ConfigFolder, config_name: str, for_hydra: list[str]) -> None:
         self.folder, self.config_name, self.for_hydra = folder, config_name, for_hydra
-        # Hydra takes a tenth of a second each time, so it only picks the files, once for each set.
+        # Hydra takes a tenth of a second for each call. So it only composes the files, once for
+        # each combination of them, and `_values` applies the other overrides.
         self._files = cache(self._compose_files)
 
     def sweep(self, typed: Grid) -> Sweep:
@@ -65,7 +66,7 @@ class _Composer:
             first = next(_points(chosen | typed))
             config, hydras = self._files(_choices(first))
             grids = config.get("grids") or [hydras.sweeper.get("params") or {}]
-            for grid in grids:  # what is typed narrows an experiment's grid
+            for grid in grids:  # a key on the command line overrides that key in the grid
                 runs += map(self._values, _points(chosen | _grid(grid) | typed))
         basic = hydras.runtime.choices["hydra/launcher"] == "basic"
         return Sweep(_checked(runs), None if basic else hydras.launcher)
@@ -94,7 +95,7 @@ class _Composer:
 
 
 def _checked(runs: list[dict[str, Any]]) -> list[Settings]:
-    """In a sweep, the settings of a user's own method do not apply to the built-in methods."""
+    """Validate each run, after removing a user's method's settings from the built-in methods."""
     methods = [run["method"] for run in runs if isinstance(run.get("method"), dict)]
     own = {key for method in methods if is_user_method(method.get("name")) for key in method}
     for method in (method for method in methods if not is_user_method(method.get("name"))):

@@ -17,7 +17,7 @@ SUFFIXES = (".yaml", ".yml")
 class ConfigFolder:
     def __init__(self, root: Path, users: Path | None) -> None:
         self.root = root
-        self.origins: dict[Path, Path] = {}  # the user's own files, by their copies
+        self.origins: dict[Path, Path] = {}  # maps each copy to the user's original file
         with resources.as_file(resources.files("hatchrun.conf") / "config.yaml") as config:
             shutil.copytree(config.parent, root, dirs_exist_ok=True, copy_function=shutil.copyfile)
         if users is None:

@@ -20,7 +20,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--unused-for", metavar="DAYS", type=float, help="those not used since")
     parser.add_argument("--unfinished", action="store_true", help="those that were interrupted")
     parser.add_argument("--all", action="store_true")
-    # The store is named as it is when training, too.
+    # Also accept `store_dir=DIR`, as the training command does.
     words = [f"--store-dir{x[9:]}" if x.startswith("store_dir=") else x for x in arguments]
     options = parser.parse_intermixed_args(words)
     choosing = options.keys or options.unfinished or options.unused_for is not None

@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("-c", "--cfg", action="store_true")
     parser.add_argument("--plan", action="store_true")
     options = parser.parse_intermixed_args(arguments)
-    # Hydra's habit is `--cfg job`.
+    # Hydra's users type `--cfg job`, so accept and ignore the `job`.
     overrides = [word for word in options.overrides if not (options.cfg and word == "job")]
     sweep = compose(overrides, options.multirun, options.config_dir, options.config_name)
     if options.cfg:

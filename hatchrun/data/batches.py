@@ -21,13 +21,13 @@ from hatchrun.data.tensors.conversion import collate
 
 type Batch = tuple[Tensor, Tensor]
 
-# Values gathered, augmented and scaled in one go: a cache's worth on a CPU, and on a GPU enough
-# that launching those kernels costs nothing beside the steps.
+# How many values are gathered, augmented and scaled at once. On a CPU they fit in the cache. On a
+# GPU they are enough to make the cost of launching the kernels negligible.
 CHUNK = {"cpu": 2**19, "cuda": 2**25}
 
 
 def augment(pixels: Tensor, offsets: Tensor, flips: Tensor, padding: int) -> Tensor:
-    """Pad [N, H, W, C] with black, cut each image out at its offset, and mirror some."""
+    """Pad [N, H, W, C] with black, crop each image at its offset, and mirror those in `flips`."""
     count, height, width, _ = pixels.shape
     if padding:
         padded = torch.nn.functional.pad(pixels, (0, 0, padding, padding, padding, padding))
@@ -56,12 +56,13 @@ class ArraySource:
         return len(self.targets)
 
     def to(self, device: torch.device) -> Self:
-        """A source that delivers to `device`, and is kept there if it fits easily."""
+        """A source whose batches are on `device`. The inputs move there too if they fit easily."""
         inputs = self.inputs
         if device.type == "cuda" and len(self) * inputs[0].nbytes < _free_memory(device) / 3:
             first = torch.as_tensor(inputs[:1])
             inputs = first.new_empty(len(self), *first.shape[1:], device=device)
-            step = max(1, CHUNK["cuda"] // first.numel())  # so that the host never holds it all
+            # Copy in chunks, so that the host never holds all of the inputs.
+            step = max(1, CHUNK["cuda"] // first.numel())
             for start in range(0, len(self), step):
                 inputs[start : start + step] = torch.as_tensor(self.inputs[start : start + step])
         return replace(self, inputs=inputs, targets=self.targets.to(device), device=device)
@@ -74,7 +75,7 @@ class ArraySource:
             offsets = self._here(draws.integers(2 * self.padding + 1, size=(len(order), 2)))
             flips = self._here(draws.random(len(order)) < 0.5 * self.flip)
         rows = self._here(order)
-        if self.scaling:  # copied once: each copy to a GPU waits for the steps before it
+        if self.scaling:  # copied once, since each copy to a GPU waits for the steps before it
             mean, std = self.scaling.tensors(self.device)
         chunk = size * max(1, CHUNK[self.device.type] // (size * math.prod(self.inputs[0].shape)))
         for start in range(0, len(order), chunk):
@@ -105,11 +106,12 @@ class DatasetSource:
     dataset: Dataset[Any]
     rows: Tensor
     collate: Callable[[list[Any]], Any] = collate  # from samples to inputs and targets
-    targets: Tensor = field(default_factory=Tensor)  # as they were first read
+    targets: Tensor = field(default_factory=Tensor)  # the targets from the first reading
     digest: str = ""
     is_random: bool = False  # a sample differs each time that it is read
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    # By `collate`. The parts that `replace` makes of one Dataset share them.
+    # The reader processes for each `collate` function. All splits that `replace` makes of one
+    # Dataset use this same dict.
     readers: dict[object, Readers] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
@@ -143,15 +145,15 @@ class DatasetSource:
 def _read_batch(
     dataset: Dataset[Any], collate: Callable[[list[Any]], Any], rows: list[int], seed: int
 ) -> Any:
-    """Each batch has its own seed, so it is the same whoever reads it, and whatever came before."""
+    """Read one batch with its own seed, so that it is the same in any process and in any order."""
     seed_process(seed)
     return collate([dataset[row] for row in rows])
 
 
 def seed_process(seed: int) -> None:
-    """Seed all that a transform or a layer may draw on, short of a GPU."""
+    """Seed PyTorch's CPU generator, Python's and NumPy's, which transforms and layers may use."""
     torch.default_generator.manual_seed(seed)
-    # The three share an algorithm, so equal seeds would give related draws.
+    # All three use the Mersenne Twister, so equal seeds would give related draws.
     random.seed(f"python {seed}")
     np.random.seed(divmod(seed, 2**32))
 

@@ -1,7 +1,7 @@
 """Processes that read a Dataset's batches ahead, so that a GPU does not wait for them.
 
-A DataLoader's workers would serve one network for one epoch, and each new one would get a copy of
-the Dataset again. These start once, and serve every network that trains on it.
+A DataLoader's workers would serve one network for one epoch, and each new worker would get another
+copy of the Dataset. These readers start once, and serve every network that trains on it.
 """
 
 import logging
@@ -32,7 +32,7 @@ class Readers:
         self.read = read
         copies_that_fit = int(free_memory() / 2 / pickling.pickled_size(read))
         count = min(MAX_READERS, cores(), copies_that_fit)
-        if multiprocessing.current_process().daemon:  # which may not start processes
+        if multiprocessing.current_process().daemon:  # a daemon may not start processes
             count = 0
         elif not count:
             _warn("it cannot be pickled, or is too large to copy")
@@ -60,13 +60,13 @@ class Readers:
 
     def _result(self, reader: _Reader, answer: Future[Any], arguments: tuple[Any, ...]) -> Any:
         if (batch := reader.wait_for(answer)) is None:
-            batch = self.read(*arguments)  # which raises if the fault is the Dataset's own
+            batch = self.read(*arguments)  # this raises if the Dataset itself is at fault
             _warn("it fails in other processes")
         return batch
 
 
 class _Reader:
-    """One process. It answers in order, and with None once it has failed."""
+    """One reader process. It answers requests in order, and with None once it has failed."""
 
     def __init__(self) -> None:
         _, self.connection = processes.start(processes.start_method(), _serve, daemon=True)

@@ -1,7 +1,7 @@
 """Attention as two plain matrix products.
 
-On a CPU with AVX-512 bf16 and no AMX, PyTorch's fused attention takes two to five times as long in
-bfloat16, and longer still in float32 once products go to oneDNN: see `matmul`.
+On a CPU with AVX-512 bf16 and no AMX, PyTorch's fused attention takes two to five times as long as
+this in bfloat16. In float32 it is slower still once matrix products go to oneDNN: see `matmul`.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from hatchrun.models.attention import plain_arguments
 
-MAX_TOKENS = 600  # it holds a matrix of tokens × tokens for each head
+MAX_TOKENS = 600  # a limit on memory: each head needs a matrix of tokens × tokens
 
 
 class PlainAttention(TorchFunctionMode):

@@ -1,4 +1,4 @@
-"""A network's steps on a GPU: on a stream of its own, and replayed as a CUDA graph."""
+"""Running a network's training steps on a separate CUDA stream, replayed as a CUDA graph."""
 
 import logging
 import warnings
@@ -15,7 +15,7 @@ from hatchrun.utils.errors import warn_once
 
 log = logging.getLogger(__name__)
 
-POOL = 32  # the streams that PyTorch has on each GPU
+POOL = 32  # the number of streams in PyTorch's pool for each GPU
 
 
 class CudaGraphRunner(GraphRunner):
@@ -38,7 +38,8 @@ class CudaGraphRunner(GraphRunner):
         taken = [runner.stream for runner in self._instances if runner.stream is not None]
         offered = (torch.cuda.Stream(device) for _ in range(POOL))
         stream = next((x for x in offered if x not in taken), torch.cuda.Stream(device))
-        stream.wait_stream(torch.cuda.default_stream(device))  # which brought the data
+        # The data was copied to the GPU on the default stream.
+        stream.wait_stream(torch.cuda.default_stream(device))
         return stream
 
     def active(self) -> AbstractContextManager[Any]:
@@ -75,7 +76,7 @@ class CudaGraphRunner(GraphRunner):
 
     @contextmanager
     def _own_generator(self) -> Iterator[None]:
-        """Give dropout this network's own generator, also in a graph that is captured here."""
+        """Make dropout draw from this network's generator, also in a graph captured here."""
         others = self.shared.graphsafe_get_state()
         self.shared.graphsafe_set_state(self.generator)
         try:

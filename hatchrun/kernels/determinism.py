@@ -1,4 +1,4 @@
-"""On a GPU, autotuning and atomic sums would give another result each run."""
+"""Deterministic GPU kernels. Autotuning and atomic sums would give another result each run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ def deterministic(device: torch.device, strict: bool) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    cudnn: Any = torch.backends.cudnn  # its `flags` would also reset the caller's choice of TF32
+    cudnn: Any = torch.backends.cudnn  # `cudnn.flags` would also reset the caller's TF32 setting
     memory: Any = torch.utils.deterministic
     before = cudnn.deterministic, cudnn.benchmark, memory.fill_uninitialized_memory
     enabled = torch.are_deterministic_algorithms_enabled()
@@ -32,5 +32,5 @@ def deterministic(device: torch.device, strict: bool) -> Iterator[None]:
 
 
 def lacks_deterministic_kernel(error: Exception) -> bool:
-    """PyTorch has no exception class for it, but its message names the setting."""
+    """PyTorch has no exception class for this error, but its message names the setting."""
     return "use_deterministic_algorithms" in str(error)

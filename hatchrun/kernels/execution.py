@@ -13,11 +13,16 @@ class Execution:
     bf16: bool
     compiled: bool
     pad_to: int  # convolutions are padded with zero channels to a multiple of this
-    pad_all: bool  # on a GPU all of them are; on a CPU only narrow ones that lack a few channels
-    products: bool  # some convolutions are computed as matrix products: see `kernels`
+    # Pad every convolution, as on a GPU; a CPU pads only narrow ones that are a few channels short.
+    pad_all: bool
+    products: bool  # compute some convolutions as matrix products: see `layers.py`
 
     def resuming(self, begun: Execution) -> Execution:
-        """The choices that training began with. On another kind of device, only their shapes."""
+        """The choices for resuming a training that began with `begun`.
+
+        On the same kind of device they are those of `begun`, as far as this machine allows. On
+        another kind, only the choices that decide the weights' shapes carry over.
+        """
         if begun.pad_all == self.pad_all:
             threads = min(begun.threads, cores())
             return replace(begun, threads=threads, bf16=begun.bf16 and self.bf16)

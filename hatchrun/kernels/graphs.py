@@ -1,7 +1,7 @@
 """When a training step may be replayed from a recording, and the checks that it still may.
 
 A recording holds only the work on the device. Whatever Python did during the step, such as counting
-or drawing a number, is frozen into it. `cuda_graph.py` has the part that needs a GPU.
+or drawing a number, is frozen into it. The code that needs a GPU is in `cuda_graph.py`.
 """
 
 import gc
@@ -26,8 +26,8 @@ from hatchrun.utils.files import digest
 log = logging.getLogger(__name__)
 
 WARM_UP = 3  # eager steps before capture, in which kernels are chosen and compiled
-CHECKS = 2  # later steps that are both replayed and taken eagerly
-TOLERANCE = 1e-3  # of a step's size: some kernels add in an order that varies
+CHECKS = 2  # the number of later steps that are both replayed and run eagerly, for comparison
+TOLERANCE = 1e-3  # a fraction of the step's size, since some kernels add in an order that varies
 
 
 class Step(Protocol):
@@ -40,7 +40,10 @@ class Step(Protocol):
 
 
 class StepRunner:
-    """Runs each step eagerly. On a CPU its process trains only one network at a time."""
+    """Runs each step eagerly.
+
+    It uses the process's random generators, since a CPU worker trains only one network at a time.
+    """
 
     @property
     def warming_up(self) -> bool:
@@ -60,9 +63,9 @@ class StepRunner:
 
 
 class GraphRunner(StepRunner):
-    """Warms up, captures a step, checks its replay, and otherwise goes on eagerly."""
+    """Warms up, captures a step and checks the replay. If any of that fails, it runs eagerly."""
 
-    generator: torch.Generator  # that the step draws from
+    generator: torch.Generator  # the step draws its random numbers from this
 
     def __init__(self, enabled: bool) -> None:
         self.enabled, self.steps = enabled, 0
@@ -114,7 +117,10 @@ class GraphRunner(StepRunner):
             self.go_eager("the model or the loss keeps state in Python.")
 
     def _replayed(self, step: Step, x: Tensor, y: Tensor) -> bool:
-        """Take the step by the graph, which is captured first if need be. False if that fails."""
+        """Run the step by replaying the graph, capturing it first if needed.
+
+        False if that fails.
+        """
         try:
             if self.replay is None:
                 self.inputs = x.clone(), y.clone()
@@ -123,13 +129,14 @@ class GraphRunner(StepRunner):
             self.inputs[0].copy_(x)
             self.inputs[1].copy_(y)
             self.replay()
-        except Exception as error:  # a graph needs memory of its own, so even a lack of that
+        # Even out of memory: a graph needs extra, so an eager step may still fit.
+        except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
             self.go_eager("it does not fit in memory." if is_out_of_memory(error) else first_line)
         return self.enabled
 
     def _check(self, step: Step, x: Tensor, y: Tensor) -> None:
-        """Replay the step, undo it, and take it eagerly. The eager result stands."""
+        """Replay the step, undo it, run it eagerly, and compare. Training uses the eager result."""
         before, draws = _copies(step), self.generator.get_state()
         self._replayed(step, x, y)
         replayed = _copies(step)
@@ -171,7 +178,7 @@ def _host_draws(device: torch.device) -> bytes:
 
 
 def _python_state(step: Step, device: torch.device) -> str:
-    """A digest of the step's Python objects, without the values of tensors on the device.
+    """The digest is empty if the objects cannot be pickled, and so cannot be compared.
 
     Empty if they cannot be pickled, and so cannot be compared.
     """
@@ -179,12 +186,13 @@ def _python_state(step: Step, device: torch.device) -> str:
 
     class Pickler(pickling.Pickler):
         def persistent_id(self, value: Any) -> Any:
-            if isinstance(value, Tensor):  # a rebound one has another id
+            if isinstance(value, Tensor):  # the id reveals an attribute that was given a new tensor
                 return id(value), value.device != device and value._version
             if isinstance(value, torch.Generator):
                 return value.get_state().numpy().tobytes()
             if isinstance(value, type) and not value.__module__.startswith(("torch", "builtins")):
-                # A class is pickled by its name, so add its own numbers and those of its file.
+                # A class is pickled only by name, so also record the numbers among its class
+                # attributes and its module's globals.
                 scopes = vars(value), getattr(sys.modules.get(value.__module__), "__dict__", {})
                 found.extend(x for each in scopes for x in each.values() if type(x) in (int, float))
             return None

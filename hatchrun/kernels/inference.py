@@ -19,17 +19,18 @@ from hatchrun.utils.machine import has_bf16
 
 
 def for_inference(model: nn.Module, example: Tensor, bf16: bool = False) -> nn.Module:
-    """A view in eval mode with BatchNorm folded in and the kernels of training. It copies nothing.
+    """A view in eval mode, with BatchNorm folded into convolutions and the faster kernels in use.
 
-    `example` is an input on the model's device.
+    No weights are copied. `example` is an input on the model's device.
     """
     if not products_pay(example.device, bf16):
         return model
     view = view_of(model).eval()
     for conv, norm in _foldable(view, example):
         conv.__class__, norm.__class__ = _FoldingConv2d, _FoldedNorm
-        vars(conv)["norm"] = norm  # not as a submodule, since it has its place already
-    # With only MKL's products, pooled convolutions lose to PyTorch's own on more than one thread.
+        vars(conv)["norm"] = norm  # bypass registration: the norm is already a submodule elsewhere
+    # Without bfloat16 support the products go to MKL, and then fused convolution and pooling is
+    # slower than PyTorch's on more than one thread.
     use_products(view, pooled_convolutions(view, bf16) if has_bf16(example.device) else set())
     return view
 
@@ -40,7 +41,7 @@ def _foldable(model: nn.Module, example: Tensor) -> list[tuple[nn.Module, nn.Mod
         return []
     trace = record(model, (example[:1],))
     if trace.error or any(node.meta["op"] in VALUE_READS for node in trace.graph.nodes):
-        return []  # another input may take another way through it
+        return []  # another input may take a different path through the model
     counts, pairs = Counter(call.name for call in trace.calls), []
     for first, second in pairwise(trace.calls):
         conv, norm = model.get_submodule(first.name), model.get_submodule(second.name)

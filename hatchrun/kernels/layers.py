@@ -1,4 +1,4 @@
-"""Layers that use the faster convolutions where they pay, and PyTorch's own elsewhere."""
+"""Layers that use the faster convolutions where they help, and PyTorch's elsewhere."""
 
 import torch
 from torch import Tensor, nn
@@ -6,19 +6,20 @@ from torch import Tensor, nn
 from hatchrun.kernels import pooled_conv, winograd
 from hatchrun.utils.machine import has_amx, has_avx2, has_bf16
 
-# Winograd's method needs this many channels, in some cases more, and tiles in a batch.
+# Winograd's method is faster only from MIN_CHANNELS channels (in some cases DEEP_CHANNELS: see
+# `_tile`), and from MIN_TILES tiles in a batch.
 MIN_CHANNELS, DEEP_CHANNELS, MIN_TILES = 32, 128, 32
 
 
 def products_pay(device: torch.device, bf16: bool) -> bool:
-    """Whether these layers help here. AMX's bfloat16 leaves too little to save."""
+    """Whether these layers help on this device. With AMX, PyTorch's bfloat16 is fast already."""
     return device.type == "cpu" and ((has_bf16(device) and not has_amx()) if bf16 else has_avx2())
 
 
 def use_products(model: nn.Module, pooled: set[nn.Module]) -> None:
-    """Change the classes of the model's layers. Its parameters and their names stay.
+    """Switch the model's layers to the faster classes. Parameters and their names do not change.
 
-    `pooled` is some of its `pooled_convolutions`.
+    `pooled` holds the convolutions to fuse with their max-pool: a subset of `pooled_convolutions`.
     """
     for module in model.modules():
         if module in pooled:
@@ -32,7 +33,7 @@ def use_products(model: nn.Module, pooled: set[nn.Module]) -> None:
 
 
 def pooled_convolutions(model: nn.Module, bf16: bool) -> set[nn.Module]:
-    """Those that are faster together with the pool after them."""
+    """The convolutions that are faster when fused with the max-pool that follows them."""
     sequences = [list(module) for module in model.modules() if type(module) is nn.Sequential]
     return {
         layer
@@ -43,7 +44,7 @@ def pooled_convolutions(model: nn.Module, bf16: bool) -> set[nn.Module]:
 
 
 def _is_narrow(conv: nn.Conv2d, bf16: bool) -> bool:
-    """Whether it has too few channels to fill the vectors of PyTorch's own convolution."""
+    """Whether a convolution has too few channels to fill the SIMD vectors in PyTorch's kernel."""
     outputs, inputs = conv.weight.shape[:2]
     narrow = inputs * outputs < 256 if bf16 else inputs < 32 and conv.kernel_size == (5, 5)
     narrow = outputs < 16 if inputs <= 3 else narrow
@@ -64,8 +65,9 @@ def _tile(x: Tensor, channels: int) -> int | None:
     """The side of Winograd's tiles, or None where a direct convolution is faster."""
     pixels, tile = x.shape[2] * x.shape[3], 4 if min(x.shape[2:]) > 2 else 2
     if x.dtype == torch.bfloat16:
-        # Larger tiles would round too much. Products are cheap here, and the transforms cost in
-        # proportion to the pixels, so only small, deep maps gain.
+        # Larger tiles would lose too much precision. Products are cheap in bfloat16, while the
+        # transforms cost in proportion to the pixels, so only small feature maps with many channels
+        # gain.
         if channels < max(DEEP_CHANNELS, 4 * pixels):
             return None
         tile = 2
@@ -79,7 +81,8 @@ class _PooledConv2d(nn.Conv2d):
         if not pool:
             return super().forward(x)
         x, padding = _as_autocast(x), int(self.padding[0])
-        # Without Winograd's method it takes 44 % more products, which pays only if they are cheap.
+        # Without Winograd's method, the fused form takes 44 % more multiplications. It is then
+        # faster only where those are cheap.
         cheap = x.dtype == torch.bfloat16 or self.weight.shape[1] <= 3
         if x.is_cpu and (cheap or pooled_conv.is_one_tile(x, self.weight, padding)):
             return pooled_conv.convolve_and_pool(x, self.weight, self.bias, padding)
@@ -88,7 +91,10 @@ class _PooledConv2d(nn.Conv2d):
 
 
 class _HalvingPool(nn.MaxPool2d):
-    """PyTorch's own also finds where each maximum lies, which only a gradient needs."""
+    """A 2×2 max-pool that is faster without gradients.
+
+    PyTorch's always finds where each maximum lies, which only the backward pass needs.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() or x.shape[-2] % 2 or x.shape[-1] % 2:
@@ -98,7 +104,10 @@ class _HalvingPool(nn.MaxPool2d):
 
 
 class PoolingSequential(nn.Sequential):
-    """Runs each narrow convolution together with its pool. A slice of it stays right."""
+    """Fuses each narrow convolution with its max-pool.
+
+    The pairs are found on each call, so a slice of this module is still correct.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         layers = list(self)
@@ -109,7 +118,8 @@ class PoolingSequential(nn.Sequential):
                 continue
             del layers[place - 1]
             x = layer(x, pool=True)
-            # Its batch is the innermost axis, which suits only ReLU and another such convolution.
+            # The result has the batch as its innermost axis. That layout suits only ReLU and
+            # another fused convolution.
             following = next((each for each in layers if type(each) is not nn.ReLU), None)
             if not isinstance(following, _PooledConv2d):
                 x = x.contiguous(memory_format=_memory_format(following))
@@ -121,14 +131,15 @@ def _pool_after(layers: list[nn.Module]) -> int | None:
     place = 2 if [type(x) for x in layers[1:2]] == [nn.ReLU] else 1  # pooling commutes with ReLU
     if place >= len(layers) or not _halves(layers[place]) or layers[place].ceil_mode:
         return None
-    # The first layer's forward hooks would get its output already pooled, so each must allow that.
+    # Forward hooks on the convolution would get its output already pooled, so every such hook must
+    # declare that it commutes with pooling.
     allowed = all(hasattr(x, "commutes_with_pooling") for x in layers[0]._forward_hooks.values())
     unhooked = allowed and not any(map(is_hooked, layers[1 : place + 1]))
     return place if unhooked else None
 
 
 def _halves(pool: nn.Module) -> bool:
-    """Whether it is a plain 2×2 max-pool."""
+    """Whether the module is a plain 2×2 max-pool."""
     return (
         type(pool) in (nn.MaxPool2d, _HalvingPool)
         and all(size in (2, (2, 2)) for size in (pool.kernel_size, pool.stride))
@@ -137,7 +148,7 @@ def _halves(pool: nn.Module) -> bool:
 
 
 def _memory_format(layer: nn.Module | None) -> torch.memory_format:
-    """The one that a layer would convert its input to."""
+    """The memory format that a layer would convert its input to."""
     last = isinstance(layer, nn.Conv2d) and not layer.weight.is_contiguous()
     return torch.channels_last if last else torch.contiguous_format
 

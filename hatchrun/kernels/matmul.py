@@ -1,8 +1,9 @@
 """How float32 products are computed: by which library on a CPU, and how precisely on a GPU.
 
-PyTorch gives float32 products to MKL, which does not use AVX-512 on AMD's CPUs and so runs at under
-half of oneDNN's speed there. PyTorch turns to oneDNN only when it may round to bfloat16. Without
-AMX, oneDNN makes no use of that permission, which is checked before it is given.
+PyTorch gives float32 matrix products to MKL, which does not use AVX-512 on AMD's CPUs and so runs
+at under half of oneDNN's speed there. PyTorch uses oneDNN only if it is allowed to round to
+bfloat16. On a CPU without AMX, oneDNN stays in float32 even when it is allowed to round. This
+module checks that, and only then allows it.
 
 On a GPU, cuDNN by default rounds float32 to TF32, which has only three digits.
 """
@@ -23,7 +24,8 @@ from hatchrun.utils.machine import has_amx, has_bf16
 ONEDNN_FROM = 2e5  # multiply-adds for one input; a smaller model would only pay the overhead
 
 _lock = Lock()
-# By setting, the value that each open context found. The first of them is the one to restore.
+# For each setting, the value that each open context found on entry. The first is the original
+# value, which is restored last.
 _found = defaultdict[str, list[object]](list)
 
 
@@ -33,12 +35,13 @@ def matmul_settings(
 ) -> Iterator[None]:
     """Run a model inside this context, in the thread that entered it.
 
-    On a CPU it then uses oneDNN and plain attention if they help. On a GPU, float32 is rounded to
-    TF32 only if `tf32` allows it.
+    On a CPU the model then uses oneDNN and plain attention if they help. On a GPU, float32 is
+    rounded to TF32 only if `tf32` allows it.
     """
     with ExitStack() as stack:
         if device.type == "cuda" and not tf32:
-            # PyTorch raises if the caller has chosen a precision for each operation. That stands.
+            # PyTorch raises if the caller has set a precision per operation. Their choice then
+            # applies.
             with suppress(RuntimeError):
                 stack.enter_context(_holding(torch.backends.cudnn, "allow_tf32", False))
         suits = device.type == "cpu" and has_bf16(device) and not has_amx()
@@ -61,7 +64,10 @@ def _allowing_bf16() -> AbstractContextManager[None]:
 
 @contextmanager
 def _holding(backend: object, setting: str, value: object) -> Iterator[None]:
-    """The setting belongs to the process, and several threads may predict at once."""
+    """Set a backend's setting inside the block.
+
+    The setting is global to the process, and several threads may predict at once, hence the lock.
+    """
     with _lock:
         _found[setting].append(getattr(backend, setting))
         setattr(backend, setting, value)

@@ -15,10 +15,11 @@ log = logging.getLogger(__name__)
 
 
 def optimised(model: nn.Module, example: Tensor, execution: Execution) -> nn.Module:
-    """A copy with the same parameter names, which `unpad` brings back to the true widths."""
+    """A copy for training, with the same parameter names. `unpad` restores the true widths."""
     if not execution.products:
         return _padded(model, example, execution, set())
-    # In either precision, so that a checkpoint's shapes suit a machine without bfloat16 too.
+    # Skip the convolutions that are fused in either precision, so that a checkpoint's shapes also
+    # suit a machine without bfloat16.
     unpadded = pooled_convolutions(model, True) | pooled_convolutions(model, False)
     model = _padded(model, example, execution, unpadded)
     use_products(model, pooled_convolutions(model, execution.bf16))

@@ -1,7 +1,8 @@
 """A narrow convolution and the 2×2 max-pool after it, as one matrix product.
 
-A few channels cannot fill a vector, so here the batch is the innermost axis. A patch one pixel
-larger than the kernel holds all four windows of a pool, and the kernel is placed in each corner.
+A few channels cannot fill a SIMD vector, so here the batch is the innermost axis. An input patch
+one pixel larger than the kernel covers all four convolution windows that one pooled output needs.
+Placing the kernel in each corner of that patch gives all four in one product.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from torch.nn.functional import pad
 
 from hatchrun.kernels import winograd
 
-MAX_TILE = 6  # larger ones would round too much
+MAX_TILE = 6  # larger Winograd tiles would lose too much precision
 
 
 def convolve_and_pool(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
@@ -28,7 +29,7 @@ def convolve_and_pool(x: Tensor, weight: Tensor, bias: Tensor | None, padding: i
 
 
 def is_one_tile(x: Tensor, weight: Tensor, padding: int) -> bool:
-    """Whether Winograd's method can take the whole map at once, and has channels to gain from."""
+    """Whether the feature map fits in one Winograd tile, and has enough channels to benefit."""
     side = x.shape[2] + 2 * padding
     small = x.shape[2] == x.shape[3] and side % 2 == 0 and side <= 2 * MAX_TILE + 4
     return small and weight.shape[-1] == 5 and x.shape[1] > 3 and x.dtype != torch.bfloat16
@@ -41,7 +42,11 @@ def _direct(x: Tensor, corners: Tensor) -> Tensor:
 
 
 def _winograd(x: Tensor, corners: Tensor) -> Tensor:
-    """With each 2×2 block of pixels as four channels, the 6×6 kernel at stride 2 is a 3×3 one."""
+    """The product by Winograd's method.
+
+    Treating each 2×2 block of pixels as four channels turns the 6×6 kernel at stride 2 into a 3×3
+    kernel at stride 1.
+    """
     channels, side, count = len(x), x.shape[1] // 2, x.shape[3]
     to_points, kernel_to_points, from_points = winograd.transforms(side - 2, x.dtype)
     blocks = x.view(channels, side, 2, side, 2, count).permute(1, 3, 2, 4, 0, 5).contiguous()
@@ -73,7 +78,10 @@ class _Patches(torch.autograd.Function):
 
 
 class _Larger(torch.autograd.Function):
-    """The larger of the two halves of the first axis. The second takes a tie's gradient."""
+    """The elementwise maximum of the first axis's two halves.
+
+    In a tie, the second half gets the gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, y: Tensor) -> Tensor:

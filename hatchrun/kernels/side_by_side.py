@@ -15,7 +15,7 @@ SIDE_BY_SIDE_FROM = 5e9  # multiply-adds, of one member on one batch
 
 
 class MemberRunner:
-    """As they are, one after another. That can be differentiated and exported."""
+    """Runs the members unchanged, one after another, which can be differentiated and exported."""
 
     def form(self, model: nn.Module, x: Tensor) -> nn.Module:
         """What to call in place of `model`, on this batch."""
@@ -27,15 +27,15 @@ class MemberRunner:
 
 
 class FastMemberRunner(MemberRunner):
-    """Without gradients, in the form for inference, and on a CPU side by side.
+    """Runs the members without gradients, in their inference form, and on a CPU in parallel.
 
-    The faster kernels take many small steps, which threads share poorly. So each member has threads
-    of its own. A few inputs are done sooner in the plain way.
+    The faster kernels consist of many small operations, which parallelise poorly. So the threads
+    are divided among the members instead. Small batches are faster in the plain way.
     """
 
     def __init__(self, batch_size: int, model: ModelInfo) -> None:
         self.min_inputs, self.threads = batch_size // 4, torch.get_num_threads()
-        self.model = model  # one member
+        self.model = model  # describes one member
         self._views: dict[nn.Module, nn.Module] = {}
         self._pools: dict[int, ThreadPoolExecutor] = {}  # by their number of workers
 
@@ -45,7 +45,8 @@ class FastMemberRunner(MemberRunner):
     def __exit__(self, *_: object) -> None:
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
-            torch.set_num_threads(self.threads)  # a worker's number became new threads' default
+            # Each worker's call also changed the default for new threads.
+            torch.set_num_threads(self.threads)
 
     def form(self, model: nn.Module, x: Tensor) -> nn.Module:
         if model not in self._views and len(x) >= self.min_inputs:
@@ -59,7 +60,8 @@ class FastMemberRunner(MemberRunner):
         if workers not in self._pools:
             share = (self.threads // workers,)
             self._pools[workers] = ThreadPoolExecutor(workers, "member", _start_worker, share)
-        even = len(calls) - len(calls) % workers  # the rest would leave workers idle
+        # The remaining calls would leave workers idle, so they run afterwards on all threads.
+        even = len(calls) - len(calls) % workers
 
         def in_worker(call: Callable[[], T]) -> T:
             with matmul_settings(self.model, x.device):
@@ -70,7 +72,8 @@ class FastMemberRunner(MemberRunner):
 
 
 def _start_worker(threads: int) -> None:
-    torch.get_num_threads()  # this thread takes the default on its first call, and never again
+    # A thread adopts the default count on its first call, which must not come after the next line.
+    torch.get_num_threads()
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
 

@@ -1,8 +1,9 @@
 """3×3 convolutions by Winograd's F(2×2, 3×3) and F(4×4, 3×3), as in Lavin and Gray 2016.
 
-A map is cut into tiles. A tile of m×m outputs takes (m + 2)² multiplications for each pair of
-channels, where the direct way takes 9m². A whole 2×2 map takes only nine. The transforms are matrix
-products too. A few images go through all the steps together, so that their tiles stay in the cache.
+A feature map is cut into tiles. A tile of m×m outputs takes (m + 2)² multiplications for each pair
+of channels, where a direct convolution takes 9m². A whole 2×2 feature map takes only nine. The
+transforms are matrix products too. A few images at a time go through all the steps, so that their
+tiles stay in the cache.
 """
 
 import math
@@ -17,8 +18,11 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 
 from hatchrun.kernels.matmul import uses_onednn
 
-POINTS = [0, 1, -1, 0.5, -2, -0.5, 2]  # where the polynomials are evaluated; these round little
-TILES_AT_ONCE = 128  # for each thread; more for many channels, whose kernel each group reads
+# Where the polynomials are evaluated. These points give small rounding errors.
+POINTS = [0, 1, -1, 0.5, -2, -0.5, 2]
+# Tiles for each thread in one group of images; with many channels `_groups` takes more, since each
+# group has to read the whole kernel.
+TILES_AT_ONCE = 128
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Tensor:
@@ -28,7 +32,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Tenso
 
 
 def tile_count(x: Tensor, tile: int) -> int:
-    """In one image."""
+    """The number of tiles in one image."""
     return math.ceil(x.shape[2] / tile) * math.ceil(x.shape[3] / tile)
 
 
@@ -80,9 +84,12 @@ def _groups(x: Tensor, tile: int) -> Iterator[slice]:
 
 
 def _transform(x: Tensor, matrix: Tensor, tile: int) -> Tensor:
-    """[points, tiles, C]. A matrix that is wider than a tile also reads the pixels around it."""
+    """Cut `x` into tiles and transform each, giving [points, tiles, C].
+
+    A matrix that is wider than a tile also reads the pixels around the tile.
+    """
     _, channels, height, width = x.shape
-    if matrix.shape[1] > tile == height == width:  # those would all be zeros
+    if matrix.shape[1] > tile == height == width:  # the pixels around it are all zero padding
         matrix = matrix[:, 1:-1]
     side, x = matrix.shape[1], x.permute(0, 2, 3, 1)
     margin = (side - tile) // 2
@@ -105,7 +112,7 @@ def _transform_back(points: Tensor, matrix: Tensor, out: Tensor) -> None:
 def along_both_axes(matrix: Tensor, tiles: Tensor) -> Tensor:
     """`matrix @ tile @ matrix.T` for each tile. A tile's two axes come first."""
     points, side = matrix.shape
-    if uses_onednn(tiles.dtype):  # which is slow on the smaller products below
+    if uses_onednn(tiles.dtype):  # oneDNN is slow on the smaller products below
         return torch.kron(matrix.contiguous(), matrix.contiguous()) @ tiles.view(side**2, -1)
     rows = (matrix @ tiles.view(side, -1)).view(points, side, -1)
     return matrix.expand(points, -1, -1) @ rows
@@ -118,12 +125,13 @@ def _transforms_for(x: Tensor, tile: int) -> list[Tensor]:
 
 @cache
 def transforms(tile: int, dtype: torch.dtype) -> list[Tensor]:
-    """The input's and the output's along one axis, with the kernel's along both between them.
+    """The Toom-Cook matrices that transform the input, the kernel and the output, in that order.
 
-    Each is [points, pixels]. They are Toom-Cook's.
+    Each is [points, pixels]. The kernel's applies to both axes at once, and the others to one axis.
     """
     inverse = _powers(tile + 2, tile + 2).inverse().T.contiguous()
-    scale = inverse.abs().amax(1, keepdim=True)  # so that bfloat16 holds F(2×2, 3×3)'s exactly
+    # Scaled so that bfloat16 holds the matrices of F(2×2, 3×3) exactly.
+    scale = inverse.abs().amax(1, keepdim=True)
     kernel = _powers(tile + 2, 3) * scale
     matrices = inverse / scale, torch.kron(kernel, kernel), _powers(tile + 2, tile)
     return [x.to(dtype) for x in matrices]
@@ -131,12 +139,18 @@ def transforms(tile: int, dtype: torch.dtype) -> list[Tensor]:
 
 @cache
 def _whole_map_transforms(dtype: torch.dtype) -> list[Tensor]:
-    """For two pixels between zeros. Input and kernel swap their parts, which saves a point."""
+    """`transforms` for a 2×2 feature map with zero padding.
+
+    The input and the kernel swap roles, which saves one evaluation point.
+    """
     kernel = _powers(3, 3).inverse().T.flip(1).contiguous()
     return [x.to(dtype) for x in (_powers(3, 2).flip(1), torch.kron(kernel, kernel), _powers(3, 2))]
 
 
 def _powers(points: int, count: int) -> Tensor:
-    """[points, count]: evaluates a polynomial at the first of `POINTS`, and last at infinity."""
+    """The [points, count] matrix that evaluates a polynomial with `count` coefficients.
+
+    Its rows are for the first `points - 1` of `POINTS`, and then for infinity.
+    """
     finite = torch.tensor(POINTS[: points - 1], dtype=torch.float64)
     return torch.cat([torch.vander(finite, count, True), torch.eye(count)[-1:]])

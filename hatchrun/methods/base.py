@@ -1,4 +1,4 @@
-"""The parts of an ensemble method, each with a default."""
+"""The base class of ensemble methods, with a default for every hook except `plan`."""
 
 import pickle
 from collections.abc import Callable, Collection, Iterable
@@ -19,21 +19,22 @@ type Loss = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Method:
-    """An ensemble method. A subclass gives a `plan`, and overrides the other parts as it needs.
+    """An ensemble method. A subclass defines `plan`, and overrides the other hooks as it needs.
 
-    The other parts apply to the networks that the plan marks with `method=self`, which puts the
-    method into their keys in the store. Unmarked networks use the defaults, so that different
-    methods can share them.
+    The other hooks apply to the networks whose spec has `method=self`, which also puts the method
+    into their keys in the store. All other networks use the default hooks, so that different
+    methods can reuse them.
 
     `head` is always the model's last layer, or None if that is not a `Linear` one.
     """
 
     name: ClassVar[str] = ""
-    # The `method.*` settings that it reads, whose values are in `options`. A user's own method
-    # gives a dict, with each one's default.
+    # The `method.*` settings that the method reads. Their values are in `options`. A user's own
+    # method gives a dict, with each setting's default.
     settings: ClassVar[Collection[str]] = ()
     collections: ClassVar[int] = 0  # if set, `collect` is called this often, at even intervals
-    # Whether after `build` the first and last layers still compute just what their weights say.
+    # True if `build` leaves the first and last layers as plain layers. Scaling of the inputs and
+    # outputs can then be folded into their weights.
     keeps_layers: ClassVar[bool] = False
     options: dict[str, Any] = field(default_factory=dict)
     source: str = ""  # the digest of a user's own code
@@ -51,7 +52,7 @@ class Method:
         raise NotImplementedError
 
     def key_fields(self) -> dict[str, Any]:
-        """What it adds to the key of a network that is marked with it."""
+        """What the method adds to the store key of each network that uses it."""
         return {} if type(self) is Method else {"method": [self.name, self.options]}
 
     def build(self, model: nn.Module, head: str | None) -> nn.Module:
@@ -62,7 +63,7 @@ class Method:
         return model
 
     def check(self, network: nn.Module, example: Tensor) -> None:
-        """Raise HatchrunError if a run of the built network shows that it cannot be served."""
+        """Try the built network on `example`. Raise HatchrunError if the method cannot use it."""
 
     def loss(self, network: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
         """The training loss on one batch."""
@@ -71,7 +72,7 @@ class Method:
     def collect(
         self, network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], progress: float
     ) -> None:
-        """Called after each epoch, with the share of training that is done: 1 at the end.
+        """Called after each epoch, with the fraction of training that is done: 1 at the end.
 
         Keep what you collect in buffers that `build` added. They are checkpointed, stored and saved
         with the weights. `batches` reads the training data, shuffled, only if it is iterated over.
@@ -81,22 +82,28 @@ class Method:
         """Called last, with the held-out data that also sets the temperature, if there is any."""
 
     def body(self, network: nn.Module, head: str | None) -> nn.Module:
-        """The part of a network that runs once for each input. The store keeps its outputs."""
+        """The module that runs once for each input, before `member_outputs`.
+
+        Its outputs are stored.
+        """
         return network
 
     def draw(self, spec: NetworkSpec, samples: int, head: nn.Module | None) -> Tensors:
-        """The random draws behind a plan's `samples`, a row for each. They are saved too."""
+        """The random draws for a plan's `samples`, one row each.
+
+        They are saved with the ensemble.
+        """
         return {}
 
     def member_outputs(self, outputs: Tensor, head: nn.Module | None, draws: Tensors) -> Tensor:
-        """From the bodies' outputs, [networks, N, ...], to the members', [members, N, ...].
+        """Turn each `body`'s outputs, [networks, N, ...], into the members', [members, N, ...].
 
-        Given no `draws`, the first member must be the first network as it is.
+        If `draws` is empty, the first member must give the first network's unchanged outputs.
         """
         return outputs
 
     def member_features(self, features: Tensor, draws: Tensors) -> Tensor:
-        """From what a network's last layer reads, [N, values], to its members', for t-SNE."""
+        """Turn the inputs of a network's last layer, [N, values], into each member's, for t-SNE."""
         return features[None]
 
     def sampling_cost(self, samples: int, head: nn.Module | None, forward: int) -> int:

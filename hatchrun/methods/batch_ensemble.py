@@ -1,7 +1,7 @@
 """Members that share all weights, and each scale them by a rank-one matrix (Wen et al. 2020).
 
-In training the inputs of a batch go to the members in turn, so an epoch costs what one network's
-does. Called directly, the trained network is its first member.
+In training, the inputs of a batch are dealt out to the members in turn, so an epoch costs the same
+as for one network. Called directly, the trained network acts as its first member.
 """
 
 from dataclasses import replace
@@ -16,7 +16,8 @@ from hatchrun.models.reinit import view_of
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
 
-SPREAD, TRAINED_SPREAD = 0.25, 0.1  # trained weights would lose their function with more
+# The factors' standard deviation; a larger one would destroy the function of trained weights.
+SPREAD, TRAINED_SPREAD = 0.25, 0.1
 
 
 class BatchEnsemble(Method):
@@ -44,7 +45,10 @@ class BatchEnsemble(Method):
         return model
 
     def check(self, network: nn.Module, example: Tensor) -> None:
-        """A layer tells the members apart by their rows, so its first axis must be the batch."""
+        """Check that every layer's input has the batch as its first axis.
+
+        A layer decides which member an input belongs to by its row.
+        """
         view, rows, batch = view_of(network), set(), example
         for layer in _layers(view):
             layer.register_forward_pre_hook(lambda _, x: rows.add(len(x[0]) / len(batch)))
@@ -77,7 +81,7 @@ class BatchEnsemble(Method):
 
 
 def _layers(model: nn.Module) -> list[Any]:
-    """Those that have factors, or are to get them."""
+    """The layers that have rank-one factors, or that `build` will give them to."""
     return [
         layer
         for layer in model.modules()
@@ -91,7 +95,8 @@ def _scale_input(layer: Any, inputs: tuple[Tensor]) -> Tensor:
 
 
 class _ScaleOutput:
-    commutes_with_pooling = True  # the factors count as positive, so the faster kernels can serve
+    # Only the factors' absolute values are used, so the fused convolution and max-pool can be used.
+    commutes_with_pooling = True
 
     def __call__(self, layer: Any, _: Any, y: Tensor) -> Tensor:
         factors = _by_row(layer, layer.output_factors.abs(), y)
@@ -99,12 +104,13 @@ class _ScaleOutput:
 
 
 def _by_row(layer: Any, values: Tensor, x: Tensor) -> Tensor:
-    """For each row of `x`, its member's row of `values`, along the axis of the channels."""
+    """For each row of `x`, its member's row of `values`, shaped to broadcast over the channels."""
     if layer.training or getattr(layer, "all_members", False):
         values = values.index_select(0, torch.arange(x.shape[0], device=x.device) % len(values))
     else:
         values = values[:1]
-    if x.ndim == 4 and x.stride(0) == 1:  # as the batch is its innermost axis
+    # The batch is the innermost axis of `x`, so match that layout.
+    if x.ndim == 4 and x.stride(0) == 1:
         values = values.T.contiguous().T
     values = values.to(x.dtype)[:, *[None] * (x.ndim - 2)]
     return values if isinstance(layer, nn.Linear) else values.movedim(-1, 1)

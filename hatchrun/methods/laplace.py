@@ -1,7 +1,8 @@
 """A Gaussian over a trained network's last layer (Daxberger et al. 2021).
 
-Its precision is the loss's curvature, Kronecker-factored, with the bias as the weight of a constant
-feature. It gives a Gaussian over each input's logits, and the members are draws from that.
+The Gaussian's precision is the Kronecker-factored curvature of the loss, with the bias treated as
+the weight of a constant feature. This gives a Gaussian over each input's logits, and the members
+are draws from that.
 """
 
 import logging
@@ -19,9 +20,10 @@ from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)
 
-MAX_FEATURES = 8192  # their covariance is decomposed, and saved
+MAX_FEATURES = 8192  # a limit, since the features' covariance matrix is decomposed and saved
 PRIOR_STEPS = 100
-PRIORS, TUNING_SAMPLES = torch.logspace(-2, 6, 17), 64  # the precisions tried on held-out data
+# The prior precisions that are tried on held-out data, and the draws that score each.
+PRIORS, TUNING_SAMPLES = torch.logspace(-2, 6, 17), 64
 
 
 class Laplace(Method):
@@ -46,8 +48,9 @@ class Laplace(Method):
             )
         last.register_buffer("feature_axes", last.weight.new_zeros(features, features))
         last.register_buffer("class_axes", last.weight.new_zeros(classes, classes))
-        last.register_buffer("curvature", last.weight.new_zeros(features, classes))  # along those
-        last.register_buffer("prior", last.weight.new_ones(()))  # its precision
+        # The eigenvalues, for each pair of a feature axis and a class axis.
+        last.register_buffer("curvature", last.weight.new_zeros(features, classes))
+        last.register_buffer("prior", last.weight.new_ones(()))  # the prior's precision
         return model
 
     def collect(
@@ -69,7 +72,11 @@ class Laplace(Method):
         last.prior.fill_(self.options["prior_precision"] or _likeliest_prior(curvature, last))
 
     def tune(self, network: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """The marginal likelihood's prior makes an accurate network far too unsure of itself."""
+        """Choose the prior precision with the best likelihood on the held-out data.
+
+        The precision that maximises the marginal likelihood makes an accurate network
+        underconfident.
+        """
         if self.options["prior_precision"]:
             return
         last, priors = _last(network), PRIORS.tolist()
@@ -92,7 +99,7 @@ class Laplace(Method):
         return without_head(network, head)
 
     def draw(self, spec: NetworkSpec, samples: int, head: Any) -> Tensors:
-        """Shared by all inputs, so that no output depends on its batch."""
+        """The same noise serves every input, so that no output depends on the rest of its batch."""
         return {"noise": _noise(samples, head, spec.stream("noise"))}
 
     def member_outputs(self, outputs: Tensor, head: Any, draws: Tensors) -> Tensor:
@@ -117,7 +124,7 @@ def _likeliest_prior(curvature: Tensor, head: nn.Linear) -> float:
 
 
 def _noise(samples: int, head: nn.Linear, seed: int) -> Tensor:
-    """In opposite pairs, which steadies the mean."""
+    """Gaussian noise in antithetic pairs (z and -z), which lowers the variance of the mean."""
     generator = torch.Generator().manual_seed(seed)
     noise = torch.randn((samples + 1) // 2, head.out_features, generator=generator)
     return torch.stack([noise, -noise], 1).flatten(0, 1)[:samples]

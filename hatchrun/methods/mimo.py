@@ -1,7 +1,7 @@
 """One network with an input and an output for each member (Havasi et al. 2021).
 
-The members are trained on different inputs side by side, and all get the same one in prediction.
-Called directly, the trained network is its first member.
+In training each member gets a different input, and in prediction all get the same input. Called
+directly, the trained network acts as its first member.
 """
 
 from dataclasses import replace
@@ -17,7 +17,9 @@ from hatchrun.models.reinit import view_of
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError
 
-LENGTH = 0.5  # of the task's budget: it learns more slowly than a plain network
+# Its training length, as a fraction of the task's budget: MIMO learns more slowly than a plain
+# network.
+LENGTH = 0.5
 
 
 class Mimo(Method):
@@ -56,7 +58,7 @@ class Mimo(Method):
         return model
 
     def check(self, network: nn.Module, example: Tensor) -> None:
-        """The members' inputs meet in the first layer, so nothing else may read them."""
+        """Check that only the first layer reads the input, since the members' inputs join there."""
         view, calls = view_of(network), []
         first = view.get_submodule(self.options["first"])
         first.register_forward_hook(lambda _, x, y: calls.append(len(y)))
@@ -83,7 +85,10 @@ class Mimo(Method):
         return outputs.reshape(-1, self.options["members"], self.options["outputs"]).transpose(0, 1)
 
     def _for_each_member(self, batch: Tensor) -> list[Tensor]:
-        """The batch in another order for each. It is shuffled already, so rotating it is enough."""
+        """The batch in a different order for each member.
+
+        It is already shuffled, so rotating it is enough.
+        """
         shared = round(self.options["input_repetition"] * len(batch))
         same, rest = batch[:shared], batch[shared:]
         return [torch.cat([same, rest.roll(i, 0)]) for i in range(self.options["members"])]
@@ -94,13 +99,16 @@ class Mimo(Method):
         return torch.cat(each, -1 if isinstance(first, nn.Linear) else 1)
 
     def _separate(self, last: nn.Module, _: Any, y: Tensor) -> Tensor:
-        """A row for each input and member."""
+        """Split the last layer's output into a row for each pair of an input and a member."""
         each = y.unflatten(-1, (self.options["members"], -1)).movedim(-2, 1)
         return each.flatten(0, 1) if last.training or hasattr(last, "all_members") else each[:, 0]
 
 
 def _widened(weight: Tensor, axis: int, copies: int, scale: float = 1.0) -> nn.Parameter:
-    """With more weights drawn from the same distribution, by shuffling the ones that it has."""
+    """The weight, made `copies` times as large along `axis`.
+
+    Each copy is a shuffle of the existing values, so their distribution is unchanged.
+    """
     values = weight.detach().flatten()
     drawn = [values[torch.randperm(len(values))].view(weight.shape) for _ in range(copies)]
     return nn.Parameter(torch.cat(drawn, axis) * scale)

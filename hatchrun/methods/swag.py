@@ -1,7 +1,8 @@
 """Members drawn from a Gaussian over the weights that further training visits (Maddox et al. 2019).
 
-A trained network goes on at a constant rate, and its weights are noted at even intervals. Each
-member is a plain network: one draw, with its BatchNorm statistics measured anew.
+A trained network is trained further at a constant learning rate, and its weights are recorded at
+even intervals. Each member is a plain network: one draw, with its BatchNorm statistics measured
+anew.
 """
 
 import math
@@ -15,8 +16,8 @@ from torch import Tensor, nn
 
 from hatchrun.methods import Method, Plan, Planner
 
-SNAPSHOTS = 20  # and so the rank of the covariance, beside its diagonal
-NORM_BATCHES = 50  # from which a member's BatchNorm statistics come
+SNAPSHOTS = 20  # also the rank of the covariance's low-rank term
+NORM_BATCHES = 50  # the batches on which a member's BatchNorm statistics are measured
 
 
 class Swag(Method):
@@ -41,7 +42,8 @@ class Swag(Method):
         return Plan(members, existed=bool(planner.given))
 
     def build(self, model: Any, head: str | None) -> nn.Module:
-        if hasattr(model, "swag_start"):  # otherwise its weights are about to be loaded
+        # Without it, a stored member's weights are about to be loaded.
+        if hasattr(model, "swag_start"):
             noted = model.swag_changes[: int(model.swag_count)].to(model.swag_start.dtype)
             drawn = model.swag_start + draw(noted, self.options["variance_scale"])
             nn.utils.vector_to_parameters(drawn, _trained(model))
@@ -55,12 +57,15 @@ class Swag(Method):
         if norms := [norm for norm in norms if norm.training]:
             for count, (x, _) in enumerate(islice(batches, NORM_BATCHES), 1):
                 for norm in norms:
-                    norm.momentum = 1 / count  # which gives the plain mean over the batches
+                    norm.momentum = 1 / count  # this gives the plain mean over the batches
                 network(x)
 
 
 class _Collect(Method):
-    """The training at a constant rate. Only changes are noted, so bfloat16 is enough for them."""
+    """The training at a constant rate, which records the snapshots.
+
+    A snapshot holds only the change from the starting weights, so bfloat16 is precise enough.
+    """
 
     collections = SNAPSHOTS
 
@@ -77,7 +82,10 @@ class _Collect(Method):
 
 
 def draw(snapshots: Tensor, variance_scale: float) -> Tensor:
-    """From the Gaussian with their mean, and their covariance plus its diagonal, scaled."""
+    """One draw from a Gaussian with the snapshots' mean.
+
+    Its covariance is the snapshots' covariance plus that matrix's diagonal, times `variance_scale`.
+    """
     std, mean = torch.std_mean(snapshots, 0, correction=0)
     mix = torch.randn(len(snapshots), dtype=mean.dtype) / math.sqrt(max(1, len(snapshots) - 1))
     noise = std * torch.randn_like(std) + mix @ (snapshots - mean)

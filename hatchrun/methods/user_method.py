@@ -23,14 +23,17 @@ def load(name: str) -> type[Method]:
 
 
 def source_digest(name: str) -> str:
-    """Of the class's name, and of the user's code that it could be using."""
+    """A digest of the class's name, and of the user's code that the class could be using."""
     if not (code := user_code.sources([user_code.module_of(name)])):
         raise HatchrunError(f"{name} has no source file, so edits would go unseen. Put it in one.")
     return digest([name.rpartition(":")[2], code])
 
 
 def with_defaults(kind: type[Method], given: MethodSettings) -> MethodSettings:
-    """A setting of its own takes the type of its default, unless that is None."""
+    """Fill in the defaults of the method's settings.
+
+    A given value is converted to the type of its default, unless the default is None.
+    """
     defaults = kind.settings if isinstance(kind.settings, Mapping) else {}
     if missing := set(kind.settings) - {*defaults, *MethodSettings.model_fields}:
         raise HatchrunError(

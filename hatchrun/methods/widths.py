@@ -17,7 +17,10 @@ class Layer:
 
 
 def member_widths(widening: Widening, layers: dict[str, Layer], index: int) -> dict[str, int]:
-    """The widths of member `index` of a HatchEnsemble B, which do not depend on its size."""
+    """The widths of member `index` of a HatchEnsemble B.
+
+    They do not depend on the ensemble size.
+    """
     if widening.widths:
         for name, widths in widening.widths.items():
             if index >= len(widths):
@@ -31,14 +34,17 @@ def member_widths(widening: Widening, layers: dict[str, Layer], index: int) -> d
 
 
 def shared_widths(widening: Widening, layers: dict[str, Layer]) -> dict[str, int]:
-    """The widths of every member of a HatchEnsemble A: the middle of the paper's five."""
+    """The widths of every member of a HatchEnsemble A: those of the third of the paper's five."""
     if widening.widths:
         return {name: widths[len(widths) // 2] for name, widths in widening.widths.items()}
     return _grown(widening, layers, 3 * _paper_step(layers))
 
 
 def _paper_step(layers: dict[str, Layer]) -> int:
-    """The paper adds 1 channel a member to LeNet's 6, and 2 to VGG's and ResNet's 64."""
+    """How many channels each member adds.
+
+    The paper adds 1 to LeNet's 6, and 2 to VGG's and ResNet's 64.
+    """
     if not layers:
         raise HatchrunError("No layer of this model can be widened. Use method deep_ens instead.")
     first = next(iter(layers.values()))

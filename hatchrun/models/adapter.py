@@ -1,4 +1,4 @@
-"""Hooks that let the engine see any model as one input tensor and one output tensor.
+"""Hooks that give any model the same interface: one input tensor and one output tensor.
 
 A model with hooks is still an instance of its class, with the same state dict.
 """
@@ -22,19 +22,24 @@ class Adapter:
 
     shift: tuple[float, ...] = ()  # with `scale`, standardises a table's columns
     scale: tuple[float, ...] = ()
-    channels_first: bool = False  # the columns are the C of [N, C, T], and not the last axis
-    # For a model with several inputs, which come side by side: each one's shape, and whether it
-    # holds indices.
+    channels_first: bool = False  # the columns are axis C of [N, C, T], instead of the last axis
+    # A model with several inputs receives them concatenated into one tensor. This gives each
+    # input's shape, and whether it holds indices.
     inputs: tuple[tuple[tuple[int, ...], bool], ...] = ()
-    part: str | None = None  # the main tensor's name or place in a tuple, a dict or an object
+    # The main output's name or index, if the model returns a tuple, a dict or an object.
+    part: str | None = None
     function: Literal["log", "logit", "sigmoid", "exp"] | None = None  # applied to the outputs
     eval_only: bool = False  # the model applies its own softmax or sigmoid only in eval mode
     logits: int | None = None  # reshape to [N, logits]. A single logit z becomes two: 0 and z.
-    output_scale: tuple[float, ...] = ()  # with `output_shift`, gives a regression its units
+    # With `output_shift`, converts a regression's outputs to the targets' units.
+    output_scale: tuple[float, ...] = ()
     output_shift: tuple[float, ...] = ()
 
     def only_units(self) -> Adapter:
-        """What the model's weights depend on. The rest can be worked out again from the data."""
+        """The adapter with only its input and output scaling and its input shapes.
+
+        The model's weights depend on these fields. The others can be derived from the data again.
+        """
         return replace(self, part=None, function=None, eval_only=False, logits=None)
 
     def install(self, model: nn.Module) -> nn.Module:
@@ -77,7 +82,10 @@ class Adapter:
 
 
 def apply(function: str, x: Tensor) -> Tensor:
-    """In full precision, and finite where a probability was rounded to 0 or 1."""
+    """Apply a function in at least float32.
+
+    "log" and "logit" stay finite even where a probability was rounded to 0 or 1.
+    """
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     if function not in ("log", "logit"):
         return getattr(x, function)()
@@ -95,7 +103,10 @@ def _owner(hook: Any) -> Adapter | None:
 
 
 def tensors_in(output: Any) -> dict[str, Tensor]:
-    """The tensors in a tuple, a dict or an object, by name or place. The likeliest come first."""
+    """The tensors in a tuple, a dict or an object, by name or index.
+
+    Tensors with a usual name for a main output come first.
+    """
     if isinstance(output, Mapping) or hasattr(output, "_asdict"):
         parts = dict(output if isinstance(output, Mapping) else output._asdict())
     elif isinstance(output, tuple | list):

@@ -11,13 +11,16 @@ from torch.overrides import TorchFunctionMode
 def plain_arguments(
     query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
 ) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Of `scaled_dot_product_attention`. None if there is a mask, dropout or any other option."""
+    """The query, key and value of a call to `scaled_dot_product_attention`.
+
+    None if the call also has a mask, dropout or any other option.
+    """
     plain = not rest and not any(isinstance(x, Tensor) or x for x in options.values())
     return (query, key, value) if plain else None
 
 
 class AttentionCalls(TorchFunctionMode):
-    """Notes the calls of PyTorch's fused attention: "plain" ones, and any "other"."""
+    """Records whether a model calls fused attention without options ("plain") or otherwise."""
 
     def __init__(self) -> None:
         self.kinds: set[str] = set()

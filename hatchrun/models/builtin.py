@@ -12,7 +12,7 @@ def _named(**layers: nn.Module) -> nn.Sequential:
 
 def lenet(classes: int, channels: int, size: int) -> nn.Module:
     side = max(1, (size // 2 - 4) // 2)
-    # Pooling before ReLU is the same function on a quarter of the values.
+    # Pooling before ReLU gives the same result as after it, and ReLU sees a quarter of the values.
     return _named(
         conv1=nn.Conv2d(channels, 6, 5, padding=2),
         pool1=nn.MaxPool2d(2),
@@ -30,7 +30,7 @@ def lenet(classes: int, channels: int, size: int) -> nn.Module:
 
 
 def digitnet(classes: int, channels: int, size: int) -> nn.Module:
-    """LeNet's plan for images too small for its kernels."""
+    """A network like LeNet, for images that are too small for LeNet's 5×5 kernels."""
     return _named(
         conv1=nn.Conv2d(channels, 8, 3, padding=1),
         relu1=nn.ReLU(),

@@ -15,7 +15,7 @@ from hatchrun.utils.errors import HatchrunError, suggest
 
 TIMM = "timm/"
 DINOV2 = "dinov2"
-# These have side heads for training, and their weights expect inputs between -1 and 1.
+# These have auxiliary heads for training, and their weights expect inputs between -1 and 1.
 INCEPTIONS = ("googlenet", "inception_v3")
 
 
@@ -29,7 +29,8 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     squash: bool = False
-    patch: int = 1  # a vision transformer ignores what is left over from whole patches
+    # A vision transformer's patch size; it ignores pixels beyond the last whole patch.
+    patch: int = 1
 
 
 def is_custom(name: str) -> bool:
@@ -46,7 +47,10 @@ def names_weights(name: str) -> bool:
 
 
 def build(name: str, classes: int, channels: int, size: int) -> nn.Module:
-    """A network with random weights, drawn from the global generator. A size of 0 is its own."""
+    """A network with random weights, drawn from the global generator.
+
+    A `size` of 0 means the architecture's default input size.
+    """
     if name in BUILTIN:
         return BUILTIN[name](classes, channels, size)
     if is_custom(name):
@@ -67,11 +71,11 @@ def pretrained(name: str, classes: int, size: int = 0) -> nn.Module:
     try:
         if name == DINOV2 or name.startswith(TIMM):
             return _from_timm(name, classes, size, pretrained=True)
-        # Through the model, since its builder renames the keys of some older weights.
+        # Build the model to get the weights, since its builder renames the keys of older files.
         source = _torchvision(name).get_model(name.partition(".")[0], weights=_weights(name))
     except HatchrunError:
         raise
-    except Exception as error:  # the HTTP libraries have many kinds
+    except Exception as error:  # the HTTP libraries raise many kinds of exception
         cause = str(error).strip().partition("\n")[0].partition(". ")[0][:200]
         raise HatchrunError(
             f"Could not download the pretrained weights of {name} ({cause}). Check the network, or "
@@ -100,7 +104,7 @@ def _from_timm(name: str, classes: int, size: int, pretrained: bool) -> nn.Modul
 
 
 def preprocessing(name: str) -> Preprocessing:
-    """Of a published architecture's weights. Nothing is downloaded."""
+    """The preprocessing that a published architecture's weights expect. Nothing is downloaded."""
     if name == DINOV2:
         return replace(preprocessing(TIMM + dinov2.WEIGHTS), size=dinov2.SIZE)
     patch = re.search(r"(?:patch|^vit_[blh]_)(\d+)", name)

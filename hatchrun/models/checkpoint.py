@@ -17,9 +17,12 @@ from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)
 
-WRAPPERS = ("state_dict", "model_state_dict", "model")  # preferred, of several that hold the model
-COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")  # torch.compile adds it wherever it was applied
-# Tensors that training leaves among a model's own: class weights, metrics and profilers' counts.
+# If a file holds the model under several keys, these keys are preferred.
+WRAPPERS = ("state_dict", "model_state_dict", "model")
+# Torch.compile adds this to the keys of every module that it wraps.
+COMPILED = re.compile(r"(^|(?<=\.))_orig_mod\.")
+# Tensors that training code saves beside the weights, and that can be ignored: class weights,
+# metrics and profilers' counts.
 COMPANION = re.compile(
     r"[^.]*(loss|criterion|metric|(?<![a-z])acc(uracy)?(?![a-z])|epoch|class_weight)"
     r"|(global_)?step$|(.*\.)?total_(ops|params)$"
@@ -27,12 +30,14 @@ COMPANION = re.compile(
 
 
 def load_checkpoint(model: nn.Module, path: Path) -> None:
-    """Load the model from wherever it is in the file: under any keys, and any prefix."""
+    """Load the model's weights from the file, however they are nested or prefixed there."""
     found = {COMPILED.sub("", key): value for key, value in _tensors(_read(path))}
     if not found:
         raise HatchrunError(f"task.checkpoint={path} holds no state dict.")
     own = model.state_dict()
-    matches: Counter[str] = Counter()  # by prefix: 1 for each of the model's keys, 2 if it fits
+    # A score for each prefix: 1 for each of the model's keys under it, or 2 if the shape matches
+    # too.
+    matches: Counter[str] = Counter()
     for key, value in found.items():
         for start in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
             if key[start:] in own:
@@ -41,7 +46,7 @@ def load_checkpoint(model: nn.Module, path: Path) -> None:
     prefix = min(best or [""], key=lambda x: (x.partition(".")[0] not in WRAPPERS, x.count(".")))
     if len(best) > 1:
         log.info(f"{path} holds the model {len(best)} times. Using the one under {prefix!r}.")
-    # DataParallel may also wrap only a part of the model, as in `features.module.0.weight`.
+    # DataParallel may also wrap only a submodule, as in `features.module.0.weight`.
     weights = {key[len(prefix) :]: x for key, x in found.items() if key.startswith(prefix)}
     weights = {k if k in own else k.replace(".module.", "."): x for k, x in weights.items()}
     weights = {key: x for key, x in weights.items() if key in own or not COMPANION.match(key)}

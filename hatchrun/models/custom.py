@@ -12,7 +12,7 @@ from hatchrun.utils.files import digest
 
 
 def call_builder(name: str, classes: int) -> nn.Module:
-    """Call the function or class, with the number of classes if it takes that."""
+    """Call the named function or class, with the number of classes if it accepts that."""
     with user_code.explained(f"Could not build the model {name}"):
         builder = user_code.attribute(name)
         parameters = user_code.parameters(builder)
@@ -27,17 +27,20 @@ def call_builder(name: str, classes: int) -> nn.Module:
 def source_digest(model: nn.Module, *names: str) -> str:
     """A digest of the model's structure, and of the user's code that it could be using.
 
-    `names` are its builders, as `module:function`. Comments in the code do not count.
+    `names` are the model's builders, as `module:function`. Comments in the code do not count.
     """
     classes = {type(module).__module__ for module in model.modules()} - {"__main__"}
-    # An installed package counts only for the files that define the model's own classes.
+    # From an installed package, only the files that define the model's classes are included.
     modules = [sys.modules[x] for x in classes & sys.modules.keys() if not x.startswith("torch.")]
     modules += map(user_code.module_of, names)
     return digest([user_code.sources(modules), _structure(model)])
 
 
 def _structure(model: nn.Module) -> list[object]:
-    """What was built, since the code may read its choices from a file or the environment."""
+    """The built modules and their settings.
+
+    The source alone is not enough, since it may read its choices from a file or the environment.
+    """
 
     def settings(module: nn.Module) -> list[str]:
         own = {} if type(module).__module__.startswith("torch.") else vars(module)

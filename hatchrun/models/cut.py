@@ -1,8 +1,9 @@
 """Cut a model into a trunk and a top, at a module whose output is all that the rest reads.
 
-Neither half is rewritten, so both keep the model's own code and names. The trunk is the model,
-stopped at that module. The top is the model with a stub in place of each module of the trunk: the
-last stub returns the trunk's output, and the others return placeholders that nothing depends on.
+Neither half is rewritten, so both run the model's original code under its original names. The trunk
+is the model, stopped at that module. The top is the model with a stub in place of each module of
+the trunk: the last stub returns the trunk's output, and the others return placeholders that nothing
+depends on.
 """
 
 import copy
@@ -27,11 +28,11 @@ _running = threading.local()  # `activation` is the trunk's latest output in thi
 
 @dataclass(frozen=True, eq=False)
 class Cut:
-    name: str  # of the trunk's last module
+    name: str  # the name of the trunk's last module
     stubs: dict[str, Any]  # the trunk's modules, with the shapes that they return
     frozen: frozenset[str]  # the parameters that the trunk uses
     example: Tensor  # the model's input, on the meta device
-    top_fraction: float  # of the model's multiply-adds
+    top_fraction: float  # the fraction of the model's multiply-adds that are in the top
 
     def trunk(self, model: nn.Module) -> nn.Module:
         """A view of `model` that returns the output of the module `name`."""
@@ -46,26 +47,30 @@ class Cut:
             model = with_module(model, name, stub)
         top = clone(model)
         for name, parameter in top.named_parameters():
-            if name in self.frozen:  # used outside the trunk's modules, as a class token is
+            # A trunk parameter that is outside the trunk's modules, such as a class token.
+            if name in self.frozen:
                 parameter.requires_grad_(False)
         top.register_forward_pre_hook(_Entry(self.example), prepend=True)
         return top
 
     def join(self, model: nn.Module, top: nn.Module) -> nn.Module:
-        """A view with the trunk of `model` and this top, which takes the model's own inputs."""
+        """A view that runs the trunk of `model` and then `top`, on the model's usual inputs."""
         whole = _hookable(top)
         hooks = whole._forward_pre_hooks.items()
         whole._forward_pre_hooks = OrderedDict(x for x in hooks if not isinstance(x[1], _Entry))
         return reduce(lambda m, x: with_module(m, x, model.get_submodule(x)), self.stubs, whole)
 
     def split(self, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """A state dict as the trunk's part and the top's."""
+        """Split a state dict into the trunk's weights and the top's."""
         prefixes = tuple(f"{name}." for name in self.stubs)
         trunk = {key: value for key, value in weights.items() if key.startswith(prefixes)}
         return trunk, {key: value for key, value in weights.items() if key not in trunk}
 
     def keeps_function(self, model: nn.Module, example: Tensor) -> bool:
-        """Try it, on a batch of another size than the one that was traced."""
+        """Whether the trunk followed by the top gives the model's outputs.
+
+        The batch size differs from the traced one, to catch code that depends on it.
+        """
         x = example[[0] * (_TRACED_BATCH + 1)]
         trunk, top = self.trunk(model), self.top(model)
         _running.checking = True
@@ -94,7 +99,8 @@ def find_cuts(model: nn.Module, example: Tensor) -> dict[str, Cut]:
         frozen, rest = _parameters(nodes[: call.end]), _parameters(nodes[call.end :])
         if call.name not in in_training or counts[call.name] > 1 or not frozen:
             continue
-        # A module's own submodules return before it, so they are replaced by it here.
+        # A module's submodules return before it does. Once it has returned, its stub replaces
+        # theirs.
         stubs: dict[str, Any] = {}
         for each in trace.calls[: trace.calls.index(call) + 1]:
             if counts[each.name] == 1:
@@ -107,7 +113,7 @@ def find_cuts(model: nn.Module, example: Tensor) -> dict[str, Cut]:
 
 
 def _bottlenecks(trace: Trace) -> list[Call]:
-    """The calls whose output is the only thing computed from the input that is used later."""
+    """The module calls after which nothing else that was computed from the input is used."""
     position = {node: index for index, node in enumerate(trace.graph.nodes)}
     last_use = {
         node: max(map(position.__getitem__, node.users))
@@ -133,7 +139,7 @@ def _parameters(nodes: list[fx.Node]) -> set[str]:
 
 
 def _multiply_adds(node: fx.Node) -> int:
-    """Roughly: those of a convolution, a linear layer or an attention layer's projections."""
+    """A rough count for a convolution, a linear layer or attention's projections; otherwise 0."""
     if node.op != "call_function" or not node.meta["shape"]:
         return 0
     shapes = [x.meta["shape"] for x in node.all_input_nodes[1:] if x.op == "get_attr"]
@@ -147,7 +153,7 @@ def _multiply_adds(node: fx.Node) -> int:
 
 
 def _hookable(module: nn.Module) -> nn.Module:
-    """A view that can be given hooks of its own."""
+    """A view of the module to which hooks can be added without affecting the original."""
     view = copy.copy(module)
     view._forward_hooks = module._forward_hooks.copy()
     view._forward_pre_hooks = module._forward_pre_hooks.copy()
@@ -159,8 +165,9 @@ class _Reached(Exception):
 
 
 def _stop(module: nn.Module, inputs: Any, output: Tensor) -> None:
-    # An export cannot take the exception. It runs the rest, which may write to the output, and then
-    # drops it as unused.
+    # torch.export cannot trace through an exception. During an export the rest of the model
+    # therefore runs, and is later dropped as unused. It may write to the output in place, hence the
+    # copy.
     _running.activation = output.clone() if torch.compiler.is_exporting() else output
     if not torch.compiler.is_exporting():
         raise _Reached
@@ -182,7 +189,7 @@ class _Trunk(nn.Module):
 
 @dataclass(frozen=True)
 class _Entry:
-    """A top's first hook: keeps the activation for the last stub, and passes on a placeholder."""
+    """A top's first hook: saves the activation for the last stub, and passes on a placeholder."""
 
     example: Tensor
 
@@ -201,7 +208,7 @@ class _Stub(nn.Module):
 
     def forward(self, *_: Any, **__: Any) -> Any:
         if self.shapes is None:
-            return _running.activation.clone()  # the top may write to it
+            return _running.activation.clone()  # a copy, since the top may write to it in place
         return tree_map_only(Tensor, _placeholder, self.shapes)
 
 
@@ -212,5 +219,6 @@ def _placeholder(traced: Tensor) -> Tensor:
     unset = torch.empty(shape, dtype=traced.dtype, device=activation.device)
     if not traced.is_floating_point():  # it may be used as an index
         return unset.zero_()
-    # NaN shows up a top that does read it. Otherwise, writing it would only take time.
+    # During the check, NaN exposes a top that reads a placeholder. At other times, filling it would
+    # only waste time.
     return unset.fill_(torch.nan) if getattr(_running, "checking", False) else unset

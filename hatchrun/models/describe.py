@@ -26,7 +26,7 @@ def named(name: str, classes: int, channels: int, size: int) -> Description:
 
 
 def describe(model: nn.Module, example: Tensor) -> Description:
-    """A description that has been seen to give the same outputs, or else just the class's name."""
+    """A description whose rebuilt model gives the same outputs, or else just the class's name."""
     adapter = adapter_of(model) or Adapter()
     with evaluating(model), seeded(0):
         expected = model(example)
@@ -42,7 +42,10 @@ def describe(model: nn.Module, example: Tensor) -> Description:
 
 
 def rebuild(description: Description) -> nn.Module:
-    """Only torch.nn's layers and registered architectures can be named."""
+    """Build the described model.
+
+    Only torch.nn's layers and registered architectures are allowed.
+    """
     with seeded(0):
         if "name" in description and not catalog.is_custom(description["name"]):
             return catalog.build(**description)
@@ -75,7 +78,7 @@ def _guesses(model: nn.Module, classes: int) -> Iterator[Description]:
         def mismatch(name: str) -> int:
             return abs(zoo.get_model_weights(name).DEFAULT.meta["num_params"] - size)
 
-        side = getattr(model, "image_size", 0)  # a vision transformer's
+        side = getattr(model, "image_size", 0)  # only vision transformers have it
         yield from (named(name, classes, 3, side) for name in sorted(family, key=mismatch)[:3])
 
 

@@ -1,4 +1,4 @@
-"""The default pretrained backbone: DINOv2-S (Oquab et al. 2024), arranged for a cheap top."""
+"""The default pretrained backbone: DINOv2-S (Oquab et al. 2024), with cheaper last blocks."""
 
 from typing import Any
 
@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-WEIGHTS = "vit_small_patch14_dinov2.lvd142m"  # timm's name for them
-SIZE = 168  # of its input, by default
-KEPT_TOKENS = 0.5  # the share of the patches that the last two blocks see in training
+WEIGHTS = "vit_small_patch14_dinov2.lvd142m"  # timm's name for the pretrained weights
+SIZE = 168  # the default input size, in pixels
+KEPT_TOKENS = 0.5  # the fraction of the patches that the last two blocks see in training
 
 
 class DinoV2(nn.Module):
-    """Its head reads the class token, and the mean patch token from before the last block.
+    """The head reads the class token, and the mean patch token from before the last block.
 
     The last block then has only the class token to compute, which is a tenth of its work.
     """
@@ -47,7 +47,10 @@ class _Embedding(nn.Module):
 
 
 def _some_tokens(x: Tensor) -> Tensor:
-    """The class token and some patches. That saves work, and stands in for augmentation."""
+    """The class token and a random subset of the patches.
+
+    Dropping patches saves work, and takes the place of augmentation.
+    """
     count, patches = x.shape[0], x.shape[1] - 1
     order = torch.rand(count, patches, device=x.device).argsort(1)
     kept = nn.functional.pad(order[:, : max(1, round(KEPT_TOKENS * patches))] + 1, (1, 0))
@@ -57,13 +60,14 @@ def _some_tokens(x: Tensor) -> Tensor:
 def _class_token(block: Any, x: Tensor) -> Tensor:
     """`block(x)[:, 0]`, without the other tokens' keys and values.
 
-    With one query, it is cheaper to multiply the query by the key projection than every token, and
-    to project the attention's weighted mean of the tokens than each of them.
+    There is only one query. So it is cheaper to apply the key projection to that query than to
+    every token, and to apply the value projection once, to the attention-weighted mean of the
+    tokens.
     """
     attention, tokens = block.attn, block.norm1(x)
     heads, width = attention.num_heads, x.shape[-1]
     to_query, to_key, to_value = attention.qkv.weight.view(3, heads, -1, width)
-    query_bias, _, value_bias = attention.qkv.bias.view(3, width)  # softmax ignores the key's
+    query_bias, _, value_bias = attention.qkv.bias.view(3, width)  # softmax cancels the key's bias
     query = linear(tokens[:, 0], to_query.flatten(0, 1), query_bias).unflatten(1, (heads, -1))
     weights = torch.einsum("nhd,hdc->nhc", query * attention.scale, to_key) @ tokens.mT
     mixed = torch.einsum("nhc,hdc->nhd", weights.softmax(-1) @ tokens, to_value)

@@ -1,4 +1,4 @@
-"""Telling PyTorch's default weights from a model's own or trained ones, and drawing new ones."""
+"""Telling default weights from custom-initialised or trained ones, and drawing new weights."""
 
 import math
 import warnings
@@ -15,7 +15,7 @@ NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
 
 def initialised_by_model(model: nn.Module) -> list[str]:
     """The trainable parameters that the modules' `reset_parameters` cannot have drawn."""
-    small = sum(x.numel() for x in model.parameters()) < 10**6  # larger ones need fewer draws
+    small = sum(x.numel() for x in model.parameters()) < 10**6  # a large model needs fewer draws
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about parameters that nothing resets
         draws = [reinitialise(model, seed, strict=False) for seed in range(8 if small else 3)]
@@ -32,7 +32,10 @@ def initialised_by_model(model: nn.Module) -> list[str]:
 
 
 def _could_be_drawn(value: Tensor, draws: Tensor, module: nn.Module) -> bool:
-    """The margins are wide: a default model must never pass for another by chance."""
+    """Whether `value` looks like one of `draws`, which are default initialisations.
+
+    The margins are wide, so that default weights are never taken for custom ones by chance.
+    """
     if torch.equal(draws[0], draws[1]):
         return torch.equal(value, draws[0])
     if isinstance(module, WEIGHTED) and type(module).__module__.startswith("torch."):
@@ -44,10 +47,11 @@ def _could_be_drawn(value: Tensor, draws: Tensor, module: nn.Module) -> bool:
 
 
 def redraw(model: nn.Module, seed: int, own: Sequence[str], *, strict: bool = False) -> nn.Module:
-    """A copy with fresh weights, in which the `own` parameters keep their scale.
+    """A copy with fresh weights, in which the `custom` parameters have their original scale.
 
-    Their matrices are shuffled, which keeps the distribution of the values. Vectors and embeddings
-    stay as they are, since each entry may have a meaning, such as a class's prior.
+    `custom` names the parameters that the model initialises itself. Their matrices are shuffled,
+    which preserves the distribution of the values. Their vectors and embeddings stay as they are,
+    since each entry may have a meaning, such as a class's prior.
     """
     fresh = reinitialise(model, seed, strict=strict)
     with seeded(seed), torch.no_grad():
@@ -55,7 +59,8 @@ def redraw(model: nn.Module, seed: int, own: Sequence[str], *, strict: bool = Fa
             value: Tensor = model.get_parameter(name)
             module = model.get_submodule(name.rpartition(".")[0])
             if value.ndim > 1 and not isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                if _is_constant(value) and value.any():  # its units would all learn the same
+                # Use the default draw, since equal units would all learn the same.
+                if _is_constant(value) and value.any():
                     continue
                 value = value.flatten()[torch.randperm(value.numel())].view(value.shape)
             fresh.get_parameter(name).copy_(value)
@@ -80,7 +85,10 @@ def looks_trained(model: nn.Module, own: Sequence[str]) -> bool:
 
 
 def _has_main_direction(matrix: Tensor) -> bool:
-    """A random m × n matrix has no singular value far above its std × (√m + √n)."""
+    """Whether the largest singular value is too large for a random matrix.
+
+    A random m × n matrix has no singular value far above its std × (√m + √n).
+    """
     centred = (matrix - matrix.mean()).float().nan_to_num()
     edge = centred.std() * sum(map(math.sqrt, centred.shape))
     return not _is_constant(matrix) and bool(torch.linalg.matrix_norm(centred, 2) > 1.25 * edge)

@@ -1,8 +1,8 @@
-"""Models and losses whose own code is tied to a device.
+"""Running models and losses whose code is tied to one device.
 
-It may name one, as in `x.cuda()`, or hold a tensor that `to` does not move, such as class weights.
-hatchrun inspects and widens a model on the CPU, and may train it on any GPU. So whatever such code
-makes or holds is sent to the device that its input is on.
+Such code may name a device, as in `x.cuda()`, or hold a tensor that `to` does not move, such as
+class weights. hatchrun inspects and widens a model on the CPU, and may train it on any GPU. So
+every tensor that such code makes or holds is sent to the device that its input is on.
 """
 
 import re
@@ -18,9 +18,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hatchrun.models.reinit import clone
 
-LIBRARIES = ("torch.", "torchvision.", "timm.")  # their code follows its input already
+LIBRARIES = ("torch.", "torchvision.", "timm.")  # their code already uses its input's device
 
-# For each tensor and device, its version and its copy. A CUDA graph cannot copy it at each step.
+# Copies of tensors on other devices, each with the version of the tensor that was copied. They are
+# cached because a CUDA graph cannot make the copy at each step.
 _copies = WeakIdKeyDictionary()
 
 
@@ -35,7 +36,7 @@ def on_cpu(model: nn.Module) -> nn.Module:
 
 
 def on_any_device(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A loss that runs wherever the outputs that it is given are."""
+    """Wrap a loss so that it runs on the device of the outputs that it is given."""
     parts = loss.modules() if isinstance(loss, nn.Module) else [loss]
     if not (torch.cuda.is_available() and any(map(_is_custom, parts))):
         return loss
@@ -47,7 +48,7 @@ def _is_custom(code: object) -> bool:
 
 
 def _is_gpu(value: Any) -> bool:
-    """Whether it is a GPU, the name of one, or a tensor on one."""
+    """Whether the value is a GPU device, a GPU's name, or a tensor on a GPU."""
     if isinstance(value, Tensor):
         return value.is_cuda
     return isinstance(value, str | torch.device) and bool(re.fullmatch(r"cuda(:\d+)?", str(value)))
@@ -67,14 +68,16 @@ class _Redirect(TorchFunctionMode):
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            # Tensors leave the CPU only now, since some must stay, such as a sequence's lengths.
+            # CPU tensors are moved only after a call has failed, since some must stay on the CPU,
+            # such as the lengths of packed sequences.
             left = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x) and x.is_cpu]
             if self.device.type == "cpu" or not left:
                 raise
             versions = [self._moved(x)._version for x in left]
             args, kwargs = tree_map_only(Tensor, self._moved, (args, kwargs))
             result = func(*args, **kwargs)
-            if versions != [self._moved(x)._version for x in left]:  # it wrote to a mere copy
+            # The call wrote to a copy, so the original missed the change.
+            if versions != [self._moved(x)._version for x in left]:
                 raise error
             return result
 

@@ -15,14 +15,14 @@ from hatchrun.utils.errors import HatchrunError
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the CPU's generator inside the block, and leave the caller's draws as they were."""
+    """Seed the CPU's generator inside the block, and restore the caller's random state after it."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
 
 
 def clone(model: nn.Module) -> nn.Module:
-    """A deep copy, also of a model that holds on to a result with a gradient history."""
+    """A deep copy. Unlike `deepcopy`, it accepts attributes that have a gradient history."""
     memo = {
         id(value): value.detach().clone()
         for module in model.modules()
@@ -35,7 +35,7 @@ def clone(model: nn.Module) -> nn.Module:
 
 
 def copy_of(model: nn.Module, seed: int) -> nn.Module:
-    """In place of a function that builds a model from a seed, where the weights are given."""
+    """A builder that ignores its seed, for a model whose weights are already given."""
     return clone(model)
 
 
@@ -50,7 +50,7 @@ def with_module(model: nn.Module, name: str, module: nn.Module) -> nn.Module:
 
 
 def view_of(model: nn.Module) -> nn.Module:
-    """A model whose modules and their hooks are its own, but whose tensors are those of `model`."""
+    """A view with separate module objects and hooks, but with the same tensors as `model`."""
 
     @cache
     def view(module: nn.Module | None) -> Any:
@@ -101,7 +101,7 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
                 raise HatchrunError(f"{message} Give their module one, or pass strict=False.")
             warnings.warn(f"{message} They keep their values.", stacklevel=2)
         kept += [(fresh.get_parameter(name), model.get_parameter(name)) for name in missed]
-        # Spectral norm updates its buffers from the weight, so from the NaNs.
+        # Spectral norm computed its buffers from the NaN-filled weight, so restore those too.
         kept += [
             (x, model.get_buffer(name)) for name, x in fresh.named_buffers() if x.isnan().any()
         ]
@@ -113,13 +113,13 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
 
 
 def is_frozen(module: nn.Module) -> bool:
-    """Whether it has parameters of its own, and trains none of them."""
+    """Whether the module directly holds parameters, and none of them is trainable."""
     own = [parameter.requires_grad for parameter in module.parameters(recurse=False)]
     return bool(own) and not any(own)
 
 
 def _frozen(model: nn.Module) -> list[Tensor]:
-    """Frozen parameters, and the buffers of modules that have no other kind."""
+    """The frozen parameters, and the buffers of modules whose parameters are all frozen."""
     tensors: list[Tensor] = [x for x in model.parameters() if not x.requires_grad]
     for module in filter(is_frozen, model.modules()):
         tensors += module.buffers(recurse=False)
@@ -127,7 +127,10 @@ def _frozen(model: nn.Module) -> list[Tensor]:
 
 
 def _reset(module: nn.Module, done: set[nn.Module]) -> None:
-    """Children first, as in construction: attention overrides the bias of its projection."""
+    """Reset children before their parent, in the order of construction.
+
+    The order matters: attention, for example, overrides the bias of its output projection.
+    """
     done.add(module)
     for child in module.children():
         if child not in done:

@@ -31,7 +31,8 @@ LAYERS = {"linear"} | {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in
 VALUE_READS = names(
     "item tolist numpy array bool int float index contains equal allclose is_nonzero"
 )
-# Whether these do anything depends on the device and dtype, which the graph must not.
+# Casts are left out of the graph. Whether one does anything depends on the device and dtype, and
+# the graph must be the same for all of them.
 _CASTS = names("to type type_as float double half bfloat16 contiguous cpu cuda")
 
 
@@ -40,21 +41,25 @@ class Call:
     """One call of a submodule."""
 
     name: str
-    start: int  # the number of nodes in the graph before it, and after it
+    start: int  # `start` and `end` count the graph's nodes before and after the call
     end: int
-    output: fx.Node | None  # if it returned one tensor
-    shapes: Any  # its result, with each tensor on the meta device
+    output: fx.Node | None  # None unless the call returned a single tensor
+    shapes: Any  # the call's result, with each tensor on the meta device
 
 
 @dataclass
 class Trace:
-    """One run. Each node's `meta` has its `op`, `shape`, `module` and whether it `varies`."""
+    """One forward pass.
+
+    Each node's `meta` has its `op`, `shape` and `module`, and whether it `varies` with the input.
+    """
 
     graph: fx.Graph = field(default_factory=fx.Graph)
-    # What each Conv and Linear read, and what the model returned, if asked for.
+    # With `record_values`: the input of each Conv and Linear layer, and the model's outputs.
     values: list[tuple[fx.Node, Tensor]] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)  # in the order in which they returned
-    constants: list[Tensor] = field(default_factory=list)  # tensors that are not in the state
+    # Tensors that are neither parameters nor buffers.
+    constants: list[Tensor] = field(default_factory=list)
     error: Exception | None = None
 
 
@@ -66,14 +71,14 @@ def describe(node: fx.Node) -> str:
 
 
 def trace_digest(model: nn.Module, *inputs: Tensor) -> str:
-    """A digest of the operations that a model runs in both modes, and of their constants."""
+    """A digest of the operations that a model runs in eval and training mode, with constants."""
     traces = [record(model, inputs, training=training) for training in (False, True)]
     calls = [repr((x.meta["op"], x.args, x.kwargs)) for t in traces for x in t.graph.nodes]
     return digest([calls, tensors_digest({str(i): x for i, x in enumerate(traces[1].constants)})])
 
 
 def is_unused(node: fx.Node) -> bool:
-    """A second result that nothing uses, such as the indices of a maximum."""
+    """Whether the node is an unused extra result, such as the indices of a maximum."""
     return node.target is operator.getitem and not node.users
 
 
@@ -92,7 +97,7 @@ def record(
 ) -> Trace:
     """Run the model. If it raises, the trace ends there and holds the error.
 
-    `double` keeps a float64 model in float64 even where its own code casts to something else.
+    With `double`, a float64 model stays in float64 even where its code casts to another type.
     """
     device = next((tensor.device for tensor in state(model).values()), torch.device("cpu"))
     recorder = _Recorder(model, keep_values, double)
@@ -190,7 +195,8 @@ class _Recorder(TorchFunctionMode):
 
         def leave(_: nn.Module, __: Any, result: Any) -> None:
             output = self._nodes.get(result) if isinstance(result, Tensor) else None
-            with torch._C.DisableTorchFunction():  # this is not the model's doing
+            # Do not record this as one of the model's operations.
+            with torch._C.DisableTorchFunction():
                 shapes = tree_map_only(Tensor, lambda x: x.to("meta"), result)
             self.trace.calls.append(
                 Call(self._path.pop(), starts.pop(), len(nodes), output, shapes)
@@ -246,7 +252,7 @@ class _Recorder(TorchFunctionMode):
                 return result
         results = [args[0]] if op == "setitem" else list(_tensors(result))
         if not results and op not in VALUE_READS:
-            return result  # a question about a shape, a dtype or the like
+            return result  # the call only asks for a shape, a dtype or the like
         if op in LAYERS:
             self._keep(args[0] if args else kwargs["input"])
         arguments = fx.node.map_aggregate((tuple(args), kwargs), self._node)

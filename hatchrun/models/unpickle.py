@@ -16,7 +16,7 @@ STORAGES |= {"Short": torch.int16, "Char": torch.int8, "Byte": torch.uint8, "Boo
 
 
 class Placeholder(dict[Any, Any]):
-    """Stands for any object. It keeps the object's items and attributes, and does nothing."""
+    """Stands in for any pickled object. It stores the items and attributes, and runs no code."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -43,7 +43,10 @@ class _Unpickler(pickle.Unpickler):
         self.storages: dict[str, Tensor] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        """Each result is a new object, since a pickle can set attributes on what it is given."""
+        """A harmless substitute for the class or function that the pickle names.
+
+        Each substitute is a new object, since a pickle can set attributes on what it is given.
+        """
         if (module, name) == ("collections", "OrderedDict"):
             return lambda *_: OrderedDict()
         if module in ("builtins", "__builtin__") and name == "set":

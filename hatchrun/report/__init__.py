@@ -32,7 +32,7 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
                 skipped_tables.append(f"{file} is not hatchrun's, and was kept. Move it for ours.")
         elif len(frame):
             _write(file, formats.to_csv(frame))
-        else:  # left by an earlier report on other runs
+        else:  # any file of this name is left from an earlier report on other runs
             remove(file)
     documents = display.for_documents(frames, found)
     for name in ("table1", "table2", "table3", "table4"):
@@ -86,7 +86,7 @@ def _is_users(table: Path) -> bool:
 
 
 def _file_name(name: str) -> str:
-    """A name that every file system and LaTeX take. Different names stay different."""
+    """A file name that every file system and LaTeX accept. Different names stay different."""
     plain = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:60]
     return name if plain == name else f"{plain}_{digest(name)[:6]}"
 

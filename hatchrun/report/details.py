@@ -18,7 +18,7 @@ _CONFUSIONS = 10
 
 
 def tables(run: FinishedRun) -> dict[str, Table]:
-    """By name. A format 1 run has none."""
+    """The run's detailed tables by name, without the empty ones."""
     pictures = read_pictures(run)
     found = {
         "acceptance": acceptance(run),
@@ -31,7 +31,7 @@ def tables(run: FinishedRun) -> dict[str, Table]:
 
 
 def percent(value: float | None) -> str:
-    """Never rounded to 0 or 100 %, which would claim too much."""
+    """A fraction as a percentage. It is never rounded to 0 or 100 %, which would claim too much."""
     if value is None:
         return "–"
     return f"{min(max(value, 0.001), 0.999) if 0 < value < 1 else value:.1%}"
@@ -59,7 +59,7 @@ def acceptance(run: FinishedRun) -> Table:
 
 
 def by_recall(run: FinishedRun) -> list[dict[str, Any]]:
-    """The weakest class first, and those without test images last."""
+    """The run's classes from lowest to highest recall, then the classes without test images."""
     return sorted(run.per_class, key=lambda row: (row["recall"] is None, row["recall"] or 0))
 
 
@@ -121,7 +121,10 @@ def _images(run: FinishedRun, title: str, name: str, pictures: dict[str, np.ndar
 
 
 def _relative(paths: list[str]) -> list[str]:
-    """Reports get passed on, so an absolute path keeps little more than its class folder."""
+    """Remove the leading folders that absolute paths have in common, down to the class folder.
+
+    Reports get passed on, and should not reveal where the user's files are.
+    """
     parts = {path: PureWindowsPath(path).parts for path in paths if PureWindowsPath(path).root}
     levels = zip(*(each[:-2] for each in parts.values()), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))

@@ -25,7 +25,7 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class Difference:
-    """A setup's test scores less those of `against`."""
+    """A setup's test scores minus those of `against`."""
 
     setup: Setup
     against: Setup
@@ -34,7 +34,7 @@ class Difference:
 
     @property
     def has_seeds(self) -> bool:
-        """Otherwise the interval cannot allow for the variation between seeds."""
+        """Whether both setups have several seeds, so that the intervals cover their variation."""
         return min(len(self.setup.runs), len(self.against.runs)) > 1
 
     @property
@@ -43,7 +43,7 @@ class Difference:
 
 
 def against_best(setups: list[Setup]) -> list[Difference]:
-    """Each setup of one task against the one with the lowest held-out NLL, the closest first."""
+    """Compare each setup of one task with the one of lowest held-out NLL, the closest first."""
     best, *others = ranked(setups)
     theirs, found = _image_scores(best) if others else None, []
     for setup in others if theirs is not None else []:
@@ -55,7 +55,7 @@ def against_best(setups: list[Setup]) -> list[Difference]:
 
 
 def interval(ours: np.ndarray, theirs: np.ndarray, paired: bool) -> Interval:
-    """Of the difference in the means of two arrays of [seeds, images].
+    """The 95% interval of the difference between the means of two [seeds, images] arrays.
 
     The variances from sampling images and from sampling seeds are added, which counts their
     interaction twice and so errs on the wide side. The degrees of freedom are Welch's.
@@ -75,7 +75,10 @@ def interval(ours: np.ndarray, theirs: np.ndarray, paired: bool) -> Interval:
 
 
 def _image_scores(setup: Setup) -> np.ndarray | None:
-    """[scores, seeds, images]. None if a run's predictions are gone."""
+    """Each test image's scores, as [scores, seeds, images].
+
+    None if a run's predictions are gone.
+    """
     try:
         return np.stack([_of_run(run) for run in setup.runs], 1)
     except OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile:

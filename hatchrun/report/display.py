@@ -105,7 +105,7 @@ def pooled_note(run: FinishedRun) -> str:
 def display_table(
     title: str, frame: pd.DataFrame, columns: list[str], setups: list[Setup], typed: bool = False
 ) -> Table:
-    """`typed` names the methods as the command line does."""
+    """Format these columns for reading. With `typed`, methods have their command-line names."""
     table = Table(title, [HEADINGS[column] for column in columns])
     notes = []
     for index, record in zip(frame.index, frame.to_dict("records"), strict=True):

@@ -1,4 +1,4 @@
-"""Tables as CSV, LaTeX and terminal text. A name stays text in each, whatever it contains."""
+"""Tables as CSV, LaTeX and terminal text. Names are escaped, so none is read as code."""
 
 import textwrap
 
@@ -13,7 +13,7 @@ _LATEX = str.maketrans(
         **{character: "\\" + character for character in "&%$#_{}"},
         **{
             character: f"{{{character}}}" for character in "[]*"
-        },  # else read as options of the \\ before them
+        },  # otherwise LaTeX reads these as options of a preceding \\
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
         "^": r"\textasciicircum{}",

@@ -11,11 +11,15 @@ from hatchrun.utils.files import remove
 
 
 def clear(directory: Path, tables: Collection[str], figures: Collection[str]) -> None:
-    """Remove drafts, and our figures other than `figures`. Call it before the page is rewritten."""
+    """Remove unfinished files, and the figures that hatchrun wrote other than `figures`.
+
+    Call this before the page is rewritten, since it reads the previous page.
+    """
     for names in (*(f"{name}.csv" for name in tables), "table?.tex", "report.html"):
         remove_drafts(directory, names)
     remove_drafts(directory / "figures", "*.pdf")
-    listed = []  # older releases did not mark their figures, but their page names them
+    # A figure without `creator` in its PDF is also hatchrun's if the previous page lists it.
+    listed = []
     with suppress(OSError):
         page = (directory / "report.html").read_text(encoding="utf-8", errors="replace")
         listed = re.findall(r"<code>(figures/[\w-]+\.pdf)</code>", page)

@@ -43,7 +43,10 @@ def guessing(setups: list[Setup]) -> list[str]:
 
 
 def for_owner(setup: Setup) -> list[str]:
-    """How good the ensemble is as `predict` will give it, then each sentence that adds to that."""
+    """Sentences on an ensemble trained on the user's images, as `predict` will run it.
+
+    The first gives its accuracy, and the others add detail.
+    """
     run, scores = setup.run, setup.run.scores
     right = sum(row["right"] for row in run.per_class)
     prefix = "calibrated_" if "temperature" in scores else ""
@@ -76,7 +79,8 @@ def _accepted(run: FinishedRun) -> str:
         loosest = run.acceptance[-1]
         reason = "too few held-out images" if loosest["too_few"] else "too many mistakes"
         return f"Nothing can be accepted, even at {loosest['max_error']:.0%} errors: {reason}."
-    # The strictest rule that is of real use, since a stricter one may accept only a handful.
+    # Take the strictest rule that accepts at least half as many images as the loosest. A stricter
+    # rule may accept only a handful.
     rule = next(r for r in rules if 2 * r["accepted"] >= rules[-1]["accepted"])
     return (
         f"With --max-error {rule['max_error']:g}, {percent(rule['accepted'] / run.test_images)} of "

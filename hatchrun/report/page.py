@@ -1,4 +1,4 @@
-"""report.html: one file that needs nothing beside it."""
+"""report.html, a single self-contained file."""
 
 import base64
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Picture:
 
 @dataclass(frozen=True)
 class Section:
-    """All that the page says of one task, apart from its rows in the shared tables."""
+    """Everything that the page says about one task, except its rows in the tables of all tasks."""
 
     title: str
     best: Setup
@@ -66,7 +66,8 @@ def render(
                 pictures=pictures.get(title, []),
             )
         )
-    if all(setup.run.own_images for setup in setups):  # one row compares nothing
+    # Leave out tables with a single row, which compare nothing.
+    if all(setup.run.own_images for setup in setups):
         tables = {
             name: table
             for name, table in tables.items()

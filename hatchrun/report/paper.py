@@ -11,7 +11,8 @@ from hatchrun.runfolder import FinishedRun
 _FREE = {"widening", "method.dropout", "method.stop", "validation"}
 _FREE |= {"report.ece_bins", "report.coverage"}
 _KEYS = ("task", "method", "ensemble_size", "widening", "method.dropout")
-# The paper trains on every image. Beyond this share held out, a run is a different experiment.
+# The paper trains on every image. A run that holds out a larger fraction than this is a different
+# experiment.
 _MAX_HELD_OUT = 0.2
 
 

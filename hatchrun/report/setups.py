@@ -34,17 +34,18 @@ class Setup:
     """One row of Table 1: the same experiment at one or more seeds."""
 
     runs: list[FinishedRun]  # by seed
-    differences: dict[str, Any]  # its values of the settings that vary within its task
+    differences: dict[str, Any]  # this setup's values of the settings that vary within its task
     name_recipe: bool  # false where every run of its task has the paper's recipe
-    defaults: dict[str, Any]  # those that it has at their defaults; its label may leave them out
+    # The varying settings that it leaves at their defaults, which its label may omit.
+    defaults: dict[str, Any]
 
     @property
     def run(self) -> FinishedRun:
-        """The lowest seed's run, whose settings all the runs share."""
+        """The run with the lowest seed. All the runs have the same settings."""
         return self.runs[0]
 
     def variant(self, method: str) -> str:
-        """`method`, followed by whatever tells this setup from the others of its task."""
+        """`method`, followed by the settings that tell this setup from the others of its task."""
         run = self.run
         parts = [f"recipe={run.recipe}"] if self.name_recipe else []
         parts += [
@@ -80,7 +81,10 @@ class Setup:
 
     @property
     def held_out_nll(self) -> float:
-        """What setups are ranked by. Infinite if nothing was held out."""
+        """The mean NLL on held-out data, which ranks the setups.
+
+        Infinite if nothing was held out.
+        """
         return fmean(run.scores.get("val_nll", math.inf) for run in self.runs)
 
     @property
@@ -89,13 +93,16 @@ class Setup:
 
     @property
     def single_name(self) -> str:
-        """Among mixed members it is of the first architecture, which need not be the best."""
+        """The label of the single network that the ensemble is compared with.
+
+        With `method.models` it names the first architecture, which need not be the best.
+        """
         models = self.run.settings.get("method.models")
         return f"single {shown(models[0])}" if models else "single network"
 
     @property
     def single_cost(self) -> float:
-        """The relative cost of the single network, with what it came from and its trunk."""
+        """The relative cost of the single network, including its ancestors and its shared trunk."""
         networks = self.run.networks
         single = next((i for i, x in enumerate(networks) if x.get("is_single")), 0)
         trunks = [network for network in networks if network.get("is_trunk")]
@@ -103,7 +110,7 @@ class Setup:
 
     @property
     def cost_is_partial(self) -> bool:
-        """Whether it starts from a checkpoint that was trained elsewhere, at an unknown cost."""
+        """Whether the setup starts from a checkpoint trained elsewhere, at an unknown cost."""
         return any(x["existed"] and x["epochs"] == 0 for x in self.run.networks)
 
 
@@ -163,12 +170,15 @@ def group[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def ranked(setups: Iterable[Setup]) -> list[Setup]:
-    """The best first. Choosing by test scores would make the winner's look better than they are."""
+    """Sorted by held-out NLL, the best first.
+
+    Ranking by test scores would make the winner's test scores look better than they are.
+    """
     return sorted(setups, key=lambda setup: setup.held_out_nll)
 
 
 def family(run: FinishedRun) -> str:
-    """Equal for runs that differ in no more than their seed and ensemble size."""
+    """A key that is equal for runs that differ only in their seed and ensemble size."""
     return digest([run.task, run.method, run.recipe, run.shortened, _settings(run)])
 
 
@@ -184,13 +194,13 @@ def comparable(setups: Iterable[Setup]) -> dict[str, list[Setup]]:
 
 
 def shown(value: Any) -> Any:
-    """A setting as one cell of a table. Reports get sent around, so paths lose their folders."""
+    """A setting as one cell of a table. Reports get passed on, so paths lose their folders."""
     if isinstance(value, int | float):
         return value
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if re.fullmatch("[0-9a-f]{16,}", text):
         return text[:8]
-    # Drop the folders, except from a timm name. The digest keeps two files of one name apart.
+    # Drop the folders, except from a timm name. The digest tells apart two files of one name.
     short = re.sub(r"""^(?!timm/[^/]*$)[^"]*[/\\](?=[^"/\\])""", "", text)
     return text if short == text else f"{short} #{digest(value)[:4]}"
 
@@ -219,7 +229,10 @@ def _order(run: FinishedRun) -> tuple[Any, ...]:
 
 
 def _merge(copies: list[FinishedRun]) -> FinishedRun:
-    """The latest copy of a run, with the shift and OOD results of all that share its networks."""
+    """The latest of several copies of one run.
+
+    It also gets the shift and OOD results of every copy that has the same networks.
+    """
     latest = max(copies, key=lambda run: run.finished)
     keys = [network["key"] for network in latest.networks]
     same = [run for run in copies if [network["key"] for network in run.networks] == keys]

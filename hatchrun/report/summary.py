@@ -59,7 +59,8 @@ def _rivals(best: Setup, others: list[Setup], differences: list[Difference]) -> 
     tied = [other for other in others if id(other) in found and found[id(other)].nll.is_tie]
     if any(each is not others[0] for each in tied):
         sentences.append(f"Tied with {best.label()} on the test images: {_names(tied)}.")
-        # One that scores below a loser ties only because its seeds vary so much.
+        # A setup may tie only because its seeds vary a lot. Leave it out if its mean NLL is no
+        # better than that of a setup that is clearly worse.
         lost = min((x.nll.mean for x in differences if x.verdict == "worse"), default=math.inf)
         close = [each for each in tied if found[id(each)].nll.mean < lost]
         if (cheapest := min([best, *close], key=lambda s: s.mean(_COST))) not in (best, *named):

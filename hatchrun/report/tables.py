@@ -1,4 +1,4 @@
-"""The report's tables, as data frames. Each is indexed by its row's place in the setups."""
+"""The report's tables, as data frames. A row's index is its setup's position in the list."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -144,7 +144,7 @@ def _table4(setups: list[Setup]) -> pd.DataFrame:
 
 
 def _starts(larger: Setup, smaller: Setup) -> bool:
-    """Whether at each of its seeds `smaller` is the first members of `larger`."""
+    """Whether, at each of its seeds, `smaller` consists of the first members of `larger`."""
     size = len(smaller.run.by_size)
     curves = {run.seed: [row["nll"] for row in run.by_size[:size]] for run in larger.runs}
     return len(larger.run.by_size) > size and all(
@@ -171,7 +171,10 @@ def _frontier(setups: list[Setup]) -> pd.DataFrame:
 
 
 def _equivalent(setup: Setup, setups: list[Setup]) -> tuple[float, str]:
-    """How many paper-recipe networks give this NLL, and whether that is only a bound."""
+    """The size of the paper-recipe deep ensemble that matches this setup's NLL.
+
+    The second value is "at least" or "at most" if the size is only a bound, and otherwise empty.
+    """
 
     def problem(run: FinishedRun) -> tuple[Any, ...]:
         return run.task, run.settings.get("data"), run.unit_epochs

@@ -21,7 +21,7 @@ LOOKED_THROUGH = RESHAPES | {"getitem", "clone", "clamp", "clip", "dropout"}
 
 @dataclass(frozen=True)
 class ModelOutputs:
-    shape: tuple[int, ...]  # of the main tensor, for one input
+    shape: tuple[int, ...]  # the main tensor's shape for one input
     ending: str  # "softmax", "log_softmax", "sigmoid", or else "logits"
     adapter: Adapter  # picks the main tensor
 
@@ -43,12 +43,17 @@ class ModelOutputs:
 
 
 def read_outputs(model: nn.Module, example: Tensor, sizes: Sequence[int]) -> ModelOutputs:
-    """Of several tensors, the main one has the earliest of these `sizes` for one input."""
+    """Run the model to find its main output, and the operation that ends it.
+
+    If it returns several tensors, the main one is called "logits", or else has the earliest of
+    `sizes` as its number of values for one input.
+    """
     model, adapter = clone(model), adapter_of(model) or Adapter()
     pair = torch.cat([example[:1]] * 2)
     with seeded(0), torch.no_grad():
         output = run_model(model.eval(), pair)
-        for module in model.modules():  # BatchNorm may lack the values for its statistics
+        # BatchNorm stays in eval mode: two inputs may be too few for it.
+        for module in model.modules():
             module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
         in_training = run_model(model, pair)
     if isinstance(output, Tensor):

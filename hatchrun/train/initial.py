@@ -15,13 +15,17 @@ from hatchrun.train.problem import Problem
 def load_network(problem: Problem, spec: NetworkSpec, weights: dict[str, Tensor]) -> nn.Module:
     """A trained network as a module."""
     model = problem.network(spec)
-    # A SeedNet that was trained whole also has the weights of a shared trunk.
+    # Take only the keys that the model has: a SeedNet that was trained whole also has the weights
+    # of a shared trunk.
     model.load_state_dict({key: weights[key] for key in model.state_dict()})
     return model
 
 
 def starting_model(problem: Problem, spec: NetworkSpec, parent: nn.Module | None) -> nn.Module:
-    """`parent` is the trained `spec.parent`, and may be changed."""
+    """The network before its training.
+
+    `parent` is the trained `spec.parent`, and may be changed.
+    """
     model = problem.build(spec.stream("weights")) if parent is None else parent
     if parent is None and problem.initialised_by_model and spec.index == 0:
         model = clone(problem.template)
@@ -31,7 +35,7 @@ def starting_model(problem: Problem, spec: NetworkSpec, parent: nn.Module | None
         model = redraw(model, spec.stream("fresh"), problem.initialised_by_model)
     elif spec.keep < 1:
         _blend(model, spec.keep, spec.stream("fresh"))
-    if spec.parent and spec.parent.method == spec.method:  # the parent was built by it already
+    if spec.parent and spec.parent.method == spec.method:  # the method has already built the parent
         return model
     with seeded(spec.stream("build")):
         return spec.method.build(model, problem.model_info.head)
@@ -39,7 +43,7 @@ def starting_model(problem: Problem, spec: NetworkSpec, parent: nn.Module | None
 
 @torch.no_grad()
 def _blend(model: nn.Module, keep: float, seed: int) -> None:
-    """Mix each weight tensor with a random one of the same norm, which keeps its scale."""
+    """Mix each weight tensor with a random one of the same norm, so that its scale is preserved."""
     generator = torch.Generator().manual_seed(seed)
     for module in model.modules():
         if isinstance(module, WEIGHTED) and module.weight.requires_grad:

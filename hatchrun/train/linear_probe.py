@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, nll_loss
 
 FOLDS = 5
-STRENGTHS = [10 ** (-k / 2) for k in range(11)]  # of the penalty, on features of unit variance
-ENOUGH_TO_CHOOSE = 2000  # validation samples; past that, further folds add only time
+# The L2 penalties to try, for features of unit variance.
+STRENGTHS = [10 ** (-k / 2) for k in range(11)]
+# Validation samples that suffice to choose the penalty; further folds only add time.
+ENOUGH_TO_CHOOSE = 2000
 # The strongest penalty within this factor of the best NLL is taken. A probe that does not yet fit
 # every training sample leaves the members a gradient to learn from.
 SLACK = 1.04
@@ -27,7 +29,7 @@ class Probe:
 def fit_probe(
     features: Tensor, labels: Tensor, classes: int, groups: np.ndarray | None, bias: bool = True
 ) -> Probe:
-    """Samples of one group are kept in one fold. The result's temperature is calibrated."""
+    """Fit a probe whose temperature is calibrated. The samples of one group stay in one fold."""
     centre = features.mean(0) * bias
     centred = features - centre
     scale = centred.norm() / centred.numel() ** 0.5 + 1e-12
@@ -66,7 +68,10 @@ def _principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _folds(labels: Tensor, groups: np.ndarray | None) -> Tensor:
-    """Deals out the groups, shuffled and then sorted by class, so that the folds are stratified."""
+    """Each sample's fold.
+
+    Groups are shuffled, sorted by class and dealt out in turn, so that the folds are stratified.
+    """
     groups = np.arange(len(labels)) if groups is None else groups
     _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
     order = np.lexsort((np.random.default_rng(0).random(len(first)), labels.cpu().numpy()[first]))
@@ -80,7 +85,7 @@ class _Solver:
         self, x: Tensor, labels: Tensor, rows: Tensor, classes: int, variances: Tensor, bias: bool
     ) -> None:
         self.x, self.variances, self.has_bias = x, variances[:, None], bias
-        self.labels = labels.masked_fill(~rows, -100)  # which the loss ignores
+        self.labels = labels.masked_fill(~rows, -100)  # the loss ignores the label -100
         self.shares = (rows / rows.sum().clamp(min=1))[:, None]
         self.weight, self.bias = x.new_zeros(x.shape[1], classes), x.new_zeros(classes)
         self.curvature = 1 / classes
@@ -89,12 +94,13 @@ class _Solver:
         return torch.addmm(self.bias, x, self.weight)
 
     def fit(self, strength: float, start: _Solver | None = None) -> _Solver:
-        """Starts from the last result, or from another solver's."""
+        """Fit with this penalty, starting from this solver's last result or from `start`'s."""
         start = start or self
         scales = (start.curvature * self.variances + strength).rsqrt(), start.curvature**-0.5
         variables = [start.weight / scales[0], start.bias / scales[1]]
         rows, labels = torch.arange(len(self.x)), self.labels.clamp(min=0)
-        weak = 0.001 / len(self.x)  # keeps the bias finite for a class that this fold lacks
+        # A slight penalty, so that the bias stays finite for a class that this fold lacks.
+        weak = 0.001 / len(self.x)
 
         def objective() -> Tensor:
             self.weight, self.bias = variables[0] * scales[0], variables[1] * scales[1]

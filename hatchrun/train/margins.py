@@ -1,15 +1,18 @@
-"""How far each sample's label leads the best other class. A wrong label tends to trail it."""
+"""Margins: a label's probability minus the best other class's.
+
+A wrong label's is often negative.
+"""
 
 import torch
 from torch import Tensor
 
 from hatchrun.utils.checksummed import Tensors
 
-MARGINS = "margins"  # their name in the store
+MARGINS = "margins"  # the name under which the store holds them
 
 
 def margins(probs: Tensor, labels: Tensor) -> Tensors:
-    """The label's `probability`, and its `margin` over `other`, the likeliest class but it."""
+    """For each sample, the label's `probability`, the likeliest `other` class, and the `margin`."""
     best, other = probs.scatter(1, labels[:, None], -1.0).max(1)
     own = probs.gather(1, labels[:, None])[:, 0]
     return {"probability": own, "margin": own - best, "other": other}
@@ -18,7 +21,8 @@ def margins(probs: Tensor, labels: Tensor) -> Tensors:
 class TrainingMargins:
     """Each sample's mean margin over training (after Pleiss et al. 2020).
 
-    A network learns a wrong label late, so the mean tells it apart even if the end result does not.
+    A network learns a wrong label late. So the mean margin reveals such a label even if the trained
+    network has memorised it.
     """
 
     def __init__(self, samples: int, device: torch.device) -> None:

@@ -1,7 +1,7 @@
 """Learning-rate schedules and optimisers.
 
-All their state is in tensors that exist from the start, the rate included, so that a step can be
-captured in a CUDA graph and a checkpoint is a flat list.
+All of an optimiser's state, including the learning rate, is in tensors that exist from the start. A
+step can then be captured in a CUDA graph, and a checkpoint is a flat list.
 """
 
 import math
@@ -15,8 +15,8 @@ from torch.optim.sgd import sgd
 
 from hatchrun.methods.spec import Training
 
-DROPS = (0.45, 0.675, 0.9)  # the paper divides the rate by ten at these shares of a run
-SGD_RATE_FACTOR = 1.25  # under Muon, the rate of the other parameters in units of its own
+DROPS = (0.45, 0.675, 0.9)  # the paper divides the rate by ten at these fractions of a run
+SGD_RATE_FACTOR = 1.25  # with Muon, the other parameters' SGD rate as a multiple of Muon's rate
 NEWTON_SCHULZ_STEPS = 3  # as good on held-out images as the usual five; two are not
 
 
@@ -122,13 +122,14 @@ class Optimiser:
 
     def _muon(self, weight: nn.Parameter, grad: Tensor) -> None:
         momentum = self.momenta[weight].lerp_(grad, 1 - self.training.momentum)
-        # With its input channels last, a channels_last weight flattens without a copy.
+        # With its input channels moved last, a channels_last weight flattens without a copy.
         nesterov = grad.lerp_(momentum, self.training.momentum).movedim(1, -1)
         update = (
             orthogonalise(nesterov.flatten(1), self.dtype).reshape(nesterov.shape).movedim(-1, 1)
         )
         rows, columns = self.hidden[weight][0], self.hidden[weight][1:].numel()
-        if self.training.normalised:  # to rows of norm 1, on average (Jordan's airbench)
+        # Rescale so that rows have norm 1 on average (Jordan's airbench).
+        if self.training.normalised:
             weight.mul_(math.sqrt(rows) / weight.norm().clamp(min=1e-7))
         else:
             weight.mul_(1 - self.rate * self.training.weight_decay)

@@ -55,7 +55,7 @@ class TrainStep:
         )
         if problem.tracks_margins and plain:
             self.margins = TrainingMargins(len(problem.train), device)
-        self.outputs = torch.empty(0)  # of the last step, if there are margins
+        self.outputs = torch.empty(0)  # the last step's outputs, if margins are tracked
         self.total_loss = torch.zeros((), device=device)
         self.job, self.method = job, job.network.method
         self.mixup_weight = torch.ones((), device=device)
@@ -68,7 +68,8 @@ class TrainStep:
             loss, outputs = self._gradients(x, y)
             self.optimiser.step()
         self.total_loss += loss
-        if self.margins:  # into the same tensor, which a CUDA graph writes to as well
+        # Always copy into the same tensor, since a CUDA graph writes to a fixed address.
+        if self.margins:
             self.outputs = self.outputs.copy_(outputs) if len(self.outputs) else outputs.clone()
 
     def _gradients(self, x: Tensor, y: Tensor) -> Batch:
@@ -79,14 +80,15 @@ class TrainStep:
                 with self.autocast():
                     loss, outputs = self.forward(self.method, self.model, self.loss, x, y)
                 loss.backward()
-        except Exception as error:  # as without a compiler, or on code that it cannot take
+        # Torch.compile fails without a C++ compiler, or on code that it does not support.
+        except Exception as error:
             if self._strict and lacks_deterministic_kernel(error):
                 self._strict = False  # PyTorch now warns of that operation instead
                 return self._gradients(x, y)
             if self.forward is _forward or is_out_of_memory(error):
                 raise
             self.forward, cause = _forward, str(error).strip().partition("\n")[0]
-            result = self._gradients(x, y)  # which raises if the fault is the model's own
+            result = self._gradients(x, y)  # this raises if the model itself is at fault
             warn_once(log, f"Training without torch.compile, which failed: {cause}")
             return result
         return loss.detach(), outputs
@@ -133,7 +135,10 @@ class TrainStep:
 
 
 def _forward(method: Method, model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Batch:
-    """The loss, and the outputs that it was computed from, unless the method has its own loss."""
+    """The loss, and the model's outputs.
+
+    If the method's loss never calls the task's, there are no outputs and `y` is returned instead.
+    """
     seen = []
 
     def checked_loss(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -154,8 +159,10 @@ def _compiled_forward() -> Callable[..., Batch]:
     import torch._dynamo
 
     config = torch._dynamo.config
-    # At the limit PyTorch would stop compiling, and a result would depend on what came before.
+    # Raise the limit: at it PyTorch stops compiling, and a network's result would then depend on
+    # which networks were trained before it.
     config.recompile_limit = config.accumulated_recompile_limit
     config.skip_nnmodule_hook_guards = False  # a method may add hooks to a network
-    # Otherwise it times several kernels for a sum, which round differently, and takes the fastest.
+    # Without `deterministic`, the compiler times several kernels for a sum and takes the fastest.
+    # They round differently, so results would vary.
     return torch.compile(_forward, dynamic=False, options={"deterministic": True})

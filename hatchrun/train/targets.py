@@ -12,13 +12,13 @@ from hatchrun.utils.errors import HatchrunError
 
 
 def mixup_weights(training: Training, seed: int, steps: int) -> np.ndarray:
-    """For each step, the share of an input that is its own."""
+    """For each step, mixup's weight of the original input. The input mixed in gets the rest."""
     alpha = training.mixup
     return np.random.default_rng(seed).beta(alpha, alpha, steps) if alpha else np.ones(steps)
 
 
 def softened(x: Tensor, y: Tensor, share: Tensor, training: Training, problem: Problem) -> Batch:
-    """The batch as it is trained on. Each input is mixed with its mirror in the batch."""
+    """The batch after label smoothing and mixup. Mixup pairs the batch with its own reverse."""
     if not (training.mixup or training.label_smoothing):
         return x, y
     if not y.is_floating_point():

@@ -7,12 +7,12 @@ from tqdm import tqdm
 
 
 class Bar(tqdm):
-    """By default it shows only at a terminal, and goes away when it is done."""
+    """A tqdm bar that by default shows only at a terminal, and disappears when it is done."""
 
     monitor_interval = 0
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        # With `miniters`, a bar whose steps slow down needs no thread to redraw it.
+        # With `miniters=1`, a bar whose steps slow down needs no monitor thread to redraw it.
         options = {"leave": False, "disable": None, "miniters": 1} | options
         super().__init__(*arguments, **options)
 

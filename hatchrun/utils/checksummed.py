@@ -22,11 +22,11 @@ FORMAT = 1
 
 
 class DamagedFile(HatchrunError):
-    """A file that is not as it was written."""
+    """A file whose contents have changed since it was written."""
 
 
 def detached(tensors: Tensors) -> Tensors:
-    """Contiguous copies on the CPU, which share no memory: the form that safetensors takes."""
+    """Contiguous copies on the CPU, with no memory in common, as safetensors requires."""
     memory_format = torch.contiguous_format
     return {
         k: v.detach().to("cpu", memory_format=memory_format, copy=True) for k, v in tensors.items()
@@ -37,7 +37,7 @@ def write(path: Path, tensors: Tensors, record: dict[str, Any]) -> None:
     text = json.dumps(record)
     metadata = {"format": str(FORMAT), "record": text, "sha256": _checksum(tensors, text)}
     with atomic(path) as draft:
-        # Python does the writing, so that a full disk is an OSError and the umask is kept.
+        # Python writes the bytes, so that a full disk raises OSError and the umask applies.
         draft.write_bytes(safetensors.torch.save(tensors, metadata))
 
 
@@ -49,7 +49,7 @@ def read(path: Path) -> tuple[Tensors, dict[str, Any]]:
 
 
 def peek(path: Path) -> dict[str, Any]:
-    """The record alone, unchecked."""
+    """Read only the JSON record, without verifying the checksum."""
     try:
         return json.loads(_open(path, with_tensors=False)[0]["record"])
     except json.JSONDecodeError as error:
@@ -94,6 +94,6 @@ def read_or_discard(path: Path) -> tuple[Tensors, dict[str, Any]] | None:
 
 
 def data_offset(path: Path) -> int:
-    """Where the first tensor's bytes start: after the header, which follows its own length."""
+    """Where the first tensor's bytes start: after the header's 8-byte length and the header."""
     with path.open("rb") as file:
         return 8 + int.from_bytes(file.read(8), "little")

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from functools import cache
 
-# The settings that the present caller gives as Python arguments.
+# The settings that the current caller passes as Python arguments: see `setting`.
 ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("ARGUMENTS", default=())
-# PyTorch's CPU allocator, cuBLAS and cuDNN have no exception class for it, only these words.
+# PyTorch's CPU allocator, cuBLAS and cuDNN have no exception class for running out of memory, so
+# their errors are recognised by these words.
 OUT_OF_MEMORY = (
     *("can't allocate memory", "out of memory", "not enough memory", "bad_alloc"),
     *("STATUS_ALLOC_FAILED", "ALLOCATION_FAILED", "STATUS_NOT_INITIALIZED"),
@@ -41,7 +42,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @cache
 def warn_once(log: logging.Logger, message: str) -> None:
-    """For what would otherwise be said again for every network."""
+    """Log a warning only once in this process, instead of once for every network."""
     log.warning(message)
 
 

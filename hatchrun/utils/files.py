@@ -15,7 +15,7 @@ DRAFT_SUFFIX = ".draft"
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a free name beside `path`. The file or folder made there replaces `path` on success."""
+    """Yield a temporary path beside `path`. What is written there replaces `path` on success."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _draft_name(path)
     old = _draft_name(path)
@@ -49,7 +49,10 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def escape_formula(cell: Any) -> Any:
-    """A CSV cell that a spreadsheet will not run as a formula, as it would even in quotes."""
+    """Escape a CSV cell that a spreadsheet would run as a formula.
+
+    Quoting does not prevent that.
+    """
     is_formula = isinstance(cell, str) and re.match(r"(?![+-]?[\d.]*$)[=+\-@\t\r]", cell)
     return f"'{cell}" if is_formula else cell
 

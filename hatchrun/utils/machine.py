@@ -21,7 +21,7 @@ from hatchrun.utils.errors import HatchrunError, is_out_of_memory, warn_once
 log = logging.getLogger(__name__)
 
 CGROUP = Path("/sys/fs/cgroup")
-ENOUGH_GPU_MEMORY = 2**32  # bytes; a GPU with less is left out if another has twice as much
+ENOUGH_GPU_MEMORY = 2**32  # bytes; a GPU with less free is not used if another has twice as much
 
 
 def cores() -> int:
@@ -33,25 +33,25 @@ def free_memory() -> int:
     """In bytes, within any container's limit."""
     free = psutil.virtual_memory().available
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, and v1
-        with suppress(OSError, ValueError):  # "max" means that there is none
+        with suppress(OSError, ValueError):  # the file says "max" if there is no limit
             free = min(free, int((CGROUP / limit).read_text()) - psutil.Process().memory_info().rss)
     return free
 
 
 def shared_memory() -> float:
-    """The bytes that processes can share. Docker's default is only 64 MB."""
+    """The free bytes of shared memory. Docker's default is only 64 MB."""
     return shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else math.inf
 
 
 def limit_threads() -> None:
-    """PyTorch counts the host's cores, also in a container that may use only a few."""
+    """Limit PyTorch's threads to the usable cores. In a container it counts all of the host's."""
     torch.set_num_threads(min(torch.get_num_threads(), cores()))
 
 
 def devices(name: str) -> list[torch.device]:
     """The devices that `device=name` stands for. `auto` and `cuda` mean every GPU with room.
 
-    The one with most free memory comes first, and does the scoring.
+    The GPU with the most free memory comes first, and is the one used for scoring.
     """
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise HatchrunError(f"device={name} is not allowed: use auto, cpu, cuda or cuda:N.")
@@ -80,16 +80,16 @@ def devices(name: str) -> list[torch.device]:
 
 
 def _free_gpu_memory(device: torch.device) -> int:
-    """With what this process holds already. Raises if a kernel cannot run there."""
+    """The free bytes, plus those that this process has reserved. Raises if no kernel can run."""
     torch.ones(1, device=device).sum().item()
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware multiplies bfloat16 itself. Emulating it is slower than float32."""
+    """Whether the hardware supports bfloat16 natively. Emulating it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    # ATEN_CPU_CAPABILITY can hold a CPU to older instructions.
+    # ATEN_CPU_CAPABILITY can restrict PyTorch to older instructions than the CPU has.
     return torch.cpu._is_avx512_bf16_supported() and get_cpu_capability() == "AVX512"
 
 
@@ -104,14 +104,15 @@ def has_amx() -> bool:
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the kernel and faulting it in again.
 
-    It lasts for the life of the process, so only hatchrun's own processes call it.
+    The change lasts for the life of the process, so it is made only in hatchrun's commands and
+    workers, and never in a library user's process.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_max, 0)
-        mallopt(arena_max, 1)  # a thread's own arena would give its memory back all the same
+        mallopt(arena_max, 1)  # per-thread arenas would still return their memory to the kernel
 
 
 def describe(chosen: list[torch.device]) -> str:

@@ -25,7 +25,7 @@ class Pickler(cloudpickle.Pickler):
 
 
 class Portable(partial[Any]):
-    """A `partial` that any pickler can send, since it goes by `dumps`."""
+    """A `partial` that plain pickle can send, because it serialises itself with cloudpickle."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (dumps(partial(self.func, *self.args, **self.keywords)),)

@@ -32,8 +32,9 @@ OMP_PAUSE_HARD = 2  # from omp.h
 def start_method() -> str:
     """The quickest way to start a process that is safe now.
 
-    A fork is instant and shares this process's memory. But it copies only the calling thread, so
-    a lock that another thread holds would stay locked. Nor do CUDA and autograd's threads survive.
+    A fork is instant and shares this process's memory. But it copies only the calling thread, so a
+    lock that another thread holds would stay locked. CUDA and autograd's threads do not survive a
+    fork either.
     """
     if sys.platform != "linux" or multiprocessing.get_start_method(allow_none=True) == "spawn":
         return "spawn"
@@ -47,8 +48,8 @@ def start(
 ) -> tuple[BaseProcess, Connection]:
     """Run `serve(connection, *arguments)` in a new process, which ends with this one.
 
-    Unless it is forked, keep the arguments small. Large ones would block this call for ever if the
-    process died before it read them.
+    Unless the method is "fork", the arguments must be small. Large ones would block this call for
+    ever if the process died before it read them.
     """
     context: Any = multiprocessing.get_context(method)
     if method == "forkserver":
@@ -66,8 +67,9 @@ def start(
 def is_the_same_elsewhere(compute: Callable[[], Any]) -> bool:
     """Whether a new process gets the same tensors from `compute` as this one does.
 
-    Unless it is forked, it imports every module afresh, and so misses what the user has changed in
-    one since. If `compute` does not even repeat here, it only has to run there.
+    A process that is not forked imports every module afresh, so it misses any change that the user
+    has made to a module since importing it. If `compute` gives different results on two calls here,
+    it only has to run without error there.
     """
     if (method := start_method()) == "fork":
         return True
@@ -100,7 +102,10 @@ def _are_close(first: Any, second: Any) -> bool:
 
 
 def _autograd_has_threads() -> bool:
-    """Even without a GPU it can, as after the caller has trained with `torch.compile`."""
+    """Whether autograd has started threads.
+
+    That can happen even without a GPU, for example after training with `torch.compile`.
+    """
     for name in Path("/proc/self/task").glob("*/comm"):
         with suppress(OSError):  # a thread may end meanwhile
             if name.read_bytes().startswith(b"pt_autograd"):
@@ -110,21 +115,25 @@ def _autograd_has_threads() -> bool:
 
 @contextmanager
 def _ready_to_fork() -> Iterator[None]:
-    """End OpenMP's idle threads, for which a child would wait for ever. They restart on demand."""
+    """End OpenMP's idle threads, or a forked child would wait for them for ever.
+
+    They restart on demand.
+    """
     with suppress(AttributeError):  # a PyTorch without OpenMP has no such function
         ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_HARD)
     with warnings.catch_warnings():
-        # Python also counts PyTorch's other idle pool, which cannot be ended. PyTorch replaces
-        # that pool in a forked child.
+        # Python warns about forking with threads, because PyTorch has a second idle thread pool
+        # that cannot be ended. That is safe: PyTorch replaces the pool in a forked child.
         warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
         yield
 
 
 @contextmanager
 def _without_users_code() -> Iterator[None]:
-    """Keep a new Python from running the user's script again: cloudpickle brings its parts.
+    """Stop a new Python process from running the user's code while it starts.
 
-    Nor may a file of theirs, such as `random.py`, replace a standard module while it starts.
+    It must not run the user's script again; cloudpickle sends what is needed from it. And a user's
+    file such as `random.py` must not shadow a standard module.
     """
     main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
     stand_in = types.ModuleType("__main__")
@@ -137,7 +146,8 @@ def _without_users_code() -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"], sys.path = main, path
-        multiprocessing.set_start_method(method, force=True)  # spawning fixes it, if it was unset
+        # Spawning sets the start method if it was unset, so undo that.
+        multiprocessing.set_start_method(method, force=True)
         for name in added:
             del os.environ[name]
 
@@ -145,11 +155,12 @@ def _without_users_code() -> Iterator[None]:
 def _run(
     path: list[str], environment: dict[str, str], serve: Callable[..., None], *arguments: Any
 ) -> None:
-    sys.path = path  # with the next two lines, as it was before `_without_users_code`
+    sys.path = path  # this and the next two lines undo `_without_users_code`
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
-    # Ctrl-C and Slurm's warning reach every process. They are the parent's to act on.
+    # Ctrl-C and Slurm's time-limit warning reach every process, but only the parent should act on
+    # them.
     for name in ("SIGINT", "SIGUSR2"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)

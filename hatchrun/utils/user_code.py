@@ -1,4 +1,4 @@
-"""Code that the user names as `module:name` or `file.py:name`, and its text as it was loaded."""
+"""Loading code that the user names as `module:name` or `file.py:name`, and reading its source."""
 
 import ast
 import importlib
@@ -21,7 +21,7 @@ from hatchrun.utils.errors import HatchrunError, suggest
 from hatchrun.utils.files import digest
 
 LOADED: set[str] = set()  # the files and modules that the user has named
-_PREFIX = "_user_"  # of the modules that are loaded from files
+_PREFIX = "_user_"  # starts the name of each module that is loaded from a file
 _trees: dict[ModuleType, tuple[object, ast.AST]] = {}
 
 
@@ -39,7 +39,7 @@ def explained(what: str) -> Iterator[None]:
 
 
 def place_of(error: BaseException) -> str:
-    """The last line of the user's own code that it came through, or else where it was raised."""
+    """The last line of the user's code in the traceback, or else the line that raised the error."""
     frames = list(traceback.walk_tb(error.__traceback__))
     named = [x for x in frames if x[0].f_globals.get("__name__", "").startswith(_PREFIX)]
     frame, line = (named or frames)[-1]
@@ -47,7 +47,7 @@ def place_of(error: BaseException) -> str:
 
 
 def attribute(name: str) -> Any:
-    """The function or class."""
+    """The function or class that `module:name` or `file.py:name` refers to."""
     module, last = module_of(name), name.rpartition(":")[2]
     if not callable(found := getattr(module, last, None)):
         names = [key for key, value in vars(module).items() if callable(value)]
@@ -56,7 +56,7 @@ def attribute(name: str) -> Any:
 
 
 def parameters(function: Callable[..., Any]) -> dict[str, bool]:
-    """Whether each of its parameters is required, by name. `*args` and `**kwargs` are left out."""
+    """Whether each of the function's parameters is required, without `*args` and `**kwargs`."""
     # An annotation may name what only a type checker imports, so none is evaluated.
     found = inspect.signature(function, annotation_format=Format.STRING).parameters.values()
     named = (x for x in found if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD))
@@ -74,7 +74,7 @@ def module_of(name: str) -> ModuleType:
 
 
 def sources(modules: Iterable[ModuleType]) -> list[str]:
-    """Their code without its comments, and that of the user's files which they import."""
+    """The source, without comments, of these modules and of the user's files that they import."""
     pending, trees = list(modules), dict[str, str]()
     while pending:
         module = pending.pop()
@@ -86,9 +86,9 @@ def sources(modules: Iterable[ModuleType]) -> list[str]:
 
 @cache
 def _from_file(file: Path, code: bytes) -> ModuleType:
-    """Under a name of its own, since two files in one sweep may both be `net.py`.
+    """Run a file as a module with a unique name, since two files in a sweep may both be `net.py`.
 
-    It is run again once it has been edited, and never from a cached `.pyc`.
+    The file is run again after an edit, and never from a cached `.pyc`.
     """
     _search_first(file.parent)
     module = ModuleType(f"{_PREFIX}{digest([str(file), code.hex()])}")
@@ -106,7 +106,10 @@ def _from_file(file: Path, code: bytes) -> ModuleType:
 
 
 def _tree(module: ModuleType) -> ast.AST:
-    """As first seen, or after a reload. Python goes on running that code when the file changes."""
+    """The module's syntax tree, read when it is first asked for and again after a reload.
+
+    Later edits to the file are ignored, because Python goes on running the code that it loaded.
+    """
     if module not in _trees or _trees[module][0] is not module.__spec__:
         _trees[module] = module.__spec__, ast.parse(Path(str(module.__file__)).read_bytes())
     return _trees[module][1]

@@ -18,13 +18,14 @@ from hatchrun.widening.coupling import Coupling, Segment
 from hatchrun.widening.resize import Growth, generator
 from hatchrun.widening.rules import Flow
 
-# Of a tensor's largest value. Float32 rounding is usually far below the first; what exceeds it is
-# judged again in float64, where neither depth, TF32 nor half precision matters.
+# Tolerances, as fractions of a tensor's largest value. Float32 rounding is usually far below the
+# first. A larger difference is checked again in float64 against the second, where neither the
+# model's depth, TF32 nor half precision matters.
 _TOLERANCE, _DOUBLE_TOLERANCE = 1e-4, 1e-7
 
 
 class WideningError(HatchrunError):
-    """A widening that would not keep the model's function."""
+    """A widening that would change the model's function."""
 
 
 def widen(
@@ -62,7 +63,7 @@ def widen(
 
 
 class Channels:
-    """A model's coupled channels. Traced once, it serves every model of the same structure."""
+    """A model's coupled channels. One trace serves every model of the same structure."""
 
     def __init__(self, model: nn.Module, example_input: Any) -> None:
         check_shaped(model)
@@ -101,14 +102,14 @@ class Channels:
             name = next((name for name in self._weights if self._weights[name] == key), None)
             if name is not None and not self._obstacle(name):
                 layers.setdefault(root, name)
-        # Only a trial shows whether a width is written into the model's code.
+        # Only a trial widening shows whether a width is hard-coded in the model.
         groups = self.coupling.groups
         passed = self.passing({root: groups[root].width + groups[root].blocks for root in layers})
         units = {layers[root]: self._units(layers[root]) for root in passed}
         return {name: unit.width * unit.repeat for name, unit in units.items()}
 
     def step(self, name: str) -> int:
-        """The multiple that a layer's width must be: 1, but for grouped convolutions."""
+        """A layer's width must be a multiple of this: 1, except with grouped convolutions."""
         return self.coupling.groups[self._root(name)].blocks * self._units(name).repeat
 
     def group(self, name: str) -> str | None:
@@ -143,7 +144,7 @@ class Channels:
         return wide
 
     def passing(self, targets: dict[str, int]) -> dict[str, int]:
-        """Those of the groups' new widths at which the traced model keeps its function."""
+        """The entries of `targets`, new widths by group, that preserve the model's function."""
         growth = Growth(self.coupling, targets, seed=0)
         if not targets or not self._grow(clone(self._model), self._model, growth, uneven=0):
             return targets
@@ -179,7 +180,10 @@ class Channels:
         return structure_mismatch(in_training, after, training, growth)
 
     def _examples(self) -> list[tuple[Any, ...]]:
-        """The example input and, since a constant one shows little, then a random one too."""
+        """The inputs to test a widening on: the example, and a random one if that is constant.
+
+        A constant input would hide many faults.
+        """
         constant: list[Tensor] = []
 
         def vary(x: Tensor) -> Tensor:
@@ -237,7 +241,7 @@ class Channels:
         return self.coupling.groups[self.coupling.root(first.group)].obstacle
 
     def _units(self, name: str) -> Segment:
-        """The channels that a layer writes, provided that they can grow."""
+        """The channels that a layer writes. Raises WideningError if they cannot grow."""
         if obstacle := self._obstacle(name):
             raise self._refusal([name], obstacle)
         return self._written[str(self._weights[name])][0]

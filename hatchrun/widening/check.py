@@ -16,8 +16,8 @@ def structure_mismatch(
 ) -> str | None:
     """What differs in the operations, their constants or their shapes, beyond the widening.
 
-    This finds widths written into the code, as in `x.view(-1, 400)`, and widths read by it, as in
-    `x / x.size(1)`, whatever the input and the weights happen to be.
+    This finds hard-coded widths, as in `x.view(-1, 400)`, and code that reads a width, as in `x /
+    x.size(1)`, whatever the input and the weights happen to be.
     """
     ran = list(after.graph.nodes)
     for position, old in enumerate(before.graph.nodes):
@@ -43,10 +43,10 @@ def value_mismatch(
     growth: Growth,
     tolerance: float,
 ) -> str | None:
-    """Where the values first differ.
+    """A message that says where the two runs' values first differ, or None if they agree.
 
-    Every layer's input is compared as well as the output, each at its own scale, so a zero or
-    tiny layer further on hides nothing.
+    Every layer's input is compared as well as the output, each at its own scale. A later layer with
+    zero or tiny weights therefore cannot hide a difference.
     """
     for (node, old), (_, new) in zip(before.values, after.values, strict=True):
         if node.name in channel_axes:

@@ -17,7 +17,7 @@ type Segments = tuple[Segment, ...]
 
 
 class ChannelAxis(NamedTuple):
-    """The axis of a tensor that holds channels, and whose they are."""
+    """The axis of a tensor that holds channels, and the groups that they belong to."""
 
     axis: int
     segments: Segments
@@ -37,20 +37,21 @@ class Slot(NamedTuple):
 
 @dataclass
 class Group:
-    """Channels that share one copy map."""
+    """Channels that must be widened together, by copying the same units."""
 
     width: int
-    blocks: int = 1  # equal parts that must each grow alike, for grouped convolutions
+    blocks: int = 1  # equal blocks that must all grow by the same number, for grouped convolutions
     obstacle: str | None = None  # why it cannot be widened
 
 
 @dataclass
 class Coupling:
-    """A union-find over groups, each known by the key of the first weight that writes it."""
+    """A union-find over groups. A group is named by the key of the first weight that writes it."""
 
     groups: dict[str, Group] = field(default_factory=dict)
     slots: dict[tuple[str, int], Slot] = field(default_factory=dict)
-    # By module name, since a norm layer need not have a parameter or buffer to show its width.
+    # The channels of each norm layer, by module name. They are recorded apart from `slots`, since a
+    # norm layer may have no parameter or buffer.
     norms: dict[str, Segments] = field(default_factory=dict)
     _merged: dict[str, str] = field(default_factory=dict)
 
@@ -76,7 +77,7 @@ class Coupling:
             self.groups[name].blocks = math.lcm(self.groups[name].blocks, blocks)
 
     def join(self, first: Segments, second: Segments, where: str) -> None:
-        """Make two axes grow alike, or failing that stop both from growing."""
+        """Make two axes grow together or, if their segments differ, stop both from growing."""
         obstacle = f"{where} ties it to channels that cannot change with it"
         if [segment[1:] for segment in first] != [segment[1:] for segment in second]:
             self.block(first + second, obstacle)
@@ -93,7 +94,7 @@ class Coupling:
                     self.block((a,), group.obstacle)
 
     def bind(self, key: str, axis: int, slot: Slot, where: str) -> None:
-        """Note a use of a parameter's axis. A second use couples the channels of both."""
+        """Record a use of a parameter's axis. A second use couples the channels of both uses."""
         known = self.slots.setdefault((key, axis), slot)
         if known[1:] == slot[1:]:
             self.join(known.segments, slot.segments, where)

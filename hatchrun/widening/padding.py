@@ -19,7 +19,8 @@ from hatchrun.widening import rules
 from hatchrun.widening.channels import Channels
 from hatchrun.widening.resize import Growth
 
-_POSITIONS = "_unpadded_positions"  # a plain attribute: it survives copying, outside the state dict
+# The name of a plain attribute, which survives copying and is not in the state dict.
+_POSITIONS = "_unpadded_positions"
 # These only move, select or average values within a channel.
 _MOVES = (
     rules.RESHAPES
@@ -29,15 +30,15 @@ _MOVES = (
     | {pool for pool in rules.POOLS if not pool.startswith("lp")}
     | names("getitem interpolate mean sum amax amin")
 )
-# Their value or slope can be infinite at zero, and zero times infinity is NaN.
+# These operations' value or slope can be infinite at zero, and zero times infinity is NaN.
 _SINGULAR = names("sqrt rsqrt log log1p reciprocal pow rpow rdiv rtruediv")
 
 
 def pad(model: nn.Module, example_input: Any, multiple: int, layers: Iterable[str]) -> nn.Module:
     """A copy in which the named layers' groups are rounded up to a multiple with zero channels.
 
-    The true channels train as they would without them. A group for which that is not certain
-    keeps its width.
+    The real channels train as they would without the padding. A group for which that is not certain
+    is left unpadded.
     """
     if multiple < 1:
         raise HatchrunError(f"The multiple to pad to must be 1 or more; got {multiple}.")
@@ -71,7 +72,8 @@ def unpad(padded_model: nn.Module, true_model: nn.Module) -> None:
 def _unsafe_groups(flow: rules.Flow) -> set[str]:
     """Groups whose padding might be read while it is not zero, or might turn into NaN."""
     unsafe: set[str] = set()
-    nonzero: dict[fx.Node, set[str]] = {}  # for each tensor, the groups whose padding may be so
+    # For each tensor, the groups whose padding may be nonzero.
+    nonzero: dict[fx.Node, set[str]] = {}
     for node in flow.graph.nodes:
         if node not in flow.channel_axes:
             continue
@@ -87,7 +89,8 @@ def _unsafe_groups(flow: rules.Flow) -> set[str]:
             unsafe |= groups
         elif len(operands) == 1:
             nonzero[node] = inherited if _keeps_zero(node) else groups
-        elif op in ("mul", "div"):  # a gate of one half, times zero
+        # A product is zero if either factor is, even if the other is a gate of 0.5.
+        elif op in ("mul", "div"):
             nonzero[node] = groups.intersection(*(nonzero.get(x, ()) for x in holders))
         else:
             nonzero[node] = inherited if op in ("add", "sub") and holders == operands else groups
@@ -101,7 +104,10 @@ def _is_singular(node: fx.Node, holders: list[fx.Node]) -> bool:
 
 
 def _keeps_zero(node: fx.Node) -> bool:
-    """Try it, since the answer can depend on the arguments, as with `clamp` or `x + 3`."""
+    """Whether the operation maps zeros to zeros.
+
+    It is run to find out, since the answer can depend on its arguments, as with `clamp` or `x + 3`.
+    """
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda x: torch.zeros(rules.shape(x)))
     assert callable(node.target)
     with torch.random.fork_rng(devices=[]):

@@ -1,4 +1,4 @@
-"""Copy maps, and the parameters that follow from them."""
+"""Choosing which units a widening copies, and resizing the parameters to match."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -12,20 +12,23 @@ from hatchrun.widening.coupling import Coupling, Segments, Slot
 
 
 class Map(NamedTuple):
-    """For each position of a widened axis, where it comes from and whether it is an addition."""
+    """For each position of a widened axis, the old position it copies and whether it is new."""
 
     origin: Tensor
     added: Tensor
 
 
 def generator(seed: int, *purpose: str) -> torch.Generator:
-    """A stream of its own, so that no draw depends on what else is widened, or in what order."""
+    """A separate random stream for each purpose.
+
+    No draw then depends on what else is widened, or in what order.
+    """
     digest = hashlib.sha256(repr((int(seed), *purpose)).encode()).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest[:7], "little"))
 
 
 class Growth:
-    """One copy map for each group that grows."""
+    """One widening: a `Map` of the copied units for each group that grows."""
 
     def __init__(self, coupling: Coupling, widths: Mapping[str, int], seed: int) -> None:
         self._coupling, self._seed = coupling, seed
@@ -69,7 +72,7 @@ class Growth:
         tensors, positions = state(model), []
         for key, axis, slot, (_, added) in self.slots():
             tensor = tensors[key].data
-            added = added.chunk(slot.conv_groups)[0]  # alike in every group of a convolution
+            added = added.chunk(slot.conv_groups)[0]  # the same in every group of a convolution
             old = (~added).nonzero()[:, 0]
             wide = tensor.new_zeros(*tensor.shape[:axis], len(added), *tensor.shape[axis + 1 :])
             _replace(tensors[key], wide.index_copy_(axis, old.to(wide.device), tensor))
@@ -89,7 +92,10 @@ class Growth:
                 rows[added.to(rows.device)] += (std * draws).to(rows)
 
     def _draw(self, name: str, width: int) -> Map:
-        """Each block keeps its own units first, followed by copies drawn from among them."""
+        """Choose the units to copy.
+
+        Each block has its original units first, then copies of them.
+        """
         group = self._coupling.groups[name]
         old, new = group.width // group.blocks, width // group.blocks
         rng = generator(self._seed, "copies", name)
@@ -120,12 +126,15 @@ class Growth:
 
 
 def _shares(wide: Tensor, axis: int, origin: Tensor, uneven: float, rng: torch.Generator) -> Tensor:
-    """Each instance's part of an outgoing weight. The parts of one weight sum to 1."""
+    """The fraction of a unit's outgoing weight that goes to the unit and to each of its copies.
+
+    The fractions of one weight sum to 1.
+    """
     dtype = torch.promote_types(wide.dtype, torch.float32)
     shares = (1 / origin.bincount()[origin].to(dtype)).view(-1, *[1] * (wide.ndim - axis - 1))
     if uneven:
-        # Normalised exponentials are uniform on the simplex. Every weight draws its own, so that
-        # the instances' gradients differ in direction and not just in size.
+        # Normalised exponentials are uniform on the simplex. They are drawn separately for every
+        # weight, so that the copies' gradients differ in direction and not just in size.
         draws = torch.empty(wide.shape).exponential_(generator=rng).to(dtype) + 1e-12
         totals = torch.zeros_like(draws).index_add_(axis, origin, draws)
         shares = torch.lerp(shares, draws / totals.index_select(axis, origin), uneven)
@@ -133,6 +142,6 @@ def _shares(wide: Tensor, axis: int, origin: Tensor, uneven: float, rng: torch.G
 
 
 def _replace(tensor: Tensor, data: Tensor) -> None:
-    """Swap the data and keep the object, and with it ties and `requires_grad`."""
+    """Replace a tensor's data in place, so that tied weights and `requires_grad` are preserved."""
     last = not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
     tensor.data = data.contiguous(memory_format=torch.channels_last) if last else data.contiguous()

@@ -1,7 +1,8 @@
 """Follow channels through a graph: one rule for each kind of operation.
 
 A rule returns where the channels lie in its operation's result, or raises `_Inexact` if copied
-channels would change that result. An operation without a rule is inexact.
+channels would change that result. Channels that reach an operation without a rule cannot be
+widened.
 """
 
 import math
@@ -21,7 +22,7 @@ POINTWISE = names("""
     gt ge lt le masked_fill nan_to_num clone detach data
     dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout
 """)
-# Their arguments spell out the result's shape, so may change with a width.
+# These operations' arguments spell out the result's shape, so they may change with a width.
 RESHAPES = names("view reshape view_as reshape_as flatten unflatten squeeze unsqueeze")
 EXPANDS = names("expand expand_as broadcast_to")
 PER_CHANNEL = names("batch_norm instance_norm prelu")
@@ -52,12 +53,13 @@ def source(node: fx.Node) -> fx.Node:
 
 
 class Flow:
-    """The channels of every tensor in one graph. What it learns of groups goes into `coupling`."""
+    """The channels of every tensor in one graph. Groups and obstacles are added to `coupling`."""
 
     def __init__(self, graph: fx.Graph, coupling: Coupling) -> None:
         self.graph, self.coupling = graph, coupling
         self.channel_axes: dict[fx.Node, ChannelAxis] = {}
-        self.branch: fx.Node | None = None  # where Python first looks at the data
+        # The first node that hands input-dependent values to Python.
+        self.branch: fx.Node | None = None
         self._carried: list[tuple[fx.Node, ChannelAxis]] = []
         # (operand, operation) wherever the operand is required to hold the operation's channels.
         self.demanded: set[tuple[fx.Node, fx.Node]] = set()
@@ -65,7 +67,7 @@ class Flow:
             if not is_unused(node):
                 self._visit(node)
         for node, channels in self.channel_axes.items():
-            # An unused `detach` is only a model keeping an activation for inspection.
+            # An unused `detach` is harmless: the model is only saving an activation for inspection.
             if not node.users and node.meta["op"] != "detach":
                 reason = f"the result of {describe(node)} is unused or goes to untraceable code"
                 coupling.block(channels.segments, reason)
@@ -103,7 +105,10 @@ class Flow:
         return self.channel_axes[operand]
 
     def along(self, operand: fx.Node, axis: int, node: fx.Node) -> Segments:
-        """The channels on one axis of an operand; any that it has elsewhere are stopped."""
+        """The channels on one axis of an operand.
+
+        Channels on any other axis are barred from growing.
+        """
         if operand in self.channel_axes and self.channel_axes[operand].axis == axis:
             return self.channel_axes[operand].segments
         self.stop(operand, node)
@@ -144,7 +149,10 @@ class Flow:
 
 
 def _only_axis(vector: fx.Node, result: fx.Node) -> list[int]:
-    """The long axis of a vector that `result` merely gives more axes, as in `scale[:, None]`."""
+    """The one axis of `vector` that is longer than 1, if `result` only adds axes of length 1.
+
+    An example is `scale[:, None]`. In any other case the list is empty.
+    """
     axes = [axis for axis, size in enumerate(shape(vector)) if size > 1]
     same = len(axes) == 1 and [size for size in shape(result) if size > 1] == [max(shape(vector))]
     return axes if same and (result.meta["op"] != "getitem" or _is_basic(result)) else []
@@ -215,7 +223,7 @@ def _spatial(flow: Flow, node: fx.Node) -> ChannelAxis:
 
 
 def _other_axes(flow: Flow, node: fx.Node) -> ChannelAxis:
-    """Reductions and softmax are exact over any axes but the channels'."""
+    """Reductions and softmax allow widening unless they run over the channel axis."""
     dims = argument(node, 1, "dim", node.kwargs.get("axis"))
     if isinstance(dims, fx.Node):  # torch.max(a, b)
         return _pointwise(flow, node)
@@ -232,7 +240,7 @@ def _reshape(flow: Flow, node: fx.Node) -> ChannelAxis:
     """The channel axis may merge with its neighbours, but not be split."""
     axis, segments = flow.channels(source(node))
     old, new = shape(source(node)), shape(node)
-    # Only a single channel fits in several places; it most likely stays where it is.
+    # The position is ambiguous only if there is a single channel. Prefer the nearest axis then.
     for target in sorted(range(len(new)), key=lambda other: abs(other - axis)):
         outer, rest_before = divmod(math.prod(old[:axis]), math.prod(new[:target]))
         inner, rest_after = divmod(math.prod(old[axis + 1 :]), math.prod(new[target + 1 :]))

@@ -44,7 +44,10 @@ def contrast(x: np.ndarray, factor: float, rng: Generator) -> np.ndarray:
 
 
 def brightness(x: np.ndarray, added: float, rng: Generator) -> np.ndarray:
-    """HSV's value is the largest channel; hue and saturation are the channels' ratios to it."""
+    """Add to the value in HSV, which is the largest channel.
+
+    Hue and saturation are the channels' ratios to the value, and do not change.
+    """
     value = x.max(axis=-1, keepdims=True)
     ratios = np.divide(x, value, out=np.ones_like(x), where=value > 0)
     return ratios * np.minimum(value + added, 1)
@@ -52,7 +55,7 @@ def brightness(x: np.ndarray, added: float, rng: Generator) -> np.ndarray:
 
 def pixelate(x: np.ndarray, scale: float, rng: Generator) -> np.ndarray:
     def down_and_up(size: int) -> np.ndarray:
-        # Resizing is linear, so the resized identity matrix does the same to a whole batch.
+        # Resizing is linear, so the resized identity matrix can resize a whole batch by a product.
         identity = Image.fromarray(np.eye(size, dtype=np.float32))
         small = identity.resize((max(int(size * scale), 1), size), Image.Resampling.BOX)
         return np.asarray(small.resize((size, size), Image.Resampling.BOX))

@@ -129,7 +129,7 @@ def _read_rows(file: Path, rows: np.ndarray, labels: np.ndarray) -> tuple[np.nda
 
 
 def _tiny_shifts(splits: Splits, data_dir: Path, most: int | None) -> list[Shift]:
-    """Its images are not those of TinyImageNet's val/, so each has only its folder's label."""
+    """TinyImageNet-C's images are not those of TinyImageNet's val/, so labels come from folders."""
     root, extra = data_dir / "Tiny-ImageNet-C", data_dir / "Tiny-ImageNet-C-extra"
     # Fetch the four extra corruptions first, because an existing `root` stops all downloads.
     if not root.exists() or (data_dir / TINY_C_EXTRA.name).exists():

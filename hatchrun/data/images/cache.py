@@ -19,7 +19,8 @@ from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic, digest, file_digest
 
-type Example = tuple[Any, ...]  # an image, its label, and its fingerprint if the entry keeps those
+# An image, its label, and its fingerprint if the cache entry stores fingerprints.
+type Example = tuple[Any, ...]
 
 CACHE_FOLDER = "hatchrun"
 VERSION = 1  # raise it when the same files would decode to other pixels
@@ -41,7 +42,7 @@ def stamp(root: Path, files: Iterable[str]) -> str:
 
 
 def remembered[T](data_dir: Path, kind: str, key: str, compute: Callable[[], T]) -> T:
-    """The JSON value that `compute` gave for this `key` before, or else gives now."""
+    """The JSON result of `compute`, cached on disk under `key`."""
     file = data_dir / CACHE_FOLDER / kind / f"{key}.json"
     with suppress(OSError, ValueError, TypeError):
         value, checksum = json.loads(file.read_bytes())
@@ -93,7 +94,8 @@ def cached(
 ) -> Pool:
     """The cache entry `name`. It is made from `examples` if it is damaged or `source` changed."""
     entry = data_dir.absolute() / CACHE_FOLDER / name
-    # The key is in the files' names, so a worker that opens them later cannot get newer pixels.
+    # The key is in the files' names, so a worker that opens them later cannot get the pixels of a
+    # newer entry by mistake.
     key = digest([VERSION, source, shape])
     if (pool := _open(entry, key)) is not None:
         return pool
@@ -128,7 +130,7 @@ def _checksum(entry: Path, key: str) -> bytes:
 
 
 def _open(entry: Path, key: str) -> Pool | None:
-    """None if the entry is missing or damaged."""
+    """The cache entry's images, or None if the entry is missing or damaged."""
     with suppress(OSError):
         if (entry / "checksum").read_bytes() == _checksum(entry, key):
             return _read(entry, key)
@@ -140,7 +142,8 @@ def _write(
 ) -> None:
     pixels_file, summaries_file = _files(entry, key)
     summaries = np.empty(shape[0], record)
-    # Plain writes: through a mapping, memory would grow and a full disk would be a bus error.
+    # Use plain writes. With a memory map, memory use would grow and a full disk would cause a bus
+    # error.
     with pixels_file.open("wb") as file:
         header = {"descr": "|u1", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)

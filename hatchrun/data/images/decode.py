@@ -16,9 +16,11 @@ from hatchrun.data.images.arrays import Geometry
 from hatchrun.utils.errors import HatchrunError
 
 DECODER = 2  # the `Geometry.decoder` of new ensembles
-# Pillow's other formats include documents, videos, and EPS, which runs Ghostscript.
+# The formats that are opened. Pillow's others include documents, videos, and EPS, which runs
+# Ghostscript.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-# Some of these cannot be read. They are listed so that they are reported, and not silently skipped.
+# Some of these extensions cannot be read. They are listed so that such files are reported, and not
+# silently skipped.
 PICTURE_NAME = re.compile(
     r"\.(avif|bmp|gif|jfif|jp2|jpe?g|p[bgnp]m|png|tiff?|webp"
     r"|arw|cr[23]|dcm|dng|exr|hei[cf]|jxl|nef|orf|psd|raf|rw2|svg|tga)$",
@@ -65,7 +67,7 @@ def read_image(path: Path, geometry: Geometry) -> np.ndarray:
 
 
 def read_with_original(path: Path, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
-    """`read_image`, and the pixels before fitting, which are the same for any size or crop."""
+    """The result of `read_image`, and the pixels before resizing and cropping."""
     picture, values = _load(path, geometry, draft=True)
     # A 16-bit copy of an 8-bit image holds 257 times its values, and counts as the same image.
     if values is not None and values.dtype.kind != "f" and not (values % 257).any():
@@ -75,7 +77,7 @@ def read_with_original(path: Path, geometry: Geometry) -> tuple[np.ndarray, np.n
 
 
 def read_deep_values(path: Path) -> np.ndarray | None:
-    """The values of an image with more than 8 bits a channel. Any other is not decoded."""
+    """The values of an image with more than 8 bits a channel. Otherwise None, without decoding."""
     with opened(path) as image:
         return _deep_values(path, image, colour=True)
 
@@ -107,7 +109,7 @@ def _can_draft(geometry: Geometry) -> bool:
 
 
 def _load(path: Path, geometry: Geometry, draft: bool) -> tuple[Image.Image, np.ndarray | None]:
-    """The upright 8-bit RGB picture, and the file's own values if they have more bits."""
+    """The upright 8-bit RGB picture, and the file's original values if they have more bits."""
     strict = geometry.decoder > 1
     with opened(path) as image:
         if strict:
@@ -124,7 +126,7 @@ def _load(path: Path, geometry: Geometry, draft: bool) -> tuple[Image.Image, np.
         if image.mode == "RGBA":
             picture.putalpha(image.getchannel("A"))
             if image.getchannel("A").getextrema() != (255, 255):
-                values = None  # the picture is more than these values
+                values = None  # the values alone would leave out the transparency
         return _flatten(picture, geometry), values
 
 
@@ -136,7 +138,8 @@ def _deep_values(path: Path, image: ImageFile, colour: bool) -> np.ndarray | Non
     values = depth.colour_values(path, image) if colour else np.asarray(image)
     if image.mode == "I" and getattr(image, "tag_v2", {}).get(339, (1,)) == (1,):
         values = values.view(np.uint32)  # Pillow reads unsigned 32-bit values as signed
-    # One type for each kind of number, so that the file's format leaves no trace.
+    # Use one float type and one integer type, so that equal values compare equal whatever the
+    # file's format.
     return values.astype(np.float32 if image.mode == "F" else np.int64)
 
 
@@ -150,7 +153,10 @@ def _check_channels(image: ImageFile) -> None:
 
 
 def _check_frames(path: Path) -> None:
-    """Further pages may be smaller previews, as in a pyramid TIFF, or repeat the first."""
+    """Refuse a file with several different pages or frames.
+
+    Later pages are allowed if they are smaller previews, as in a pyramid TIFF, or repeat the first.
+    """
     with Image.open(path, formats=FORMATS) as image:
 
         def contents() -> bytes:
@@ -208,7 +214,7 @@ def fit(image: Image.Image, geometry: Geometry) -> np.ndarray:
 
 
 def from_array(pixels: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """uint8 [H, W, C], treated as the same picture in a file would be."""
+    """Fit uint8 [H, W, C] pixels to `geometry`, exactly as the same picture in a file would be."""
     if pixels.shape == geometry.shape and geometry.crop == 1:
         return pixels
     return fit(_flatten(to_pillow(pixels), geometry), geometry)

@@ -17,7 +17,10 @@ def is_deep_grey(image: Image.Image) -> bool:
 
 
 def is_deep_colour(image: ImageFile) -> bool:
-    """Whether Pillow would keep only the upper byte of each value. Ask before it is loaded."""
+    """Whether Pillow would drop the lower byte of each value.
+
+    Call it before the image is loaded.
+    """
     if is_deep_grey(image) or not image.tile or image.format not in ("PNG", "TIFF"):
         return False
     tags = getattr(image, "tag_v2", {})
@@ -31,10 +34,15 @@ def _raw_mode(arguments: object) -> str:
 
 
 def colour_values(path: Path, upper: Image.Image) -> np.ndarray:
-    """uint16 [H, W, 3]. Decoding again in the opposite byte order gives the lower bytes."""
+    """The 16-bit colour values, as uint16 [H, W, 3].
+
+    Pillow decodes only the upper bytes, which `upper` holds. Decoding the file again in the
+    opposite byte order gives the lower bytes.
+    """
     with Image.open(path) as lower:
         mode = _raw_mode(lower.tile[0].args)
-        grey = mode.startswith("LA")  # Pillow has no opposite for it, so all four bytes are read
+        # Pillow has no byte-swapped mode for grey with alpha, so all four bytes are read as RGBA.
+        grey = mode.startswith("LA")
         little = mode[-1] == "L" or (mode[-1] == "N" and sys.byteorder == "little")
         swapped = "RGBA" if grey else mode[:-1] + ("B" if little else "L")
         lower.tile = [
@@ -47,7 +55,7 @@ def colour_values(path: Path, upper: Image.Image) -> np.ndarray:
 
 
 def full_scale(values: np.ndarray) -> ValueRange:
-    """Black and white by the number type alone."""
+    """The values of black and white, judging by the number type alone."""
     return 0, 1 if values.dtype.kind == "f" else 65535
 
 
@@ -66,16 +74,17 @@ def bulk(values: np.ndarray) -> ValueRange | None:
 
 
 def choose_range(bulks: Sequence[ValueRange], floats: bool, mixed: bool) -> ValueRange:
-    """One black and white for all the deep images of a set, given the `bulk` of each.
+    """The values of black and white for all the deep images of a set, given the `bulk` of each.
 
-    It is the smallest bit depth that holds the values, if they fill half of it or if the set is
-    `mixed` with 8-bit images, which they should resemble. Otherwise the values are stretched.
+    The range is that of the smallest bit depth that holds the values, if they fill half of it or if
+    the set is `mixed` with 8-bit images, which the deep images should resemble. Otherwise it is the
+    values' range, with a margin.
     """
     low, high = min(low for low, _ in bulks), max(high for _, high in bulks)
     white = 1 if floats and high <= 1.1 else 2 ** max(int(max(high, 0)).bit_length(), 8) - 1
     if low >= -0.1 * white and (mixed or high - low >= white / 2):
         return 0, white
-    margin = (high - low) / 8 or 1  # for highlights, and for the images that come later
+    margin = (high - low) / 8 or 1  # room for highlights, and for images that are predicted later
     return low - margin, high + margin
 
 

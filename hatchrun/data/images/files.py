@@ -20,7 +20,7 @@ class UnreadableImages(HatchrunError):
 
 
 def entry_name(use: str, folder: Path, geometry: Geometry) -> str:
-    """The cache entry of a user's folder. It stays the same when the files in it change."""
+    """The name of the cache entry for a user's folder. It does not depend on the folder's files."""
     return f"{use}-{digest([str(folder.resolve()), replace(geometry, value_range=None).key])}"
 
 
@@ -32,7 +32,10 @@ def decode_files(
     name: str,
     fingerprints: bool = False,
 ) -> Pool:
-    """With `fingerprints`, each image's summary has one, for finding duplicates."""
+    """Decode the files into the cache.
+
+    `fingerprints` adds one to each image, to find duplicates.
+    """
     source = [stamp(root, (file for file, _ in files)), [y for _, y in files], geometry.key]
     source += [[duplicates.VERSION]] if fingerprints else []
     decoded = examples(root, files, geometry, fingerprints)
@@ -42,7 +45,7 @@ def decode_files(
 def examples(
     root: Path, files: list[tuple[str, int]], geometry: Geometry, fingerprints: bool = False
 ) -> Iterator[Example]:
-    """Every file is tried before the error is raised, so that one run finds them all."""
+    """Decode each file. Errors are raised together at the end, so that one run reports them all."""
 
     def read(path: Path) -> tuple[Any, ...]:
         if not fingerprints:

@@ -13,7 +13,8 @@ class Scaling:
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    size: int | None = None  # if the images are larger, for another architecture's sake
+    # Resize to this, if the images were decoded larger for another architecture.
+    size: int | None = None
 
     def __call__(self, images: Tensor) -> Tensor:
         mean, std = self.tensors(images.device)
@@ -30,6 +31,7 @@ class Scaling:
 
 def unit_range(pixels: Tensor) -> Tensor:
     """uint8 [N, H, W, C] as float [N, C, H, W] between 0 and 1. Colour stays channels_last."""
-    if pixels.shape[3] == 1:  # permuted, it would pass for contiguous and yet break `x.view(n, -1)`
+    # After `permute`, one channel would count as contiguous and yet break `x.view(n, -1)`.
+    if pixels.shape[3] == 1:
         return pixels.squeeze(3).unsqueeze(1) / 255
     return pixels.permute(0, 3, 1, 2) / 255

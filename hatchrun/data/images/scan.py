@@ -24,7 +24,7 @@ ANNOTATIONS = "val_annotations.txt"  # TinyImageNet's labels for val/images
 
 NO_CLASS = ""  # where `files_by_class` puts the images that are in no class folder
 
-# Gets an unreadable folder, which is then skipped.
+# Called with the error for an unreadable folder, which is then skipped.
 type ErrorHandler = Callable[[HatchrunError], None]
 
 
@@ -106,13 +106,14 @@ def _walk(folder: str, above: tuple[Path, ...], on_error: ErrorHandler | None) -
             real = Path(entry).resolve()
             if not any(place.is_relative_to(real) for place in above):
                 yield from _walk(entry.path, (*above, real), on_error)
-        # A broken link is kept, to be reported. A pipe or a device would block its reader.
+        # A broken link is yielded, so that it gets reported. A pipe or a device is skipped, since
+        # reading it would block.
         elif (entry.is_symlink() or entry.is_file()) and is_image(entry.path):
             yield entry.path
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
-    # The entry's own is_dir() raises on a link to itself.
+    # `DirEntry.is_dir` raises on a link that points to itself.
     return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()
 
 
@@ -135,5 +136,5 @@ def _annotations(file: Path) -> dict[str, str]:
 
 
 def normalise(name: str) -> str:
-    """One spelling of accents: macOS stores them as separate characters, other systems do not."""
+    """Normalise accents, which macOS stores as separate characters and other systems do not."""
     return unicodedata.normalize("NFC", name)

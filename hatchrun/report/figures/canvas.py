@@ -82,7 +82,7 @@ def palette(methods: Iterable[str]) -> dict[str, str]:
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Figures are drawn and saved inside this."""
+    """Apply the report's style. Draw and save every figure inside this context."""
     logging.getLogger("fontTools").setLevel(logging.ERROR)  # it logs every table of every font
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
@@ -141,7 +141,10 @@ def panels(
 
 
 def creator(path: str) -> str:
-    """The mark in a figure's PDF. It has the file's name, so a renamed copy is the user's."""
+    """The Creator field by which hatchrun recognises a figure's PDF as one that it wrote.
+
+    It includes the file's name, so that a renamed copy counts as the user's and is never removed.
+    """
     return f"hatchrun, as {path}"
 
 

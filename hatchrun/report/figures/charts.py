@@ -1,4 +1,4 @@
-"""The figures of one task. Each function yields as many as its runs have the results for."""
+"""The figures of one task. Each function yields the figures that the runs have results for."""
 
 import math
 from dataclasses import replace
@@ -55,7 +55,7 @@ def _whole_numbers(axes: Axes) -> None:
 
 
 def _nll_against_setting(setups: list[Setup], colours: dict[str, str]) -> Drawn:
-    """Of a sweep over one setting. A sweep over `budget` is the figure of NLL against cost."""
+    """NLL in a sweep over one setting. A sweep over `budget` is shown by `nll_against_cost`."""
     keys = {key for setup in setups for key in setup.differences}
     if len(keys) != 1 or keys == {"budget"}:
         return

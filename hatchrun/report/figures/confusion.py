@@ -12,7 +12,7 @@ _CHARACTER = 0.062  # inches, at the size of the tick labels
 
 def draw(setup: Setup) -> Drawn:
     run = setup.run
-    if not run.confusion:  # format 1
+    if not run.confusion:
         return
     counts, names = matrix(run.confusion, run.classes)
     size, names = len(names), [clip(name, 24) for name in names]
@@ -40,8 +40,9 @@ def draw(setup: Setup) -> Drawn:
 def matrix(confusion: dict[str, list[int]], classes: list[str]) -> tuple[np.ndarray, list[str]]:
     """Counts by true and predicted class, and their names.
 
-    With many classes, those of the commonest confusions come first, side by side, and the rest
-    share one row and column. Their cell on the diagonal stays empty: it would mix right and wrong.
+    If there are too many classes, only those in the commonest confusions are named, with confused
+    pairs side by side. The rest are merged into one last row and column. The diagonal cell of that
+    row stays empty, since it would mix right and wrong predictions.
     """
     true, predicted, images = (np.array(confusion[k]) for k in ("true", "predicted", "images"))
     kept, names = list(range(len(classes))), classes

@@ -17,7 +17,7 @@ _HATCHES = ["", "////", "....", "xxxx", "\\\\\\\\", "----", "oo", "++", "||", "*
 class Series:
     setup: Setup
     colour: str
-    variant: int  # its place among its method's series
+    variant: int  # the position among the series of the same method
 
     @property
     def line(self) -> dict[str, Any]:
@@ -32,14 +32,15 @@ class Series:
 def choose(setups: list[Setup], colours: dict[str, str]) -> list[Series]:
     """As many setups as are legible: each method's best, then each method's second best, and so on.
 
-    Of setups that differ only in their size, the largest stands for all.
+    Of setups that differ only in their ensemble size, only the largest is drawn.
     """
     families = group(setups, lambda setup: family(setup.run))
     largest = [max(sizes, key=lambda setup: setup.run.ensemble_size) for sizes in families]
     methods = group(ranked(largest), lambda s: s.run.method)
     rank = {id(setup): place for method in methods for place, setup in enumerate(method)}
     kept = {id(s) for s in sorted(largest, key=lambda s: rank[id(s)])[:MAX_SERIES]}
-    own = distinct(len(kept)) if len(methods) == 1 < len(kept) else None  # colour is then free
+    # With only one method, colours can tell its setups apart.
+    own = distinct(len(kept)) if len(methods) == 1 < len(kept) else None
     return [
         Series(setup, own[variant] if own else colours[setup.run.method], variant)
         for method in group((s for s in largest if id(s) in kept), lambda s: s.run.method)

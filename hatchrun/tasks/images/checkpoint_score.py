@@ -19,10 +19,12 @@ from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)
 
-IMAGES, PER_CLASS = 300, 6  # it is scored on the larger of these, if there are that many
+# The checkpoint is scored on IMAGES images or PER_CLASS a class, whichever is more, if there are
+# that many.
+IMAGES, PER_CLASS = 300, 6
 GOOD = 0.85  # above this accuracy no other scaling is tried
-CLEAR_GAIN = 0.15  # in accuracy, for another scaling to be the right one
-NEAR_CHANCE = 0.1  # of the way from a guess's accuracy to 1
+CLEAR_GAIN = 0.15  # the accuracy that another scaling must gain to count as the right one
+NEAR_CHANCE = 0.1  # up to this fraction of the way from chance accuracy to 1 counts as guessing
 USUAL_SCALINGS = [
     Scaling((0.0,), (1.0,)),  # pixels from 0 to 1
     Scaling((0.5,), (0.5,)),  # from -1 to 1
@@ -32,7 +34,7 @@ USUAL_SCALINGS = [
 
 
 def check_checkpoint(model: nn.Module, splits: Splits, scaling: Scaling) -> None:
-    """Refuse a checkpoint that another class order or scaling suits, or that only guesses."""
+    """Refuse a checkpoint that does better with another class order or scaling, or only guesses."""
     classes, channels = splits.classes, len(scaling.mean)
     parts = [part for part in (splits.tuning, splits.conformal) if len(part)]
     where = "held-out"
@@ -82,11 +84,12 @@ def check_checkpoint(model: nn.Module, splits: Splits, scaling: Scaling) -> None
 def _best_order(
     predicted: np.ndarray, labels: np.ndarray, classes: list[str]
 ) -> tuple[np.ndarray, list[str]]:
-    """Which predictions are right in the best class order, and the advice if that is another."""
+    """Which predictions are right in the best class order, with advice if that order is new."""
     right = predicted == labels
     if right.all():
         return right, []
-    # An order that is fitted to some images flatters them, so each half is judged by the other's.
+    # An order scores too well on the images that it was fitted to. So each half of the images is
+    # scored with the order that was fitted to the other half.
     half = np.argsort(np.argsort(labels, kind="stable")) % 2 == 0
     reordered = right.copy()
     for rows in (half, ~half):
@@ -102,7 +105,10 @@ def _best_order(
 
 
 def _matching(predicted: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
-    """The class for each output that makes the most predictions right. Ties keep their own."""
+    """The class for each output that makes most predictions right.
+
+    Ties favour the present order.
+    """
     from scipy.optimize import linear_sum_assignment  # slow to import
 
     confusion = np.eye(count) / 2

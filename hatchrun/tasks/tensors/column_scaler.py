@@ -1,4 +1,4 @@
-"""Tables that train alike whatever their columns' units and offsets."""
+"""Standardising a table's columns, so that training does not depend on their units and offsets."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -16,21 +16,22 @@ from hatchrun.widening.rules import RESHAPES
 
 log = logging.getLogger(__name__)
 
-# These learn to weigh each column, so any unit is as good as another to them. With each is the
-# axis that it takes the columns from.
+# These layers learn a weight for each column, so the columns may be rescaled. Each maps to the axis
+# that it reads the columns from.
 WEIGHING = dict.fromkeys(("linear", "layer_norm", "lstm", "gru", "rnn_tanh", "rnn_relu"), -1)
 WEIGHING |= {"batch_norm": 1, "conv1d": 1}
 INDEXING = {"long", "int", "embedding"}
 MOVING = RESHAPES | {"getitem", "cat", "concat", "split", "chunk", "dropout", "clone"}
 MOVING |= {"permute", "transpose"}
-USUAL_SIZE = 0.1, 4.0  # a model's own initialisation is taken to be meant for such columns
-MOST_VALUES = 2**24  # that the statistics are taken from
-PIXELS = 32  # this many columns with the same range are taken for a flattened image
+# A model's custom initialisation is assumed to suit columns whose scale is in this range.
+USUAL_SIZE = 0.1, 4.0
+MOST_VALUES = 2**24  # the most values that the statistics are computed from
+PIXELS = 32  # if this many columns have the same range, they are assumed to be a flattened image
 
 
 @dataclass(frozen=True)
 class ColumnScaler:
-    """Networks train on standardised columns, and are then made to take them as they are."""
+    """Standardises the columns for training, then converts each member to take the raw columns."""
 
     shift: Tensor
     scale: Tensor
@@ -38,9 +39,10 @@ class ColumnScaler:
 
     @classmethod
     def of(cls, model: nn.Module, source: BatchSource, own: list[str]) -> Self | None:
-        """None unless the inputs are rows, or sequences of rows, that only trainable layers read.
+        """The scaler for this model and data, or None if the columns should be left as they are.
 
-        `own` names the parameters that the model initialised itself.
+        The inputs must be rows, or sequences of rows, that only trainable layers read. `custom`
+        names the parameters that the model initialised itself.
         """
         first = next(source.batches(torch.arange(2), 2))[0]
         if first.ndim not in (2, 3) or not first.is_floating_point():
@@ -83,7 +85,7 @@ class ColumnScaler:
         return samples.converted(source, standardised, [self.shift.tolist(), self.scale.tolist()])
 
     def adapter(self, trained_with: Adapter) -> Adapter:
-        """The adapter of a member that takes the columns as they are."""
+        """The adapter of a member that takes the raw columns."""
         if self.layer is not None:
             return trained_with
         shift, scale = (tuple(x.flatten().tolist()) for x in (self.shift, self.scale))
@@ -91,9 +93,10 @@ class ColumnScaler:
 
     @torch.no_grad()
     def restore(self, member: nn.Module) -> None:
-        """Make it take the columns as they are."""
+        """Convert a trained member, in place, to take the raw columns."""
         self.adapter(adapter_of(member) or Adapter()).install(member)
-        # The layer is not in a member whose trunk is shared. The trunk is restored apart.
+        # A member with a shared trunk does not hold the first layer. The trunk is converted
+        # separately.
         if isinstance(first := dict(member.named_modules()).get(self.layer), nn.Linear):
             first.weight.div_(self.scale)
             first.bias.sub_(first.weight @ self.shift)
@@ -109,7 +112,7 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 
 
 def _column_axis(inputs: fx.Node, readers: list[fx.Node]) -> int | None:
-    """The input's axis whose entries all the readers weigh, if there is one."""
+    """The input's axis that every reader treats as its columns, or None if there is none."""
     if not readers or any(node.meta["op"] not in WEIGHING for node in readers):
         return None
     shape, axes = inputs.meta["shape"], [WEIGHING[node.meta["op"]] for node in readers]
@@ -133,9 +136,10 @@ def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each column's mean and scale. The scale is its standard deviation, with three exceptions."""
     (std, mean), (low, high) = torch.std_mean(x, 0), x.aminmax(dim=0)
     span = high - low
-    # A pixel that is nearly always black would be magnified without limit.
+    # First, a pixel that is nearly always black would be magnified without limit.
     common = span.mode().values
     if (span == common).sum() >= PIXELS:
         span = torch.where((x == low).double().mean(0) > 0.5, span.clamp(min=common), span)
-    scale = torch.maximum(std, span / 10)  # a rare flag would become an outlier
-    return mean, torch.where(span > 0, scale, torch.where(mean != 0, mean.abs(), 1.0))  # constant
+    scale = torch.maximum(std, span / 10)  # second, a rare flag would become an outlier
+    # Third, a constant column has no deviation to divide by.
+    return mean, torch.where(span > 0, scale, torch.where(mean != 0, mean.abs(), 1.0))

@@ -13,7 +13,7 @@ from hatchrun.methods.base import Loss
 from hatchrun.models.adapter import apply
 from hatchrun.utils.errors import HatchrunError
 
-# What each of PyTorch's losses takes, named like the last operation of a model that gives it.
+# The form of outputs that each of PyTorch's losses expects, named as in `ModelOutputs.ending`.
 TAKES = {"cross_entropy": "logits", "nll_loss": "log_softmax", "kl_div": "log_softmax"}
 TAKES |= {"binary_cross_entropy": "sigmoid", "binary_cross_entropy_with_logits": "logits"}
 BINARY = {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
@@ -35,7 +35,10 @@ class _Calls(TorchFunctionMode):
 
 
 def calls_of(loss: Loss | None, shape: tuple[int, ...], targets: Tensor) -> list[str]:
-    """The torch functions that a loss calls, up to any that fails. This sees inside a lambda."""
+    """The torch functions that a loss calls, until one fails.
+
+    Running it also works for a lambda.
+    """
     outputs, calls = torch.full((len(targets), *shape), 0.5), _Calls()
     if loss is not None:
         with suppress(Exception), warnings.catch_warnings(action="ignore"), calls:
@@ -44,12 +47,12 @@ def calls_of(loss: Loss | None, shape: tuple[int, ...], targets: Tensor) -> list
 
 
 def form_taken(calls: list[str], ending: str) -> str:
-    """The outputs that the loss takes: the model's own, unless it plainly needs others."""
+    """The form of outputs that the loss expects: `ending`, unless `calls` show another."""
     return TAKES.get(next((x for x in calls if x in TAKES or x in TRANSFORMS), ""), ending)
 
 
 class AdaptedLoss(nn.Module):
-    """Takes what the engine has, and gives `loss` what it expects.
+    """Converts the trainer's outputs and targets to the form that `loss` expects, and calls it.
 
     Args:
         form: The function to apply to the outputs, or "logits" for none.
@@ -82,7 +85,8 @@ class AdaptedLoss(nn.Module):
             targets = self.codes[targets].to(outputs.dtype)
         elif targets.is_floating_point():
             targets = targets.reshape(outputs.shape)
-        with torch.autocast(outputs.device.type, enabled=False):  # which BCELoss refuses
+        # BCELoss refuses to run under autocast.
+        with torch.autocast(outputs.device.type, enabled=False):
             return self.loss(outputs, targets)
 
 

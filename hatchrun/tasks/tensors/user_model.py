@@ -1,4 +1,4 @@
-"""A user's module, or a function that builds it, made ready for the engine."""
+"""Preparing a user's module, or a function that builds one, for training."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,12 +17,12 @@ from hatchrun.utils import user_code
 from hatchrun.utils.errors import HatchrunError
 
 FAR = 1e4  # a column this many standard deviations from 0 loses its detail in float32
-EXTREME = 1e15  # and one whose size or its inverse is beyond this cannot be squared in it
-SCORED = 256  # samples on which a model shows whether it has been trained
+EXTREME = 1e15  # float32 cannot square a column whose scale is above this, or below its inverse
+SCORED = 256  # the samples on which a model is scored, to tell whether it has been trained
 
 
 def prepared(model: Any, seed: int = 0) -> nn.Module:
-    """A copy on the CPU, out of any wrapper, in float32 unless it is in float64."""
+    """A copy on the CPU, without DataParallel or torch.compile, in float32 unless it is float64."""
     if callable(model) and not isinstance(model, nn.Module):
         try:
             with seeded(seed):
@@ -50,7 +50,7 @@ def prepared(model: Any, seed: int = 0) -> nn.Module:
 
 
 def in_container(model: Any) -> Any:
-    """A model that is one bare layer, or a function that builds one, in a Sequential."""
+    """Wrap a model that is a single layer in a Sequential. For a builder, wrap what it builds."""
     if not isinstance(model, nn.Module):
         return lambda: in_container(model())
     adapter = adapter_of(model) or Adapter()
@@ -100,7 +100,7 @@ def accepts(
 
 
 def check_runs(model: nn.Module, source: BatchSource, name: str) -> None:
-    """Run the model on one batch, or on all if any index could be beyond an embedding."""
+    """Run the model on one batch. With embeddings, run every batch to find indices out of range."""
     with evaluating(model):
         for x, _ in in_order(source, 256 if embeddings(model) else 2):
             try:
@@ -112,7 +112,10 @@ def check_runs(model: nn.Module, source: BatchSource, name: str) -> None:
 
 
 def skill_on(source: BatchSource, classifies: bool) -> Callable[[nn.Module], float]:
-    """Scores a model: the share of a guess's error that it removes, so 1 is perfect."""
+    """A function that scores a model on a sample of `source`.
+
+    The score is the fraction of a constant guess's error that the model removes, so 1 is perfect.
+    """
     rows = samples.spread(source, SCORED)
 
     def skill(model: nn.Module) -> float:

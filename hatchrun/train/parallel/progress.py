@@ -11,7 +11,8 @@ from hatchrun.utils.bars import Bar
 
 log = logging.getLogger(__name__)
 
-FIRST_LINE, NEXT_LINE = 15, 60  # seconds between lines, where the output is not a terminal
+# Seconds until the first progress line, and between later ones, when not at a terminal.
+FIRST_LINE, NEXT_LINE = 15, 60
 OVERALL = "{percentage:3.0f}%|{bar}| {desc}"
 
 
@@ -21,9 +22,10 @@ class PendingJob:
 
     job: Job
     execution: Execution
-    required: bool  # false for a job that is only trained while the required ones are locked
+    # False for a job that is trained only while other processes have locked the required ones.
+    required: bool
     after: list[PendingJob] = field(default_factory=list)  # its untrained ancestors
-    descendants_work: float = 0.0  # of the networks that wait for it
+    descendants_work: float = 0.0  # the multiply-adds of the networks that wait for this one
     step: int = 0
     step_seconds: float | None = None
     running: bool = False
@@ -43,16 +45,16 @@ class PendingJob:
 
     @property
     def work(self) -> float:
-        """The multiply-adds that it has left."""
+        """The multiply-adds that the job has left."""
         return 0.0 if self.done else (self.job.steps - self.step) * self.job.step_work
 
     @property
     def priority(self) -> tuple[float, float]:
-        """Sorts first the network that needs most cores, then the one that holds up most work."""
+        """A sort key: most threads first, then most work left in the job and its descendants."""
         return -self.threads, -(self.work + self.descendants_work)
 
     def note(self, step: int, seconds: float) -> None:
-        # The pace is taken from the first status on, which leaves out warming up.
+        # The pace is measured from the first report, which leaves out the warm-up.
         if self._first_report is None or step < self._first_report[0]:
             self._first_report = step, seconds
         elif step > self._first_report[0]:
@@ -61,7 +63,11 @@ class PendingJob:
 
 
 def seconds_left(queue: list[PendingJob], capacity: int) -> float | None:
-    """The work spread over all cores or GPUs, or the longest chain of networks if that is more."""
+    """An estimate of the time left, or None until some job's pace is known.
+
+    It is the work spread over all cores or GPUs, or the longest chain of dependent networks if that
+    takes longer.
+    """
     paces = {  # core-seconds for each multiply-add
         t.job.problem.key: t.step_seconds * t.threads / t.job.step_work
         for t in queue

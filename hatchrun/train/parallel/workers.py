@@ -42,7 +42,10 @@ class Worker:
 
 
 class ProcessWorker(Worker):
-    """Its process starts with its first jobs, which a fork then inherits without a copy."""
+    """Trains in another process.
+
+    The process starts when the first jobs arrive, so that a fork inherits them without a copy.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -52,11 +55,11 @@ class ProcessWorker(Worker):
         if self.connection is None:
             method = processes.start_method()
             inherited = requests if method == "fork" else None
-            # It is no daemon, since that could not start a Dataset's readers.
+            # The worker is not a daemon, since a daemon could not start a Dataset's readers.
             self._process, self.connection = processes.start(method, _serve, self.device, inherited)
         if inherited is None:
             pickled = ForkingPickler.dumps(requests)  # an error in this must not be suppressed
-            with suppress(OSError):  # if it has died, `statuses` says so
+            with suppress(OSError):  # if the process has died, `statuses` reports it
                 self.connection.send_bytes(pickled)
 
     def statuses(self) -> list[JobStatus]:
@@ -68,7 +71,7 @@ class ProcessWorker(Worker):
             self._process.join()
             raise ChildProcessError(f"exit code {self._process.exitcode}") from error
         for level, message in messages:
-            if level == logging.WARNING:  # every worker may have the same one
+            if level == logging.WARNING:  # every worker may send the same warning
                 warn_once(log, message)
             else:
                 log.log(level, message)
@@ -82,8 +85,12 @@ class ProcessWorker(Worker):
 
 
 def workers_can_train(problems: Collection[Problem], count: int) -> bool:
-    """Unless they are forked, `count` workers each need a true copy of the model and the data."""
-    if multiprocessing.current_process().daemon:  # which may not start processes
+    """Whether `count` worker processes can train these problems.
+
+    Unless the workers are forked, each needs a copy of the model and the data, which must fit in
+    memory and behave like the original.
+    """
+    if multiprocessing.current_process().daemon:  # a daemon may not start processes
         return False
     if processes.start_method() == "fork":
         return True
