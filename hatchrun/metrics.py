@@ -148,11 +148,11 @@ def jsd(p: Any, q: Any) -> float:
 def jsd_matrix(member_probs: Any) -> np.ndarray:
     """[M, M]: `jsd` between every two members of `member_probs`, which is [M, N, K]."""
     members = _distributions(member_probs, "member_probs")
-    own = [_entropy(member).mean() for member in members]
+    entropies = [_entropy(member).mean() for member in members]
     upper = np.zeros((len(members), len(members)))
     for i, j in zip(*np.triu_indices(len(members), 1), strict=True):
         mixed = _entropy((members[i] + members[j]) / 2).mean()
-        upper[i, j] = max(mixed - (own[i] + own[j]) / 2, 0)  # rounding can leave -1e-17
+        upper[i, j] = max(mixed - (entropies[i] + entropies[j]) / 2, 0)  # rounding can leave -1e-17
     return upper + upper.T
 
 

@@ -22,7 +22,7 @@ from hatchrun.utils.errors import HatchrunError
 
 type Grid = dict[str, list[Any]]
 
-SHARED = (*FOLDERS, "device", "workers")  # these have one value for a whole sweep
+SWEEP_WIDE = (*FOLDERS, "device", "workers")  # these have one value for a whole sweep
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def compose(
                 sweep = _Composer(folder, Path(config_name).stem, for_hydra).sweep(typed)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise HatchrunError(_explain(folder.in_users_words(str(error)))) from error
-    for key in SHARED:
+    for key in SWEEP_WIDE:
         if len({getattr(settings, key) for settings in sweep.settings}) > 1:
             raise HatchrunError(f"A sweep has one {key}. Run a command for each.")
     return sweep
@@ -97,9 +97,9 @@ class _Composer:
 def _checked(runs: list[dict[str, Any]]) -> list[Settings]:
     """Validate each run, after removing a user's method's settings from the built-in methods."""
     methods = [run["method"] for run in runs if isinstance(run.get("method"), dict)]
-    own = {key for method in methods if is_user_method(method.get("name")) for key in method}
+    user_keys = {key for method in methods if is_user_method(method.get("name")) for key in method}
     for method in (method for method in methods if not is_user_method(method.get("name"))):
-        for key in own - MethodSettings.model_fields.keys():
+        for key in user_keys - MethodSettings.model_fields.keys():
             method.pop(key, None)
     return [validate(Settings, run) for run in runs]
 

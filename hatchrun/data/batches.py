@@ -79,17 +79,17 @@ class ArraySource:
             mean, std = self.scaling.tensors(self.device)
         chunk = size * max(1, CHUNK[self.device.type] // (size * math.prod(self.inputs[0].shape)))
         for start in range(0, len(order), chunk):
-            part = slice(start, start + chunk)
+            span = slice(start, start + chunk)
             if isinstance(self.inputs, Images):
-                x = self._here(self.inputs[order[part].numpy()])
+                x = self._here(self.inputs[order[span].numpy()])
             else:
                 index = rows if self.inputs.device == rows.device else order
-                x = self._here(self.inputs.index_select(0, index[part]))
+                x = self._here(self.inputs.index_select(0, index[span]))
             if augmenting:
-                x = augment(x, offsets[part], flips[part], self.padding)
+                x = augment(x, offsets[span], flips[span], self.padding)
             if self.scaling:
                 x = self.scaling.resized(unit_range(x)).sub_(mean).div_(std)
-            yield from zip(x.split(size), self.targets[rows[part]].split(size), strict=True)
+            yield from zip(x.split(size), self.targets[rows[span]].split(size), strict=True)
 
     def _here(self, values: Tensor | np.ndarray) -> Tensor:
         return torch.as_tensor(values).to(self.device)
@@ -139,7 +139,7 @@ class DatasetSource:
 
     def _is_on_gpu(self) -> bool:
         sample = self.dataset[int(self.rows[0])]
-        return any(getattr(part, "is_cuda", False) for part in tree_leaves(sample))
+        return any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves(sample))
 
 
 def _read_batch(

@@ -24,8 +24,8 @@ class CudaGraphRunner(GraphRunner):
 
     def __init__(self, device: torch.device, enabled: bool) -> None:
         super().__init__(enabled)
-        self.shared = torch.cuda.default_generators[device.index]
-        self.generator = self.shared.clone_state()
+        self.device_generator = torch.cuda.default_generators[device.index]
+        self.generator = self.device_generator.clone_state()
         try:
             self.stream = self._free_stream(device)
         except RuntimeError as error:
@@ -50,7 +50,7 @@ class CudaGraphRunner(GraphRunner):
         self.generator.manual_seed(seed)
 
     def run(self, step: Step, x: Tensor, y: Tensor) -> None:
-        with self._own_generator():
+        with self._network_generator():
             super().run(step, x, y)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -75,14 +75,14 @@ class CudaGraphRunner(GraphRunner):
         return any("called a synchronizing" in str(warning.message) for warning in caught)
 
     @contextmanager
-    def _own_generator(self) -> Iterator[None]:
+    def _network_generator(self) -> Iterator[None]:
         """Make dropout draw from this network's generator, also in a graph captured here."""
-        others = self.shared.graphsafe_get_state()
-        self.shared.graphsafe_set_state(self.generator)
+        others = self.device_generator.graphsafe_get_state()
+        self.device_generator.graphsafe_set_state(self.generator)
         try:
             yield
         finally:
-            self.shared.graphsafe_set_state(others)
+            self.device_generator.graphsafe_set_state(others)
 
 
 def runner_for(device: torch.device, graphs: bool) -> StepRunner:

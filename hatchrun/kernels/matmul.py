@@ -47,7 +47,7 @@ def matmul_settings(
         suits = device.type == "cpu" and has_bf16(device) and not has_amx()
         if suits and model and model.multiply_adds >= ONEDNN_FROM:
             # Fused attention makes many tiny products, which take oneDNN up to 20 times as long.
-            if "other" not in model.attention and _onednn_keeps_float32():
+            if "other" not in model.attention and _onednn_stays_in_float32():
                 stack.enter_context(_allowing_bf16())
             if "plain" in model.attention:
                 stack.enter_context(PlainAttention())
@@ -79,7 +79,7 @@ def _holding(backend: object, setting: str, value: object) -> Iterator[None]:
 
 
 @cache
-def _onednn_keeps_float32() -> bool:
+def _onednn_stays_in_float32() -> bool:
     x = torch.arange(2 * 128 * 128.0).sin().view(2, 128, 128)
     with _allowing_bf16(), torch.autocast("cpu", enabled=False):
         products = x @ x, (x[0] @ x[0], x[1] @ x[1])

@@ -72,8 +72,8 @@ class _Patches(torch.autograd.Function):
         blocks = total.unfold(1, 2, 2).unfold(2, 2, 2).permute(0, 4, 5, 1, 2, 3)
         for i in range(side // 2):
             for j in range(side // 2):
-                part = grad[:, 2 * i : 2 * i + 2, 2 * j : 2 * j + 2]
-                blocks[..., i : i + rows, j : j + columns, :].add_(part)
+                block_grad = grad[:, 2 * i : 2 * i + 2, 2 * j : 2 * j + 2]
+                blocks[..., i : i + rows, j : j + columns, :].add_(block_grad)
         return total, None
 
 

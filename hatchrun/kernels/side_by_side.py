@@ -58,8 +58,8 @@ class FastMemberRunner(MemberRunner):
         if workers == 1 or not x.is_cpu or len(x) * self.model.multiply_adds < SIDE_BY_SIDE_FROM:
             return super().each(calls, x)
         if workers not in self._pools:
-            share = (self.threads // workers,)
-            self._pools[workers] = ThreadPoolExecutor(workers, "member", _start_worker, share)
+            threads = (self.threads // workers,)
+            self._pools[workers] = ThreadPoolExecutor(workers, "member", _start_worker, threads)
         # The remaining calls would leave workers idle, so they run afterwards on all threads.
         even = len(calls) - len(calls) % workers
 

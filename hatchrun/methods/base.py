@@ -40,8 +40,8 @@ class Method:
     source: str = ""  # the digest of a user's own code
 
     @classmethod
-    def overrides(cls, *parts: str) -> bool:
-        return any(getattr(cls, part) is not getattr(Method, part) for part in parts)
+    def overrides(cls, *hooks: str) -> bool:
+        return any(getattr(cls, hook) is not getattr(Method, hook) for hook in hooks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # cloudpickle can carry a class from a user's file to a worker, which could not import it.

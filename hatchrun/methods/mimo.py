@@ -89,8 +89,8 @@ class Mimo(Method):
 
         It is already shuffled, so rotating it is enough.
         """
-        shared = round(self.options["input_repetition"] * len(batch))
-        same, rest = batch[:shared], batch[shared:]
+        repeated = round(self.options["input_repetition"] * len(batch))
+        same, rest = batch[:repeated], batch[repeated:]
         return [torch.cat([same, rest.roll(i, 0)]) for i in range(self.options["members"])]
 
     def _join(self, first: nn.Module, inputs: tuple[Tensor]) -> Tensor:

@@ -66,8 +66,8 @@ def plan(method: Method, planner: Planner) -> Plan:
         )
     if found.samples and not method.overrides("member_outputs"):
         raise HatchrunError(f"{title} plans samples, so it needs a `member_outputs` to make them.")
-    marked = any(type(spec.method) is type(method) for spec in found.networks.values())
-    if not marked and method.overrides(
+    assigned = any(type(spec.method) is type(method) for spec in found.networks.values())
+    if not assigned and method.overrides(
         "build", "loss", "collect", "tune", "body", "member_outputs"
     ):
         return replace(found, members=[replace(spec, method=method) for spec in found.members])

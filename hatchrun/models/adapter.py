@@ -62,10 +62,10 @@ class Adapter:
             x = (x - values[0]) / values[1]
         if not self.inputs:
             return x, *inputs[1:]
-        parts = x.split([math.prod(shape) for shape, _ in self.inputs], 1)
+        pieces = x.split([math.prod(shape) for shape, _ in self.inputs], 1)
         return tuple(
-            (part.long() if indices else part).reshape(-1, *shape).contiguous()
-            for part, (shape, indices) in zip(parts, self.inputs, strict=True)
+            (piece.long() if indices else piece).reshape(-1, *shape).contiguous()
+            for piece, (shape, indices) in zip(pieces, self.inputs, strict=True)
         )
 
     def _after(self, model: nn.Module, _: Any, output: Any) -> Any:
@@ -108,10 +108,10 @@ def tensors_in(output: Any) -> dict[str, Tensor]:
     Tensors with a usual name for a main output come first.
     """
     if isinstance(output, Mapping) or hasattr(output, "_asdict"):
-        parts = dict(output if isinstance(output, Mapping) else output._asdict())
+        fields = dict(output if isinstance(output, Mapping) else output._asdict())
     elif isinstance(output, tuple | list):
-        parts = dict(enumerate(output))
+        fields = dict(enumerate(output))
     else:
-        parts = {"logits": getattr(output, "logits", None)} | getattr(output, "__dict__", {})
-    names = [name for name in MAIN_NAMES if name in parts] + list(parts)
-    return {str(x): parts[x] for x in names if isinstance(parts[x], Tensor) and parts[x].ndim}
+        fields = {"logits": getattr(output, "logits", None)} | getattr(output, "__dict__", {})
+    names = [name for name in MAIN_NAMES if name in fields] + list(fields)
+    return {str(x): fields[x] for x in names if isinstance(fields[x], Tensor) and fields[x].ndim}

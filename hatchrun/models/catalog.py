@@ -86,8 +86,8 @@ def pretrained(name: str, classes: int, size: int = 0) -> nn.Module:
         from torchvision.models.vision_transformer import interpolate_embeddings
 
         weights = interpolate_embeddings(model.image_size, model.patch_size, weights)
-    own = model.state_dict()
-    fitting = {k: v for k, v in weights.items() if k in own and v.shape == own[k].shape}
+    expected = model.state_dict()
+    fitting = {k: v for k, v in weights.items() if k in expected and v.shape == expected[k].shape}
     model.load_state_dict(fitting, strict=False)
     return model
 

@@ -34,34 +34,34 @@ def load_checkpoint(model: nn.Module, path: Path) -> None:
     found = {COMPILED.sub("", key): value for key, value in _tensors(_read(path))}
     if not found:
         raise HatchrunError(f"task.checkpoint={path} holds no state dict.")
-    own = model.state_dict()
+    expected = model.state_dict()
     # A score for each prefix: 1 for each of the model's keys under it, or 2 if the shape matches
     # too.
     matches: Counter[str] = Counter()
     for key, value in found.items():
         for start in (0, *(dot.end() for dot in re.finditer(r"\.", key))):
-            if key[start:] in own:
-                matches[key[:start]] += 1 + (own[key[start:]].shape == value.shape)
+            if key[start:] in expected:
+                matches[key[:start]] += 1 + (expected[key[start:]].shape == value.shape)
     best = [prefix for prefix, count in matches.items() if count == max(matches.values())]
     prefix = min(best or [""], key=lambda x: (x.partition(".")[0] not in WRAPPERS, x.count(".")))
     if len(best) > 1:
         log.info(f"{path} holds the model {len(best)} times. Using the one under {prefix!r}.")
     # DataParallel may also wrap only a submodule, as in `features.module.0.weight`.
     weights = {key[len(prefix) :]: x for key, x in found.items() if key.startswith(prefix)}
-    weights = {k if k in own else k.replace(".module.", "."): x for k, x in weights.items()}
-    weights = {key: x for key, x in weights.items() if key in own or not COMPANION.match(key)}
+    weights = {k if k in expected else k.replace(".module.", "."): x for k, x in weights.items()}
+    weights = {key: x for key, x in weights.items() if key in expected or not COMPANION.match(key)}
     load_exactly(model, weights, f"task.checkpoint={path} does not fit task.model")
 
 
 def load_exactly(model: nn.Module, weights: dict[str, Tensor], complaint: str) -> None:
     """Load a state dict, or say which keys are missing, extra or of another shape."""
-    own = model.state_dict()
+    expected = model.state_dict()
     faults = {
-        "it lacks": [k for k in own if k not in weights and "num_batches_tracked" not in k],
-        "it has extra": [key for key in weights if key not in own],
+        "it lacks": [k for k in expected if k not in weights and "num_batches_tracked" not in k],
+        "it has extra": [key for key in weights if key not in expected],
         "shapes differ for": [
             f"{key} ({list(weights[key].shape)}, not {list(value.shape)})"
-            for key, value in own.items()
+            for key, value in expected.items()
             if key in weights and weights[key].shape != value.shape
         ],
     }
@@ -100,8 +100,8 @@ def _tensors(
     elif isinstance(content, dict | list | tuple) and not any(content is x for x in outer):
         if isinstance(content, Placeholder) and "_modules" in content:
             unsaved = content.get("_non_persistent_buffers_set", ())
-            parts = content["_parameters"] | content["_buffers"] | content["_modules"]
-            items: Any = [(key, value) for key, value in parts.items() if key not in unsaved]
+            contents = content["_parameters"] | content["_buffers"] | content["_modules"]
+            items: Any = [(key, value) for key, value in contents.items() if key not in unsaved]
         else:
             items = content.items() if isinstance(content, dict) else enumerate(content)
         for key, value in items:

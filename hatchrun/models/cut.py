@@ -107,8 +107,8 @@ def find_cuts(model: nn.Module, example: Tensor) -> dict[str, Cut]:
                 stubs = {k: v for k, v in stubs.items() if not k.startswith(f"{each.name}.")}
                 stubs[each.name] = each.shapes
         if rest & trainable and not rest & frozen:
-            share = sum(work[call.end :]) / max(1, sum(work))
-            cuts[call.name] = Cut(call.name, stubs, frozenset(frozen), x.to("meta"), share)
+            fraction = sum(work[call.end :]) / max(1, sum(work))
+            cuts[call.name] = Cut(call.name, stubs, frozenset(frozen), x.to("meta"), fraction)
     return cuts
 
 

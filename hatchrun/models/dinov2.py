@@ -53,8 +53,8 @@ def _some_tokens(x: Tensor) -> Tensor:
     """
     count, patches = x.shape[0], x.shape[1] - 1
     order = torch.rand(count, patches, device=x.device).argsort(1)
-    kept = nn.functional.pad(order[:, : max(1, round(KEPT_TOKENS * patches))] + 1, (1, 0))
-    return x[torch.arange(count, device=x.device)[:, None], kept]
+    chosen = nn.functional.pad(order[:, : max(1, round(KEPT_TOKENS * patches))] + 1, (1, 0))
+    return x[torch.arange(count, device=x.device)[:, None], chosen]
 
 
 def _class_token(block: Any, x: Tensor) -> Tensor:

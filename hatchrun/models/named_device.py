@@ -37,8 +37,8 @@ def on_cpu(model: nn.Module) -> nn.Module:
 
 def on_any_device(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Wrap a loss so that it runs on the device of the outputs that it is given."""
-    parts = loss.modules() if isinstance(loss, nn.Module) else [loss]
-    if not (torch.cuda.is_available() and any(map(_is_custom, parts))):
+    modules = loss.modules() if isinstance(loss, nn.Module) else [loss]
+    if not (torch.cuda.is_available() and any(map(_is_custom, modules))):
         return loss
     return _with_hooks(clone(loss)) if isinstance(loss, nn.Module) else partial(_redirected, loss)
 

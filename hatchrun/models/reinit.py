@@ -86,7 +86,7 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
     originals = [tensor.data for tensor in tensors]
     for tensor in tensors:
         tensor.data = tensor.data.cpu().contiguous()
-    kept = [(tensor, tensor.detach().clone()) for tensor in _frozen(fresh)]
+    to_restore = [(tensor, tensor.detach().clone()) for tensor in _frozen(fresh)]
     trainable = {name: value for name, value in parameters.items() if value.requires_grad}
     with seeded(seed), torch.no_grad():
         for parameter in trainable.values():
@@ -100,12 +100,12 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
             if strict:
                 raise HatchrunError(f"{message} Give their module one, or pass strict=False.")
             warnings.warn(f"{message} They keep their values.", stacklevel=2)
-        kept += [(fresh.get_parameter(name), model.get_parameter(name)) for name in missed]
+        to_restore += [(fresh.get_parameter(name), model.get_parameter(name)) for name in missed]
         # Spectral norm computed its buffers from the NaN-filled weight, so restore those too.
-        kept += [
+        to_restore += [
             (x, model.get_buffer(name)) for name, x in fresh.named_buffers() if x.isnan().any()
         ]
-        for tensor, value in kept:
+        for tensor, value in to_restore:
             tensor.copy_(value)
         for tensor, original in zip(tensors, originals, strict=True):
             tensor.data = torch.empty_like(original).copy_(tensor)
@@ -114,8 +114,8 @@ def reinitialise(model: nn.Module, seed: int, *, strict: bool = True) -> nn.Modu
 
 def is_frozen(module: nn.Module) -> bool:
     """Whether the module directly holds parameters, and none of them is trainable."""
-    own = [parameter.requires_grad for parameter in module.parameters(recurse=False)]
-    return bool(own) and not any(own)
+    trainable = [parameter.requires_grad for parameter in module.parameters(recurse=False)]
+    return bool(trainable) and not any(trainable)
 
 
 def _frozen(model: nn.Module) -> list[Tensor]:

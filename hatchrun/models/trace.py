@@ -92,7 +92,7 @@ def record(
     inputs: tuple[Any, ...],
     *,
     training: bool = False,
-    keep_values: bool = False,
+    record_values: bool = False,
     double: bool = False,
 ) -> Trace:
     """Run the model. If it raises, the trace ends there and holds the error.
@@ -100,7 +100,7 @@ def record(
     With `double`, a float64 model stays in float64 even where its code casts to another type.
     """
     device = next((tensor.device for tensor in state(model).values()), torch.device("cpu"))
-    recorder = _Recorder(model, keep_values, double)
+    recorder = _Recorder(model, record_values, double)
     # Copies, since a model may write to its input.
     inputs = tree_map_only(Tensor, lambda x: recorder.promote(x.to(device, copy=True)), inputs)
     for tensor in _tensors(inputs):
@@ -175,10 +175,10 @@ def _op_name(func: Any) -> str:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, keep_values: bool, double: bool) -> None:
+    def __init__(self, model: nn.Module, record_values: bool, double: bool) -> None:
         super().__init__()
         self.trace = Trace()
-        self._model, self._keep_values, self._double = model, keep_values, double
+        self._model, self._record_values, self._double = model, record_values, double
         self._keys = {id(tensor): key for key, tensor in state(model).items()}
         self._nodes = WeakIdKeyDictionary()
         self._path = [""]
@@ -232,7 +232,7 @@ class _Recorder(TorchFunctionMode):
 
     def finish(self, outputs: list[Tensor]) -> None:
         for tensor in outputs:
-            self._keep(tensor)
+            self._record_value(tensor)
         self.add("output", "output", "output", None, ([self._node(x) for x in outputs],))
 
     def __torch_function__(
@@ -254,15 +254,15 @@ class _Recorder(TorchFunctionMode):
         if not results and op not in VALUE_READS:
             return result  # the call only asks for a shape, a dtype or the like
         if op in LAYERS:
-            self._keep(args[0] if args else kwargs["input"])
+            self._record_value(args[0] if args else kwargs["input"])
         arguments = fx.node.map_aggregate((tuple(args), kwargs), self._node)
         node = self.add("call_function", func, op, results[0] if results else None, *arguments)
         for index, other in enumerate(results[1:], 1):
             self.add("call_function", operator.getitem, f"{op}[{index}]", other, (node, index))
         return result
 
-    def _keep(self, tensor: Tensor) -> None:
-        if self._keep_values:
+    def _record_value(self, tensor: Tensor) -> None:
+        if self._record_values:
             self.trace.values.append((self._node(tensor), tensor.clone()))
 
     def _node(self, value: Any) -> Any:

@@ -75,8 +75,8 @@ def _terminal_summary(found: list[setups.Setup], frames: dict[str, pd.DataFrame]
     if 0 < len(frames["differences"]) <= MAX_PRINTED_DIFFERENCES:
         contents.append(("Differences", frames["differences"], display.DIFFERENCES))
     contents.append(("Cost", frames["table2"], display.TRAINING_COSTS + display.EPOCH_COSTS))
-    for parts in contents:
-        text.append(formats.to_terminal(display.display_table(*parts, found, typed=True)))
+    for arguments in contents:
+        text.append(formats.to_terminal(display.display_table(*arguments, found, typed=True)))
     return text + notes
 
 

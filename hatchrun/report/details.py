@@ -37,8 +37,8 @@ def percent(value: float | None) -> str:
     return f"{min(max(value, 0.001), 0.999) if 0 < value < 1 else value:.1%}"
 
 
-def share_interval(part: int, whole: int) -> str:
-    return " to ".join(map(percent, wilson_interval(part, whole))) if whole else "–"
+def percent_interval(count: int, whole: int) -> str:
+    return " to ".join(map(percent, wilson_interval(count, whole))) if whole else "–"
 
 
 def acceptance(run: FinishedRun) -> Table:
@@ -75,7 +75,7 @@ def _classes(run: FinishedRun) -> Table:
     rows, pooled = [], {run.classes[k] for k in run.pooled_classes}
     for row in by_recall(run):
         counts = ["–" if row[k] is None else f"{row[k]:,}" for k in ("train_images", "images")]
-        recall = [percent(row["recall"]), share_interval(row["right"], row["images"])]
+        recall = [percent(row["recall"]), percent_interval(row["right"], row["images"])]
         coverage = percent(row["coverage"]) + " (pooled)" * (row["class"] in pooled)
         others = [percent(row["precision"]), coverage]
         rows.append(Row(row["class"], counts + recall + others))
@@ -125,10 +125,10 @@ def _relative(paths: list[str]) -> list[str]:
 
     Reports get passed on, and should not reveal where the user's files are.
     """
-    parts = {path: PureWindowsPath(path).parts for path in paths if PureWindowsPath(path).root}
-    levels = zip(*(each[:-2] for each in parts.values()), strict=False)
-    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
-    return ["/".join(parts[path][max(shared, 1) :]) if path in parts else path for path in paths]
+    split = {path: PureWindowsPath(path).parts for path in paths if PureWindowsPath(path).root}
+    levels = zip(*(each[:-2] for each in split.values()), strict=False)
+    common = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    return ["/".join(split[path][max(common, 1) :]) if path in split else path for path in paths]
 
 
 def rgb(image: np.ndarray) -> np.ndarray:

@@ -68,8 +68,8 @@ def interval(ours: np.ndarray, theirs: np.ndarray, paired: bool) -> Interval:
     variances, mean = [each.var(ddof=1) / len(each) for each in samples], float(by_image.mean())
     if not sum(variances):
         return Interval(mean, mean, mean) if samples else Interval(mean, -math.inf, math.inf)
-    shares = np.array(variances) / sum(variances)
-    freedom = 1 / (shares**2 / [len(each) - 1 for each in samples]).sum()
+    fractions = np.array(variances) / sum(variances)
+    freedom = 1 / (fractions**2 / [len(each) - 1 for each in samples]).sum()
     half = float(stdtrit(freedom, 0.975) * math.sqrt(sum(variances)))
     return Interval(mean, mean - half, mean + half)
 

@@ -168,7 +168,9 @@ def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[
         ),
     }
     return {
-        name: display_table(*parts, setups) for name, parts in contents.items() if len(parts[1])
+        name: display_table(*arguments, setups)
+        for name, arguments in contents.items()
+        if len(arguments[1])
     }
 
 

@@ -26,6 +26,6 @@ def clear(directory: Path, tables: Collection[str], figures: Collection[str]) ->
     for file in directory.glob("figures/*.pdf"):
         if (name := f"figures/{file.name}") not in figures:
             with suppress(OSError):
-                mark = "Matplotlib" if name in listed else creator(name)
-                if mark.encode(errors="replace") in file.read_bytes():
+                signature = "Matplotlib" if name in listed else creator(name)
+                if signature.encode(errors="replace") in file.read_bytes():
                     remove(file)

@@ -1,6 +1,6 @@
 """What the page and the terminal say first: a failed run, and how good a user's ensemble is."""
 
-from hatchrun.report.details import by_recall, percent, share_interval
+from hatchrun.report.details import by_recall, percent, percent_interval
 from hatchrun.report.display import SHORTENED, listed, pooled_note
 from hatchrun.report.setups import Setup
 from hatchrun.runfolder import FinishedRun
@@ -58,7 +58,7 @@ def for_owner(setup: Setup) -> list[str]:
     )
     sentences = [
         f"{percent(scores['acc'])} of {run.test_images:,} test images are classified correctly "
-        f"(95% interval {share_interval(right, run.test_images)}).",
+        f"(95% interval {percent_interval(right, run.test_images)}).",
         _accepted(run),
         _weakest(run),
         f"The calibrated probabilities, which predict gives, have NLL {nll} and ECE {ece}."

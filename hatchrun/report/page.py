@@ -61,7 +61,7 @@ def render(
                 guessing=opening.guessing(of_task),
                 for_owner=opening.for_owner(best) if best.run.own_images else [],
                 answer=answer(of_task, differences[title]),
-                changes=_shared_changes(of_task),
+                changes=_common_changes(of_task),
                 details=details.tables(best.run),
                 pictures=pictures.get(title, []),
             )
@@ -83,7 +83,7 @@ def render(
     )
 
 
-def _shared_changes(setups: list[Setup]) -> list[str]:
+def _common_changes(setups: list[Setup]) -> list[str]:
     """Settings that are not the defaults, and that no label shows because they do not vary."""
     return sorted(
         {

@@ -47,19 +47,19 @@ class Setup:
     def variant(self, method: str) -> str:
         """`method`, followed by the settings that tell this setup from the others of its task."""
         run = self.run
-        parts = [f"recipe={run.recipe}"] if self.name_recipe else []
-        parts += [
+        notes = [f"recipe={run.recipe}"] if self.name_recipe else []
+        notes += [
             f"{key.removeprefix('method.')}={v}"
             for key, v in self.differences.items()
             if key != "method.samples"
         ]
-        parts += ["partly re-initialised"] if _kept(run) < 1 else []
-        parts += ["shortened"] if run.shortened else []
+        notes += ["partly re-initialised"] if _kept(run) < 1 else []
+        notes += ["shortened"] if run.shortened else []
         size = f" ×{run.ensemble_size}" if run.method != "vanilla" else ""
         if samples := _samples(run):  # `ensemble_size` then only decides how many Table 4 shows
             size = f", {samples} samples"
-            parts += [f"ensemble_size={run.ensemble_size}"] * (run.ensemble_size != 5)
-        return method + size + (f" ({', '.join(parts)})" if parts else "")
+            notes += [f"ensemble_size={run.ensemble_size}"] * (run.ensemble_size != 5)
+        return method + size + (f" ({', '.join(notes)})" if notes else "")
 
     def label(self) -> str:
         return self.variant(METHODS.get(self.run.method, self.run.method))
@@ -155,8 +155,8 @@ def load(directory: Path, folders: Sequence[Path] | None) -> tuple[list[Setup], 
             first = seeds[0]
             defaults = {key: shown(x) for key, x in first.defaults.items() if key in varying}
             swept = changed[first.method, first.recipe] & defaults.keys()
-            own = {key: first.defaults[key] for key in swept} | _settings(first)
-            differences = {key: shown(own[key]) for key in varying if key in own}
+            values = {key: first.defaults[key] for key in swept} | _settings(first)
+            differences = {key: shown(values[key]) for key in varying if key in values}
             setups.append(Setup(seeds, differences, name_recipe, defaults))
     return setups, skipped
 
@@ -186,10 +186,10 @@ def comparable(setups: Iterable[Setup]) -> dict[str, list[Setup]]:
     """Setups by task. A task that was run on several sets of images has a title for each."""
     titled = {}
     for of_task in group(setups, lambda setup: setup.run.task):
-        parts = group(of_task, lambda setup: str(setup.run.settings.get("data")))
-        for part in parts:
-            data = f" (data={part[0].differences.get('data')})" if len(parts) > 1 else ""
-            titled[part[0].run.task + data] = part
+        by_data = group(of_task, lambda setup: str(setup.run.settings.get("data")))
+        for same_data in by_data:
+            data = f" (data={same_data[0].differences.get('data')})" if len(by_data) > 1 else ""
+            titled[same_data[0].run.task + data] = same_data
     return titled
 
 
@@ -250,6 +250,6 @@ def _varying(runs: list[FinishedRun]) -> list[str]:
             keys |= {key for key in first | other if first.get(key, ...) != other.get(key, ...)}
     # These get a column even if they differ only between methods or recipes.
     for key in {"data", "report.ece_bins", "report.coverage"}.union(*(run.changed for run in runs)):
-        if len({str(own.get(key)) for own in map(_settings, runs)}) > 1:
+        if len({str(values.get(key)) for values in map(_settings, runs)}) > 1:
             keys.add(key)
     return sorted(keys)

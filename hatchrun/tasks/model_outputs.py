@@ -60,12 +60,12 @@ def read_outputs(model: nn.Module, example: Tensor, sizes: Sequence[int]) -> Mod
         sizes = [output.numel() // 2]
     several = in_training if isinstance(output, Tensor) else output
     if not isinstance(several, Tensor):
-        parts = tensors_in(several)
-        fitting = [name for size in sizes for name, x in parts.items() if x.numel() == 2 * size]
-        fitting = ["logits"] if "logits" in parts else fitting
-        part = next(iter(fitting or parts), None)
-        output = output if isinstance(output, Tensor) or part is None else parts[part]
-        adapter = replace(adapter, part=part)
+        tensors = tensors_in(several)
+        fitting = [name for size in sizes for name, x in tensors.items() if x.numel() == 2 * size]
+        fitting = ["logits"] if "logits" in tensors else fitting
+        main = next(iter(fitting or tensors), None)
+        output = output if isinstance(output, Tensor) or main is None else tensors[main]
+        adapter = replace(adapter, part=main)
     if not isinstance(output, Tensor) or output.shape[:1] != (2,):
         found = [*output.shape] if isinstance(output, Tensor) else type(output).__name__
         raise HatchrunError(

@@ -86,7 +86,7 @@ class _Solver:
     ) -> None:
         self.x, self.variances, self.has_bias = x, variances[:, None], bias
         self.labels = labels.masked_fill(~rows, -100)  # the loss ignores the label -100
-        self.shares = (rows / rows.sum().clamp(min=1))[:, None]
+        self.sample_weights = (rows / rows.sum().clamp(min=1))[:, None]
         self.weight, self.bias = x.new_zeros(x.shape[1], classes), x.new_zeros(classes)
         self.curvature = 1 / classes
 
@@ -109,7 +109,7 @@ class _Solver:
             errors = log_probs.exp_()
             self.curvature = max(float((1 - errors.square().sum(1)).mean()) / errors.shape[1], 1e-4)
             errors[rows, labels] -= 1
-            errors *= self.shares
+            errors *= self.sample_weights
             variables[0].grad = (
                 (errors.T @ self.x).T + strength * self.weight
             ).contiguous() * scales[0]

@@ -14,8 +14,8 @@ MARGINS = "margins"  # the name under which the store holds them
 def margins(probs: Tensor, labels: Tensor) -> Tensors:
     """For each sample, the label's `probability`, the likeliest `other` class, and the `margin`."""
     best, other = probs.scatter(1, labels[:, None], -1.0).max(1)
-    own = probs.gather(1, labels[:, None])[:, 0]
-    return {"probability": own, "margin": own - best, "other": other}
+    of_label = probs.gather(1, labels[:, None])[:, 0]
+    return {"probability": of_label, "margin": of_label - best, "other": other}
 
 
 class TrainingMargins:

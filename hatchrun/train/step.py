@@ -35,8 +35,8 @@ class TrainStep:
         problem, self.device, self.bf16 = job.problem, device, execution.bf16
         self.model = optimised(model, problem.example, execution).to(device).train()
         for module in self.model.modules():
-            keeps_statistics = job.training.frozen_statistics or is_frozen(module)
-            if keeps_statistics and getattr(module, "track_running_stats", False):
+            statistics_frozen = job.training.frozen_statistics or is_frozen(module)
+            if statistics_frozen and getattr(module, "track_running_stats", False):
                 module.eval()
         loss = problem.loss
         self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
@@ -110,11 +110,11 @@ class TrainStep:
         return [*weights, *self.optimiser.state, self.total_loss]
 
     @torch.no_grad()
-    def run_hook(self, part: Callable[..., None], batches: Iterable[Batch], *others: float) -> None:
+    def run_hook(self, hook: Callable[..., None], batches: Iterable[Batch], *others: float) -> None:
         """Call the method's `collect` or `tune`."""
         ready = ((x.contiguous(memory_format=self.memory_format), y) for x, y in batches)
         with self._matmul_settings():
-            part(self.model, ready, *others)
+            hook(self.model, ready, *others)
 
     def python_objects(self) -> list[Any]:
         return [self.model, self.loss, self.method]

@@ -44,11 +44,11 @@ def pickled_size(value: object) -> float:
     arrays = {}
 
     class WithoutArrays(Pickler):
-        def persistent_id(self, part: Any) -> int | None:
-            if not isinstance(part, np.ndarray | torch.Tensor):
+        def persistent_id(self, item: Any) -> int | None:
+            if not isinstance(item, np.ndarray | torch.Tensor):
                 return None
-            arrays[id(part)] = part
-            return id(part)
+            arrays[id(item)] = item
+            return id(item)
 
     try:
         WithoutArrays(file := io.BytesIO()).dump(value)

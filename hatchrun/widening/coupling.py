@@ -86,9 +86,9 @@ class Coupling:
             if a.group is None or b.group is None:
                 self.block((a, b), obstacle)
             elif len(roots := self.roots((a, b))) == 2:
-                kept, dropped = (name for name in self.groups if name in roots)
+                root, dropped = (name for name in self.groups if name in roots)
                 group = self.groups.pop(dropped)
-                self._merged[dropped] = kept
+                self._merged[dropped] = root
                 self.divide((a,), group.blocks)
                 if group.obstacle:
                     self.block((a,), group.obstacle)

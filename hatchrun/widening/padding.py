@@ -88,7 +88,7 @@ def _unsafe_groups(flow: rules.Flow) -> set[str]:
         elif op not in rules.POINTWISE | {"pad"} or _is_singular(node, holders):
             unsafe |= groups
         elif len(operands) == 1:
-            nonzero[node] = inherited if _keeps_zero(node) else groups
+            nonzero[node] = inherited if _preserves_zero(node) else groups
         # A product is zero if either factor is, even if the other is a gate of 0.5.
         elif op in ("mul", "div"):
             nonzero[node] = groups.intersection(*(nonzero.get(x, ()) for x in holders))
@@ -103,7 +103,7 @@ def _is_singular(node: fx.Node, holders: list[fx.Node]) -> bool:
     return node.meta["op"] in _SINGULAR
 
 
-def _keeps_zero(node: fx.Node) -> bool:
+def _preserves_zero(node: fx.Node) -> bool:
     """Whether the operation maps zeros to zeros.
 
     It is run to find out, since the answer can depend on its arguments, as with `clamp` or `x + 3`.

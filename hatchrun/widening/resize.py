@@ -54,17 +54,17 @@ class Growth:
         """Widen a model in place, keeping its function."""
         tensors = state(model)
         for key, axis, slot, (origin, _) in self.slots():
-            parts = []
+            widened = []
             rng = generator(self._seed, "shares", key)
             # Each group of a convolution has its own rows, and reads its own block of channels.
             rows = tensors[key].data.chunk(slot.conv_groups)
-            for part, block in zip(rows, origin.chunk(slot.conv_groups), strict=True):
+            for group_rows, block in zip(rows, origin.chunk(slot.conv_groups), strict=True):
                 index = block - block[0]
-                wide = part.index_select(axis, index.to(part.device))
+                wide = group_rows.index_select(axis, index.to(group_rows.device))
                 if slot.role == "reads":
-                    wide = (wide * _shares(wide, axis, index, uneven, rng)).to(part.dtype)
-                parts.append(wide)
-            _replace(tensors[key], torch.cat(parts))
+                    wide = (wide * _fractions(wide, axis, index, uneven, rng)).to(group_rows.dtype)
+                widened.append(wide)
+            _replace(tensors[key], torch.cat(widened))
         self._update_attributes(model)
 
     def add_zeros(self, model: nn.Module) -> list[tuple[str, int, Tensor]]:
@@ -125,20 +125,22 @@ class Growth:
                 )
 
 
-def _shares(wide: Tensor, axis: int, origin: Tensor, uneven: float, rng: torch.Generator) -> Tensor:
+def _fractions(
+    wide: Tensor, axis: int, origin: Tensor, uneven: float, rng: torch.Generator
+) -> Tensor:
     """The fraction of a unit's outgoing weight that goes to the unit and to each of its copies.
 
     The fractions of one weight sum to 1.
     """
     dtype = torch.promote_types(wide.dtype, torch.float32)
-    shares = (1 / origin.bincount()[origin].to(dtype)).view(-1, *[1] * (wide.ndim - axis - 1))
+    fractions = (1 / origin.bincount()[origin].to(dtype)).view(-1, *[1] * (wide.ndim - axis - 1))
     if uneven:
         # Normalised exponentials are uniform on the simplex. They are drawn separately for every
         # weight, so that the copies' gradients differ in direction and not just in size.
         draws = torch.empty(wide.shape).exponential_(generator=rng).to(dtype) + 1e-12
         totals = torch.zeros_like(draws).index_add_(axis, origin, draws)
-        shares = torch.lerp(shares, draws / totals.index_select(axis, origin), uneven)
-    return shares.to(wide.device)
+        fractions = torch.lerp(fractions, draws / totals.index_select(axis, origin), uneven)
+    return fractions.to(wide.device)
 
 
 def _replace(tensor: Tensor, data: Tensor) -> None:

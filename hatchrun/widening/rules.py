@@ -170,7 +170,7 @@ def _layer(flow: Flow, node: fx.Node) -> ChannelAxis | None:
     read = flow.along(x, axis, node)
     if groups > 1 and groups == shape(x)[axis]:  # depthwise: the channels pass through
         times = shape(weight)[0] // groups
-        written = tuple(part._replace(repeat=part.repeat * times) for part in read)
+        written = tuple(segment._replace(repeat=segment.repeat * times) for segment in read)
     else:
         written = flow.coupling.written_by(str(weight.target), shape(weight)[rows])
         if groups > 1 and (len(read) > 1 or read[0].repeat > 1):
@@ -189,8 +189,8 @@ def _per_channel(flow: Flow, node: fx.Node) -> ChannelAxis:
         raise _Inexact
     flow.coupling.norms[node.meta["module"]] = channels.segments
     for vector in node.all_input_nodes:
-        shared_slope = node.meta["op"] == "prelu" and math.prod(shape(vector)) == 1
-        if vector is not source(node) and not shared_slope:
+        single_slope = node.meta["op"] == "prelu" and math.prod(shape(vector)) == 1
+        if vector is not source(node) and not single_slope:
             flow.demand(vector, ChannelAxis(0, channels.segments), node)
     return channels
 
@@ -245,7 +245,9 @@ def _reshape(flow: Flow, node: fx.Node) -> ChannelAxis:
         outer, rest_before = divmod(math.prod(old[:axis]), math.prod(new[:target]))
         inner, rest_after = divmod(math.prod(old[axis + 1 :]), math.prod(new[target + 1 :]))
         if rest_before == rest_after == 0:
-            stretched = tuple(part._replace(repeat=part.repeat * inner) for part in segments)
+            stretched = tuple(
+                segment._replace(repeat=segment.repeat * inner) for segment in segments
+            )
             return ChannelAxis(target, stretched * outer)
     raise _Inexact
 
@@ -267,14 +269,16 @@ def _permute(flow: Flow, node: fx.Node) -> ChannelAxis:
 
 
 def _concatenate(flow: Flow, node: fx.Node) -> ChannelAxis:
-    parts = argument(node, 0, "tensors")
+    operands = argument(node, 0, "tensors")
     dim = argument(node, 1, "dim", node.kwargs.get("axis", 0)) % len(shape(node))
-    channels = next(flow.channel_axes[part] for part in parts if part in flow.channel_axes)
+    channels = next(
+        flow.channel_axes[operand] for operand in operands if operand in flow.channel_axes
+    )
     stacked = node.meta["op"] == "stack"
     if channels.axis == dim and not stacked:
-        return ChannelAxis(dim, sum((flow.along(part, dim, node) for part in parts), ()))
-    for part in parts:
-        flow.demand(part, channels, node)
+        return ChannelAxis(dim, sum((flow.along(operand, dim, node) for operand in operands), ()))
+    for operand in operands:
+        flow.demand(operand, channels, node)
     return channels._replace(axis=channels.axis + (stacked and dim <= channels.axis))
 
 

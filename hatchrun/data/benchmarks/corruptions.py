@@ -23,9 +23,9 @@ def shot_noise(x: np.ndarray, photons: float, rng: Generator) -> np.ndarray:
     return rng.poisson(x * photons) / photons
 
 
-def impulse_noise(x: np.ndarray, share: float, rng: Generator) -> np.ndarray:
+def impulse_noise(x: np.ndarray, fraction: float, rng: Generator) -> np.ndarray:
     chance = rng.random(x.shape, np.float32)
-    return np.where(chance < share, chance < share / 2, x)
+    return np.where(chance < fraction, chance < fraction / 2, x)
 
 
 def speckle_noise(x: np.ndarray, sigma: float, rng: Generator) -> np.ndarray:

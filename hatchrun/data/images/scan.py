@@ -120,10 +120,10 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            kept = [e for e in entries if not e.name.startswith(".") and e.name not in JUNK]
+            visible = [e for e in entries if not e.name.startswith(".") and e.name not in JUNK]
     except OSError as error:
         raise HatchrunError(f"Cannot read the folder {folder}: {error.strerror}.") from error
-    return sorted(kept, key=lambda entry: normalise(entry.name))
+    return sorted(visible, key=lambda entry: normalise(entry.name))
 
 
 def _annotations(file: Path) -> dict[str, str]:

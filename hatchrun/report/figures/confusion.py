@@ -21,11 +21,11 @@ def draw(setup: Setup) -> Drawn:
     width, height = margin + side + 0.1, margin + side + 0.1
     figure = Figure(figsize=(width, height))
     axes = figure.add_axes((margin / width, margin / height, side / width, side / height))
-    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    fractions = counts / counts.sum(1, keepdims=True).clip(1)
     # The square root keeps a few mistakes visible beside a strong diagonal.
-    axes.pcolormesh(range(size), range(size), np.sqrt(shares), cmap="Blues", vmin=0, vmax=1)
+    axes.pcolormesh(range(size), range(size), np.sqrt(fractions), cmap="Blues", vmin=0, vmax=1)
     for i, j in np.argwhere(counts).tolist():
-        ink = "white" if shares[i, j] > 0.35 else "black"
+        ink = "white" if fractions[i, j] > 0.35 else "black"
         points = min(8, 110 * side / size / len(str(counts[i, j])))
         axes.text(j, i, str(counts[i, j]), size=points, color=ink, ha="center", va="center")
     axes.set_xticks(range(size), names, rotation=90)
@@ -45,14 +45,14 @@ def matrix(confusion: dict[str, list[int]], classes: list[str]) -> tuple[np.ndar
     row stays empty, since it would mix right and wrong predictions.
     """
     true, predicted, images = (np.array(confusion[k]) for k in ("true", "predicted", "images"))
-    kept, names = list(range(len(classes))), classes
+    named, names = list(range(len(classes))), classes
     if len(classes) > _MAX_CLASSES:
         order = np.lexsort((-images, true == predicted))
-        kept = list(dict.fromkeys(np.c_[true, predicted][order].ravel().tolist()))[:_MAX_CLASSES]
-        names = [*(classes[k] for k in kept), "(other classes)"]
-    place = np.full(len(classes), len(kept))
-    place[kept] = range(len(kept))
-    counts = np.zeros((len(kept) + 1, len(kept) + 1), int)
+        named = list(dict.fromkeys(np.c_[true, predicted][order].ravel().tolist()))[:_MAX_CLASSES]
+        names = [*(classes[k] for k in named), "(other classes)"]
+    place = np.full(len(classes), len(named))
+    place[named] = range(len(named))
+    counts = np.zeros((len(named) + 1, len(named) + 1), int)
     np.add.at(counts, (place[true], place[predicted]), images)
     counts[-1, -1] = 0
     return counts[: len(names), : len(names)], names

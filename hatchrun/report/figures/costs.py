@@ -23,7 +23,7 @@ def nll_against_cost(setups: list[Setup], colours: dict[str, str]) -> Drawn:
 
     lines = group(setups, lambda setup: (kind(setup), swept(setup)))
     named = len(lines) <= 2 * MAX_SERIES  # otherwise the legend names only the methods
-    own = (
+    line_colours = (
         distinct(len(lines))
         if named and len({s.run.method for s in setups}) == 1 < len(lines)
         else None
@@ -34,7 +34,7 @@ def nll_against_cost(setups: list[Setup], colours: dict[str, str]) -> Drawn:
         run = setup.run
         variant = sum(line[0].run.method == run.method for line in lines[:place])
         variant = variant if named else (run.recipe != "paper") + 2 * run.shortened
-        colour = own[place] if own else colours[run.method]
+        colour = line_colours[place] if line_colours else colours[run.method]
         styles.append(
             {"color": colour, "marker": MARKERS[variant % len(MARKERS)], "markersize": 4.5}
         )

@@ -38,11 +38,11 @@ def choose(setups: list[Setup], colours: dict[str, str]) -> list[Series]:
     largest = [max(sizes, key=lambda setup: setup.run.ensemble_size) for sizes in families]
     methods = group(ranked(largest), lambda s: s.run.method)
     rank = {id(setup): place for method in methods for place, setup in enumerate(method)}
-    kept = {id(s) for s in sorted(largest, key=lambda s: rank[id(s)])[:MAX_SERIES]}
+    chosen = {id(s) for s in sorted(largest, key=lambda s: rank[id(s)])[:MAX_SERIES]}
     # With only one method, colours can tell its setups apart.
-    own = distinct(len(kept)) if len(methods) == 1 < len(kept) else None
+    by_variant = distinct(len(chosen)) if len(methods) == 1 < len(chosen) else None
     return [
-        Series(setup, own[variant] if own else colours[setup.run.method], variant)
-        for method in group((s for s in largest if id(s) in kept), lambda s: s.run.method)
+        Series(setup, by_variant[variant] if by_variant else colours[setup.run.method], variant)
+        for method in group((s for s in largest if id(s) in chosen), lambda s: s.run.method)
         for variant, setup in enumerate(method)
     ]

@@ -36,19 +36,19 @@ USUAL_SCALINGS = [
 def check_checkpoint(model: nn.Module, splits: Splits, scaling: Scaling) -> None:
     """Refuse a checkpoint that does better with another class order or scaling, or only guesses."""
     classes, channels = splits.classes, len(scaling.mean)
-    parts = [part for part in (splits.tuning, splits.conformal) if len(part)]
+    sets = [images for images in (splits.tuning, splits.conformal) if len(images)]
     where = "held-out"
-    if sum(map(len, parts)) < max(PER_CLASS * len(classes), 40):
-        parts, where = [*parts, splits.train], "held-out and training" if parts else "training"
-    most = max(IMAGES, PER_CLASS * len(classes)) // len(parts)
-    chosen = [(part, draws.sample(part.labels, most)) for part in parts]
-    labels = np.concatenate([part.labels[rows] for part, rows in chosen])
+    if sum(map(len, sets)) < max(PER_CLASS * len(classes), 40):
+        sets, where = [*sets, splits.train], "held-out and training" if sets else "training"
+    most = max(IMAGES, PER_CLASS * len(classes)) // len(sets)
+    chosen = [(images, draws.sample(images.labels, most)) for images in sets]
+    labels = np.concatenate([images.labels[rows] for images, rows in chosen])
 
     def predict(scaling: Scaling) -> np.ndarray:
         batches = (
             batch
-            for part, rows in chosen
-            for batch in ArraySource.of(part, scaling).batches(torch.from_numpy(rows), 32)
+            for images, rows in chosen
+            for batch in ArraySource.of(images, scaling).batches(torch.from_numpy(rows), 32)
         )
         return outputs_on(model, torch.contiguous_format, batches)[0].argmax(1).numpy()
 
@@ -70,8 +70,8 @@ def check_checkpoint(model: nn.Module, splits: Splits, scaling: Scaling) -> None
         raise HatchrunError(f"{score}, but about {best.mean():.0%} {'; and '.join(fixes)}.")
 
     # The accuracy of the same predictions, if they were dealt out to the images at random.
-    shares = [np.bincount(x, minlength=len(classes)) / len(x) for x in (predicted, labels)]
-    chance = shares[0] @ shares[1]
+    frequencies = [np.bincount(x, minlength=len(classes)) / len(x) for x in (predicted, labels)]
+    chance = frequencies[0] @ frequencies[1]
     if accuracy < chance + min(NEAR_CHANCE * (1 - chance), 2 * chance + 1e-9):
         raise HatchrunError(
             f"{score}, which is no better than guessing, and no class order or usual scaling "

@@ -121,15 +121,15 @@ class Progress:
         if self.overall is None and time.monotonic() < self.next_line:
             return
         required = [pending for pending in self.queue if pending.required]
-        share = 1 - sum(pending.work for pending in required) / self.total
+        fraction = 1 - sum(pending.work for pending in required) / self.total
         left = seconds_left(self.queue, self.capacity)
         text = f"{sum(pending.done for pending in required)} of {len(required)} networks"
         text += f", about {duration(left)} left" if left else ""
         if self.overall is None:
             self.next_line = time.monotonic() + NEXT_LINE
-            log.info(f"{share:4.0%} trained: {text}")
+            log.info(f"{fraction:4.0%} trained: {text}")
             return
-        self.overall.n = share
+        self.overall.n = fraction
         self.overall.set_description_str(text)
         for pending in self.queue if sys.stderr.isatty() else []:
             if pending.running:
