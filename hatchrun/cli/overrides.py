@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 from hatchrun.cli import COMMANDS
 from hatchrun.cli.configs import GROUPS
 from hatchrun.settings import Columns
-from hatchrun.utils.errors import HatchrunError, suggest
+from hatchrun.utils.errors import HatchrunError, did_you_mean
 
 FOLDERS = ("data_dir", "store_dir", "output_dir")
 AS_TYPED: tuple[str, ...] = (
@@ -35,8 +35,8 @@ def parse(argument: str, sweeping: bool) -> tuple[str, list[Any]]:
     """A key, and the values that it takes in turn."""
     key, equals, text = argument.partition("=")
     if not equals:
-        hint = suggest(argument, COMMANDS) if argument.isalpha() else ""
-        hint = hint if hint.startswith("Did") else "Quote a value that has spaces."
+        hint = did_you_mean(argument, COMMANDS) if argument.isalpha() else ""
+        hint = hint or "Quote a value that has spaces."
         raise HatchrunError(f"Expected KEY=VALUE, not {argument}. {hint}")
     key = key.lstrip("+")
     if key in AS_TYPED and not text.startswith(("'", '"')):

@@ -29,11 +29,16 @@ class TrainingError(HatchrunError):
         self.ensemble = ensemble
 
 
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A question that offers the known name nearest to `word`, or "" if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else all of them."""
     names = list(known)
-    nearest = difflib.get_close_matches(word, names, n=1, cutoff=0.5)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+    return did_you_mean(word, names) or f"Choose from: {', '.join(names)}."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
