@@ -46,17 +46,18 @@ class Setup:
 
     def variant(self, method: str) -> str:
         """`method`, followed by the settings that tell this setup from the others of its task."""
-        run = self.run
+        run, values = self.run, self.run.defaults | self.run.settings
         notes = [f"recipe={run.recipe}"] if self.name_recipe else []
         notes += [
             f"{key.removeprefix('method.')}={v}"
             for key, v in self.differences.items()
             if key != "method.samples"
         ]
-        notes += ["partly re-initialised"] if _kept(run) < 1 else []
+        notes += ["partly re-initialised"] if values.get("method.keep", 1) < 1 else []
         notes += ["shortened"] if run.shortened else []
         size = f" ×{run.ensemble_size}" if run.method != "vanilla" else ""
-        if samples := _samples(run):  # `ensemble_size` then only decides how many Table 4 shows
+        # If a method draws samples, `ensemble_size` only decides how many of them Table 4 shows.
+        if samples := values.get("method.samples"):
             size = f", {samples} samples"
             notes += [f"ensemble_size={run.ensemble_size}"] * (run.ensemble_size != 5)
         return method + size + (f" ({', '.join(notes)})" if notes else "")
@@ -117,19 +118,6 @@ class Setup:
 def costs(run: FinishedRun) -> dict[str, float]:
     extra = run.relative_multiply_adds(x for x in run.networks if not x["existed"])
     return run.cost | {"extra_multiply_adds": extra}
-
-
-def _samples(run: FinishedRun) -> int:
-    """Format 1 recorded this setting, and the next, only where it was not the default."""
-    return run.settings.get("method.samples", 256 * (run.method == "mc_dropout"))
-
-
-def _kept(run: FinishedRun) -> float:
-    """How much of the SeedNet's weights a hatched member starts with."""
-    has_tag = "." in run.settings.get("task.model", "")  # which names pretrained weights
-    trained = has_tag or {"task.checkpoint", "task.pretrained"} & run.settings.keys()
-    blends = run.recipe == "fast" and run.method in ("hatch_a", "hatch_b") and not trained
-    return run.settings.get("method.keep", 0.5 if blends else 1.0)
 
 
 def load(directory: Path, folders: Sequence[Path] | None) -> tuple[list[Setup], list[str]]:
