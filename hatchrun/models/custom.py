@@ -43,11 +43,9 @@ def _structure(model: nn.Module) -> list[object]:
     """
 
     def settings(module: nn.Module) -> list[str]:
-        attributes = {} if type(module).__module__.startswith("torch.") else vars(module)
-        plain = [f"{k}={x}" for k, x in attributes.items() if isinstance(x, int | float | str)]
-        functions = [
-            getattr(x, "__name__", "") for x in attributes.values() if inspect.isroutine(x)
-        ]
+        fields = {} if type(module).__module__.startswith("torch.") else vars(module)
+        plain = [f"{k}={x}" for k, x in fields.items() if isinstance(x, int | float | str)]
+        functions = [getattr(x, "__name__", "") for x in fields.values() if inspect.isroutine(x)]
         return [
             type(module).__name__,
             re.sub("0x[0-9a-f]+", "", module.extra_repr()),

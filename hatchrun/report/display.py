@@ -167,11 +167,7 @@ def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[
             ["ood", "score", "auroc", "aupr", "fpr95"],
         ),
     }
-    return {
-        name: display_table(*arguments, setups)
-        for name, arguments in contents.items()
-        if len(arguments[1])
-    }
+    return {name: display_table(*args, setups) for name, args in contents.items() if len(args[1])}
 
 
 def _interval(record: dict[Any, Any], column: str) -> str:

@@ -62,7 +62,7 @@ class Growth:
                 index = block - block[0]
                 wide = group_rows.index_select(axis, index.to(group_rows.device))
                 if slot.role == "reads":
-                    wide = (wide * _fractions(wide, axis, index, uneven, rng)).to(group_rows.dtype)
+                    wide = (wide * _splits(wide, axis, index, uneven, rng)).to(group_rows.dtype)
                 widened.append(wide)
             _replace(tensors[key], torch.cat(widened))
         self._update_attributes(model)
@@ -125,9 +125,7 @@ class Growth:
                 )
 
 
-def _fractions(
-    wide: Tensor, axis: int, origin: Tensor, uneven: float, rng: torch.Generator
-) -> Tensor:
+def _splits(wide: Tensor, axis: int, origin: Tensor, uneven: float, rng: torch.Generator) -> Tensor:
     """The fraction of a unit's outgoing weight that goes to the unit and to each of its copies.
 
     The fractions of one weight sum to 1.

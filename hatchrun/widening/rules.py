@@ -245,9 +245,7 @@ def _reshape(flow: Flow, node: fx.Node) -> ChannelAxis:
         outer, rest_before = divmod(math.prod(old[:axis]), math.prod(new[:target]))
         inner, rest_after = divmod(math.prod(old[axis + 1 :]), math.prod(new[target + 1 :]))
         if rest_before == rest_after == 0:
-            stretched = tuple(
-                segment._replace(repeat=segment.repeat * inner) for segment in segments
-            )
+            stretched = tuple(x._replace(repeat=x.repeat * inner) for x in segments)
             return ChannelAxis(target, stretched * outer)
     raise _Inexact
 
@@ -271,9 +269,7 @@ def _permute(flow: Flow, node: fx.Node) -> ChannelAxis:
 def _concatenate(flow: Flow, node: fx.Node) -> ChannelAxis:
     operands = argument(node, 0, "tensors")
     dim = argument(node, 1, "dim", node.kwargs.get("axis", 0)) % len(shape(node))
-    channels = next(
-        flow.channel_axes[operand] for operand in operands if operand in flow.channel_axes
-    )
+    channels = next(flow.channel_axes[x] for x in operands if x in flow.channel_axes)
     stacked = node.meta["op"] == "stack"
     if channels.axis == dim and not stacked:
         return ChannelAxis(dim, sum((flow.along(operand, dim, node) for operand in operands), ()))
