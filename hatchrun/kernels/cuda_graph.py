@@ -1,4 +1,4 @@
-"""A network's steps on a GPU: on a stream of its own, and replayed as a CUDA graph."""
+"""Running a network's training steps on a separate CUDA stream, replayed as a CUDA graph."""
 
 import logging
 import warnings
@@ -15,7 +15,7 @@ from hatchrun.utils.errors import warn_once
 
 log = logging.getLogger(__name__)
 
-POOL = 32  # the streams that PyTorch has on each GPU
+POOL = 32  # the number of streams in PyTorch's pool for each GPU
 
 
 class CudaGraphRunner(GraphRunner):
@@ -24,8 +24,8 @@ class CudaGraphRunner(GraphRunner):
 
     def __init__(self, device: torch.device, enabled: bool) -> None:
         super().__init__(enabled)
-        self.shared = torch.cuda.default_generators[device.index]
-        self.generator = self.shared.clone_state()
+        self.device_generator = torch.cuda.default_generators[device.index]
+        self.generator = self.device_generator.clone_state()
         try:
             self.stream = self._free_stream(device)
         except RuntimeError as error:
@@ -38,7 +38,8 @@ class CudaGraphRunner(GraphRunner):
         taken = [runner.stream for runner in self._instances if runner.stream is not None]
         offered = (torch.cuda.Stream(device) for _ in range(POOL))
         stream = next((x for x in offered if x not in taken), torch.cuda.Stream(device))
-        stream.wait_stream(torch.cuda.default_stream(device))  # which brought the data
+        # The data was copied to the GPU on the default stream.
+        stream.wait_stream(torch.cuda.default_stream(device))
         return stream
 
     def active(self) -> AbstractContextManager[Any]:
@@ -49,7 +50,7 @@ class CudaGraphRunner(GraphRunner):
         self.generator.manual_seed(seed)
 
     def run(self, step: Step, x: Tensor, y: Tensor) -> None:
-        with self._own_generator():
+        with self._network_generator():
             super().run(step, x, y)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -74,14 +75,14 @@ class CudaGraphRunner(GraphRunner):
         return any("called a synchronizing" in str(warning.message) for warning in caught)
 
     @contextmanager
-    def _own_generator(self) -> Iterator[None]:
-        """Give dropout this network's own generator, also in a graph that is captured here."""
-        others = self.shared.graphsafe_get_state()
-        self.shared.graphsafe_set_state(self.generator)
+    def _network_generator(self) -> Iterator[None]:
+        """Make dropout draw from this network's generator, also in a graph captured here."""
+        others = self.device_generator.graphsafe_get_state()
+        self.device_generator.graphsafe_set_state(self.generator)
         try:
             yield
         finally:
-            self.shared.graphsafe_set_state(others)
+            self.device_generator.graphsafe_set_state(others)
 
 
 def runner_for(device: torch.device, graphs: bool) -> StepRunner:

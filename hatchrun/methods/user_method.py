@@ -23,14 +23,17 @@ def load(name: str) -> type[Method]:
 
 
 def source_digest(name: str) -> str:
-    """Of the class's name, and of the user's code that it could be using."""
+    """A digest of the class's name, and of the user's code that the class could be using."""
     if not (code := user_code.sources([user_code.module_of(name)])):
         raise HatchrunError(f"{name} has no source file, so edits would go unseen. Put it in one.")
     return digest([name.rpartition(":")[2], code])
 
 
 def with_defaults(kind: type[Method], given: MethodSettings) -> MethodSettings:
-    """A setting of its own takes the type of its default, unless that is None."""
+    """Fill in the defaults of the method's settings.
+
+    A given value is converted to the type of its default, unless the default is None.
+    """
     defaults = kind.settings if isinstance(kind.settings, Mapping) else {}
     if missing := set(kind.settings) - {*defaults, *MethodSettings.model_fields}:
         raise HatchrunError(
@@ -63,8 +66,8 @@ def plan(method: Method, planner: Planner) -> Plan:
         )
     if found.samples and not method.overrides("member_outputs"):
         raise HatchrunError(f"{title} plans samples, so it needs a `member_outputs` to make them.")
-    marked = any(type(spec.method) is type(method) for spec in found.networks.values())
-    if not marked and method.overrides(
+    assigned = any(type(spec.method) is type(method) for spec in found.networks.values())
+    if not assigned and method.overrides(
         "build", "loss", "collect", "tune", "body", "member_outputs"
     ):
         return replace(found, members=[replace(spec, method=method) for spec in found.members])

@@ -105,7 +105,7 @@ def pooled_note(run: FinishedRun) -> str:
 def display_table(
     title: str, frame: pd.DataFrame, columns: list[str], setups: list[Setup], typed: bool = False
 ) -> Table:
-    """`typed` names the methods as the command line does."""
+    """Format these columns for reading. With `typed`, methods have their command-line names."""
     table = Table(title, [HEADINGS[column] for column in columns])
     notes = []
     for index, record in zip(frame.index, frame.to_dict("records"), strict=True):
@@ -167,9 +167,7 @@ def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[
             ["ood", "score", "auroc", "aupr", "fpr95"],
         ),
     }
-    return {
-        name: display_table(*parts, setups) for name, parts in contents.items() if len(parts[1])
-    }
+    return {name: display_table(*args, setups) for name, args in contents.items() if len(args[1])}
 
 
 def _interval(record: dict[Any, Any], column: str) -> str:

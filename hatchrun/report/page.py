@@ -1,4 +1,4 @@
-"""report.html: one file that needs nothing beside it."""
+"""report.html, a single self-contained file."""
 
 import base64
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Picture:
 
 @dataclass(frozen=True)
 class Section:
-    """All that the page says of one task, apart from its rows in the shared tables."""
+    """Everything that the page says about one task, except its rows in the tables of all tasks."""
 
     title: str
     best: Setup
@@ -61,12 +61,13 @@ def render(
                 guessing=opening.guessing(of_task),
                 for_owner=opening.for_owner(best) if best.run.own_images else [],
                 answer=answer(of_task, differences[title]),
-                changes=_shared_changes(of_task),
+                changes=_common_changes(of_task),
                 details=details.tables(best.run),
                 pictures=pictures.get(title, []),
             )
         )
-    if all(setup.run.own_images for setup in setups):  # one row compares nothing
+    # Leave out tables with a single row, which compare nothing.
+    if all(setup.run.own_images for setup in setups):
         tables = {
             name: table
             for name, table in tables.items()
@@ -82,7 +83,7 @@ def render(
     )
 
 
-def _shared_changes(setups: list[Setup]) -> list[str]:
+def _common_changes(setups: list[Setup]) -> list[str]:
     """Settings that are not the defaults, and that no label shows because they do not vary."""
     return sorted(
         {

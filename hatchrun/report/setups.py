@@ -34,31 +34,33 @@ class Setup:
     """One row of Table 1: the same experiment at one or more seeds."""
 
     runs: list[FinishedRun]  # by seed
-    differences: dict[str, Any]  # its values of the settings that vary within its task
+    differences: dict[str, Any]  # this setup's values of the settings that vary within its task
     name_recipe: bool  # false where every run of its task has the paper's recipe
-    defaults: dict[str, Any]  # those that it has at their defaults; its label may leave them out
+    # The varying settings that it leaves at their defaults, which its label may omit.
+    defaults: dict[str, Any]
 
     @property
     def run(self) -> FinishedRun:
-        """The lowest seed's run, whose settings all the runs share."""
+        """The run with the lowest seed. All the runs have the same settings."""
         return self.runs[0]
 
     def variant(self, method: str) -> str:
-        """`method`, followed by whatever tells this setup from the others of its task."""
-        run = self.run
-        parts = [f"recipe={run.recipe}"] if self.name_recipe else []
-        parts += [
+        """`method`, followed by the settings that tell this setup from the others of its task."""
+        run, values = self.run, self.run.defaults | self.run.settings
+        notes = [f"recipe={run.recipe}"] if self.name_recipe else []
+        notes += [
             f"{key.removeprefix('method.')}={v}"
             for key, v in self.differences.items()
             if key != "method.samples"
         ]
-        parts += ["partly re-initialised"] if _kept(run) < 1 else []
-        parts += ["shortened"] if run.shortened else []
+        notes += ["partly re-initialised"] if values.get("method.keep", 1) < 1 else []
+        notes += ["shortened"] if run.shortened else []
         size = f" ×{run.ensemble_size}" if run.method != "vanilla" else ""
-        if samples := _samples(run):  # `ensemble_size` then only decides how many Table 4 shows
+        # If a method draws samples, `ensemble_size` only decides how many of them Table 4 shows.
+        if samples := values.get("method.samples"):
             size = f", {samples} samples"
-            parts += [f"ensemble_size={run.ensemble_size}"] * (run.ensemble_size != 5)
-        return method + size + (f" ({', '.join(parts)})" if parts else "")
+            notes += [f"ensemble_size={run.ensemble_size}"] * (run.ensemble_size != 5)
+        return method + size + (f" ({', '.join(notes)})" if notes else "")
 
     def label(self) -> str:
         return self.variant(METHODS.get(self.run.method, self.run.method))
@@ -80,7 +82,10 @@ class Setup:
 
     @property
     def held_out_nll(self) -> float:
-        """What setups are ranked by. Infinite if nothing was held out."""
+        """The mean NLL on held-out data, which ranks the setups.
+
+        Infinite if nothing was held out.
+        """
         return fmean(run.scores.get("val_nll", math.inf) for run in self.runs)
 
     @property
@@ -89,13 +94,16 @@ class Setup:
 
     @property
     def single_name(self) -> str:
-        """Among mixed members it is of the first architecture, which need not be the best."""
+        """The label of the single network that the ensemble is compared with.
+
+        With `method.models` it names the first architecture, which need not be the best.
+        """
         models = self.run.settings.get("method.models")
         return f"single {shown(models[0])}" if models else "single network"
 
     @property
     def single_cost(self) -> float:
-        """The relative cost of the single network, with what it came from and its trunk."""
+        """The relative cost of the single network, including its ancestors and its shared trunk."""
         networks = self.run.networks
         single = next((i for i, x in enumerate(networks) if x.get("is_single")), 0)
         trunks = [network for network in networks if network.get("is_trunk")]
@@ -103,26 +111,13 @@ class Setup:
 
     @property
     def cost_is_partial(self) -> bool:
-        """Whether it starts from a checkpoint that was trained elsewhere, at an unknown cost."""
+        """Whether the setup starts from a checkpoint trained elsewhere, at an unknown cost."""
         return any(x["existed"] and x["epochs"] == 0 for x in self.run.networks)
 
 
 def costs(run: FinishedRun) -> dict[str, float]:
     extra = run.relative_multiply_adds(x for x in run.networks if not x["existed"])
     return run.cost | {"extra_multiply_adds": extra}
-
-
-def _samples(run: FinishedRun) -> int:
-    """Format 1 recorded this setting, and the next, only where it was not the default."""
-    return run.settings.get("method.samples", 256 * (run.method == "mc_dropout"))
-
-
-def _kept(run: FinishedRun) -> float:
-    """How much of the SeedNet's weights a hatched member starts with."""
-    has_tag = "." in run.settings.get("task.model", "")  # which names pretrained weights
-    trained = has_tag or {"task.checkpoint", "task.pretrained"} & run.settings.keys()
-    blends = run.recipe == "fast" and run.method in ("hatch_a", "hatch_b") and not trained
-    return run.settings.get("method.keep", 0.5 if blends else 1.0)
 
 
 def load(directory: Path, folders: Sequence[Path] | None) -> tuple[list[Setup], list[str]]:
@@ -148,8 +143,8 @@ def load(directory: Path, folders: Sequence[Path] | None) -> tuple[list[Setup], 
             first = seeds[0]
             defaults = {key: shown(x) for key, x in first.defaults.items() if key in varying}
             swept = changed[first.method, first.recipe] & defaults.keys()
-            own = {key: first.defaults[key] for key in swept} | _settings(first)
-            differences = {key: shown(own[key]) for key in varying if key in own}
+            values = {key: first.defaults[key] for key in swept} | _settings(first)
+            differences = {key: shown(values[key]) for key in varying if key in values}
             setups.append(Setup(seeds, differences, name_recipe, defaults))
     return setups, skipped
 
@@ -163,12 +158,15 @@ def group[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def ranked(setups: Iterable[Setup]) -> list[Setup]:
-    """The best first. Choosing by test scores would make the winner's look better than they are."""
+    """Sorted by held-out NLL, the best first.
+
+    Ranking by test scores would make the winner's test scores look better than they are.
+    """
     return sorted(setups, key=lambda setup: setup.held_out_nll)
 
 
 def family(run: FinishedRun) -> str:
-    """Equal for runs that differ in no more than their seed and ensemble size."""
+    """A key that is equal for runs that differ only in their seed and ensemble size."""
     return digest([run.task, run.method, run.recipe, run.shortened, _settings(run)])
 
 
@@ -176,21 +174,21 @@ def comparable(setups: Iterable[Setup]) -> dict[str, list[Setup]]:
     """Setups by task. A task that was run on several sets of images has a title for each."""
     titled = {}
     for of_task in group(setups, lambda setup: setup.run.task):
-        parts = group(of_task, lambda setup: str(setup.run.settings.get("data")))
-        for part in parts:
-            data = f" (data={part[0].differences.get('data')})" if len(parts) > 1 else ""
-            titled[part[0].run.task + data] = part
+        by_data = group(of_task, lambda setup: str(setup.run.settings.get("data")))
+        for same_data in by_data:
+            data = f" (data={same_data[0].differences.get('data')})" if len(by_data) > 1 else ""
+            titled[same_data[0].run.task + data] = same_data
     return titled
 
 
 def shown(value: Any) -> Any:
-    """A setting as one cell of a table. Reports get sent around, so paths lose their folders."""
+    """A setting as one cell of a table. Reports get passed on, so paths lose their folders."""
     if isinstance(value, int | float):
         return value
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if re.fullmatch("[0-9a-f]{16,}", text):
         return text[:8]
-    # Drop the folders, except from a timm name. The digest keeps two files of one name apart.
+    # Drop the folders, except from a timm name. The digest tells apart two files of one name.
     short = re.sub(r"""^(?!timm/[^/]*$)[^"]*[/\\](?=[^"/\\])""", "", text)
     return text if short == text else f"{short} #{digest(value)[:4]}"
 
@@ -219,7 +217,10 @@ def _order(run: FinishedRun) -> tuple[Any, ...]:
 
 
 def _merge(copies: list[FinishedRun]) -> FinishedRun:
-    """The latest copy of a run, with the shift and OOD results of all that share its networks."""
+    """The latest of several copies of one run.
+
+    It also gets the shift and OOD results of every copy that has the same networks.
+    """
     latest = max(copies, key=lambda run: run.finished)
     keys = [network["key"] for network in latest.networks]
     same = [run for run in copies if [network["key"] for network in run.networks] == keys]
@@ -237,6 +238,6 @@ def _varying(runs: list[FinishedRun]) -> list[str]:
             keys |= {key for key in first | other if first.get(key, ...) != other.get(key, ...)}
     # These get a column even if they differ only between methods or recipes.
     for key in {"data", "report.ece_bins", "report.coverage"}.union(*(run.changed for run in runs)):
-        if len({str(own.get(key)) for own in map(_settings, runs)}) > 1:
+        if len({str(values.get(key)) for values in map(_settings, runs)}) > 1:
             keys.add(key)
     return sorted(keys)

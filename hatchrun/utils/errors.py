@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from functools import cache
 
-# The settings that the present caller gives as Python arguments.
+# The settings that the current caller passes as Python arguments: see `setting`.
 ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("ARGUMENTS", default=())
-# PyTorch's CPU allocator, cuBLAS and cuDNN have no exception class for it, only these words.
+# PyTorch's CPU allocator, cuBLAS and cuDNN have no exception class for running out of memory, so
+# their errors are recognised by these words.
 OUT_OF_MEMORY = (
     *("can't allocate memory", "out of memory", "not enough memory", "bad_alloc"),
     *("STATUS_ALLOC_FAILED", "ALLOCATION_FAILED", "STATUS_NOT_INITIALIZED"),
@@ -28,11 +29,16 @@ class TrainingError(HatchrunError):
         self.ensemble = ensemble
 
 
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A question that offers the known name nearest to `word`, or "" if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f"Did you mean {nearest[0]}?" if nearest else ""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else all of them."""
     names = list(known)
-    nearest = difflib.get_close_matches(word, names, n=1, cutoff=0.5)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+    return did_you_mean(word, names) or f"Choose from: {', '.join(names)}."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -41,7 +47,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @cache
 def warn_once(log: logging.Logger, message: str) -> None:
-    """For what would otherwise be said again for every network."""
+    """Log a warning only once in this process, instead of once for every network."""
     log.warning(message)
 
 

@@ -25,7 +25,7 @@ class Pickler(cloudpickle.Pickler):
 
 
 class Portable(partial[Any]):
-    """A `partial` that any pickler can send, since it goes by `dumps`."""
+    """A `partial` that plain pickle can send, because it serialises itself with cloudpickle."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (dumps(partial(self.func, *self.args, **self.keywords)),)
@@ -44,11 +44,11 @@ def pickled_size(value: object) -> float:
     arrays = {}
 
     class WithoutArrays(Pickler):
-        def persistent_id(self, part: Any) -> int | None:
-            if not isinstance(part, np.ndarray | torch.Tensor):
+        def persistent_id(self, item: Any) -> int | None:
+            if not isinstance(item, np.ndarray | torch.Tensor):
                 return None
-            arrays[id(part)] = part
-            return id(part)
+            arrays[id(item)] = item
+            return id(item)
 
     try:
         WithoutArrays(file := io.BytesIO()).dump(value)

@@ -23,9 +23,9 @@ def shot_noise(x: np.ndarray, photons: float, rng: Generator) -> np.ndarray:
     return rng.poisson(x * photons) / photons
 
 
-def impulse_noise(x: np.ndarray, share: float, rng: Generator) -> np.ndarray:
+def impulse_noise(x: np.ndarray, fraction: float, rng: Generator) -> np.ndarray:
     chance = rng.random(x.shape, np.float32)
-    return np.where(chance < share, chance < share / 2, x)
+    return np.where(chance < fraction, chance < fraction / 2, x)
 
 
 def speckle_noise(x: np.ndarray, sigma: float, rng: Generator) -> np.ndarray:
@@ -44,7 +44,10 @@ def contrast(x: np.ndarray, factor: float, rng: Generator) -> np.ndarray:
 
 
 def brightness(x: np.ndarray, added: float, rng: Generator) -> np.ndarray:
-    """HSV's value is the largest channel; hue and saturation are the channels' ratios to it."""
+    """Add to the value in HSV, which is the largest channel.
+
+    Hue and saturation are the channels' ratios to the value, and do not change.
+    """
     value = x.max(axis=-1, keepdims=True)
     ratios = np.divide(x, value, out=np.ones_like(x), where=value > 0)
     return ratios * np.minimum(value + added, 1)
@@ -52,7 +55,7 @@ def brightness(x: np.ndarray, added: float, rng: Generator) -> np.ndarray:
 
 def pixelate(x: np.ndarray, scale: float, rng: Generator) -> np.ndarray:
     def down_and_up(size: int) -> np.ndarray:
-        # Resizing is linear, so the resized identity matrix does the same to a whole batch.
+        # Resizing is linear, so the resized identity matrix can resize a whole batch by a product.
         identity = Image.fromarray(np.eye(size, dtype=np.float32))
         small = identity.resize((max(int(size * scale), 1), size), Image.Resampling.BOX)
         return np.asarray(small.resize((size, size), Image.Resampling.BOX))

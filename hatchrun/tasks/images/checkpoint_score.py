@@ -19,10 +19,12 @@ from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)
 
-IMAGES, PER_CLASS = 300, 6  # it is scored on the larger of these, if there are that many
+# The checkpoint is scored on IMAGES images or PER_CLASS a class, whichever is more, if there are
+# that many.
+IMAGES, PER_CLASS = 300, 6
 GOOD = 0.85  # above this accuracy no other scaling is tried
-CLEAR_GAIN = 0.15  # in accuracy, for another scaling to be the right one
-NEAR_CHANCE = 0.1  # of the way from a guess's accuracy to 1
+CLEAR_GAIN = 0.15  # the accuracy that another scaling must gain to count as the right one
+NEAR_CHANCE = 0.1  # up to this fraction of the way from chance accuracy to 1 counts as guessing
 USUAL_SCALINGS = [
     Scaling((0.0,), (1.0,)),  # pixels from 0 to 1
     Scaling((0.5,), (0.5,)),  # from -1 to 1
@@ -32,21 +34,21 @@ USUAL_SCALINGS = [
 
 
 def check_checkpoint(model: nn.Module, splits: Splits, scaling: Scaling) -> None:
-    """Refuse a checkpoint that another class order or scaling suits, or that only guesses."""
+    """Refuse a checkpoint that does better with another class order or scaling, or only guesses."""
     classes, channels = splits.classes, len(scaling.mean)
-    parts = [part for part in (splits.tuning, splits.conformal) if len(part)]
+    sets = [images for images in (splits.tuning, splits.conformal) if len(images)]
     where = "held-out"
-    if sum(map(len, parts)) < max(PER_CLASS * len(classes), 40):
-        parts, where = [*parts, splits.train], "held-out and training" if parts else "training"
-    most = max(IMAGES, PER_CLASS * len(classes)) // len(parts)
-    chosen = [(part, draws.sample(part.labels, most)) for part in parts]
-    labels = np.concatenate([part.labels[rows] for part, rows in chosen])
+    if sum(map(len, sets)) < max(PER_CLASS * len(classes), 40):
+        sets, where = [*sets, splits.train], "held-out and training" if sets else "training"
+    most = max(IMAGES, PER_CLASS * len(classes)) // len(sets)
+    chosen = [(images, draws.sample(images.labels, most)) for images in sets]
+    labels = np.concatenate([images.labels[rows] for images, rows in chosen])
 
     def predict(scaling: Scaling) -> np.ndarray:
         batches = (
             batch
-            for part, rows in chosen
-            for batch in ArraySource.of(part, scaling).batches(torch.from_numpy(rows), 32)
+            for images, rows in chosen
+            for batch in ArraySource.of(images, scaling).batches(torch.from_numpy(rows), 32)
         )
         return outputs_on(model, torch.contiguous_format, batches)[0].argmax(1).numpy()
 
@@ -68,8 +70,8 @@ def check_checkpoint(model: nn.Module, splits: Splits, scaling: Scaling) -> None
         raise HatchrunError(f"{score}, but about {best.mean():.0%} {'; and '.join(fixes)}.")
 
     # The accuracy of the same predictions, if they were dealt out to the images at random.
-    shares = [np.bincount(x, minlength=len(classes)) / len(x) for x in (predicted, labels)]
-    chance = shares[0] @ shares[1]
+    frequencies = [np.bincount(x, minlength=len(classes)) / len(x) for x in (predicted, labels)]
+    chance = frequencies[0] @ frequencies[1]
     if accuracy < chance + min(NEAR_CHANCE * (1 - chance), 2 * chance + 1e-9):
         raise HatchrunError(
             f"{score}, which is no better than guessing, and no class order or usual scaling "
@@ -82,11 +84,12 @@ def check_checkpoint(model: nn.Module, splits: Splits, scaling: Scaling) -> None
 def _best_order(
     predicted: np.ndarray, labels: np.ndarray, classes: list[str]
 ) -> tuple[np.ndarray, list[str]]:
-    """Which predictions are right in the best class order, and the advice if that is another."""
+    """Which predictions are right in the best class order, with advice if that order is new."""
     right = predicted == labels
     if right.all():
         return right, []
-    # An order that is fitted to some images flatters them, so each half is judged by the other's.
+    # An order scores too well on the images that it was fitted to. So each half of the images is
+    # scored with the order that was fitted to the other half.
     half = np.argsort(np.argsort(labels, kind="stable")) % 2 == 0
     reordered = right.copy()
     for rows in (half, ~half):
@@ -102,7 +105,10 @@ def _best_order(
 
 
 def _matching(predicted: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
-    """The class for each output that makes the most predictions right. Ties keep their own."""
+    """The class for each output that makes most predictions right.
+
+    Ties favour the present order.
+    """
     from scipy.optimize import linear_sum_assignment  # slow to import
 
     confusion = np.eye(count) / 2
