@@ -11,7 +11,6 @@ from hatchrun.data.images.cache import VERSION, gather
 from hatchrun.data.images.decode import from_array
 from hatchrun.data.images.files import decode_files, entry_name
 from hatchrun.data.images.scan import walk
-from hatchrun.data.splitting.draws import shorten
 from hatchrun.utils.errors import HatchrunError, suggest
 from hatchrun.utils.files import digest
 
@@ -21,7 +20,7 @@ def load_ood(
 ) -> Images:
     """A built-in set's test images, or all the images under a folder. Every label is 0."""
     if isinstance(name_or_path, str) and name_or_path in SOURCES:
-        test = shorten(SOURCES[name_or_path].load(data_dir, "test")[1], subset).images()
+        test = SOURCES[name_or_path].load(data_dir, "test")[1].shortened(subset).images()
         fitted = (from_array(test[i], geometry) for i in range(len(test)))
         pixels = gather(data_dir, (len(test), *geometry.shape), fitted)
         name = digest([VERSION, test.digest, geometry.key])
@@ -38,4 +37,5 @@ def load_ood(
     if not files:
         raise HatchrunError(f"ood={name_or_path} has no images. Name a folder that has some.")
     pool = decode_files(folder, files, geometry, data_dir, entry_name("ood", folder, geometry))
-    return shorten(pool.by_content(), subset).images()
+    # The images are sorted by their contents, so that file names do not choose the subset.
+    return pool.take(pool.hashes.argsort(kind="stable")).shortened(subset).images()

@@ -16,50 +16,47 @@ from hatchrun.data.images import scan
 from hatchrun.data.images.arrays import Geometry, Splits
 from hatchrun.data.images.cache import cached, stamp
 from hatchrun.data.images.files import decode_files
-from hatchrun.data.images.pool import Pool
-from hatchrun.data.splitting.draws import (
-    assemble,
-    hold_out,
-    shorten,
-    split_off_test,
-    usual_validation,
-)
+from hatchrun.data.images.pool import Pool, assemble
+from hatchrun.data.splitting.division import divide, tenth
+from hatchrun.data.splitting.separation import TEST, TRAIN
 from hatchrun.utils.errors import HatchrunError
 
-type Part = Literal["train", "test"]
+type Split = Literal["train", "test"]
 NUMERALS = tuple("0123456789")
 SVHN = "http://ufldl.stanford.edu/housenumbers/"
 
 
 class Source(Protocol):
-    def load(self, data_dir: Path, part: Part) -> tuple[list[str], Pool]:
-        """The class names, and the part's images in their published order."""
+    def load(self, data_dir: Path, split: Split) -> tuple[list[str], Pool]:
+        """The class names, and the split's images in their published order."""
 
 
 class Digits:
-    def load(self, data_dir: Path, part: Part) -> tuple[list[str], Pool]:
+    def load(self, data_dir: Path, split: Split) -> tuple[list[str], Pool]:
         # Read scikit-learn's file directly, because importing the package takes a second.
         package = importlib.util.find_spec("sklearn")
         assert package is not None and package.origin is not None
         file = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
         table = np.loadtxt(file, delimiter=",")
         pixels = (table[:, :-1] * 255 / 16).round().astype(np.uint8).reshape(-1, 8, 8, 1)
-        train, test = split_off_test(Pool.in_memory(pixels, table[:, -1].astype(np.int64)), seed=0)
-        return list(NUMERALS), train if part == "train" else test
+        pool = Pool.in_memory(pixels, table[:, -1].astype(np.int64))
+        given = np.full(len(pool), TRAIN)
+        fixed = divide(pool.labels, given, None, validation=0, seed=0, needs_test=True)
+        return list(NUMERALS), pool.take(fixed.train if split == "train" else fixed.test)
 
 
 @dataclass(frozen=True)
 class Idx:
-    """MNIST's format: an images file and a labels file for each part."""
+    """MNIST's format: an images file and a labels file for each split."""
 
     folder: str
     url: str
     classes: tuple[str, ...]
     md5s: dict[str, tuple[str, str]]  # of each file: compressed, and not
 
-    def load(self, data_dir: Path, part: Part) -> tuple[list[str], Pool]:
+    def load(self, data_dir: Path, split: Split) -> tuple[list[str], Pool]:
         raw = data_dir / self.folder / "raw"
-        prefix = "train" if part == "train" else "t10k"
+        prefix = "train" if split == "train" else "t10k"
         files = raw / f"{prefix}-images-idx3-ubyte", raw / f"{prefix}-labels-idx1-ubyte"
         for file in files:
             provide(file, Archive(f"{self.url}{file.name}.gz", self.md5s[file.name][0]))
@@ -73,7 +70,7 @@ class Idx:
         shape = (max(files[1].stat().st_size - 8, 0), 28, 28, 1)
         source = stamp(raw, map(str, files))
         return list(self.classes), cached(
-            data_dir, f"{self.folder}-{part}", source, shape, examples()
+            data_dir, f"{self.folder}-{split}", source, shape, examples()
         )
 
 
@@ -81,12 +78,12 @@ class Idx:
 class Cifar:
     folder: str
     archive: Archive
-    files: dict[Part, dict[str, str]]  # each with its md5
-    sizes: dict[Part, int]
+    files: dict[Split, dict[str, str]]  # each with its md5
+    sizes: dict[Split, int]
     meta: tuple[str, str]  # the file that names the classes, and its md5
     prefix: str = ""  # of the keys that hold the labels and their names
 
-    def load(self, data_dir: Path, part: Part) -> tuple[list[str], Pool]:
+    def load(self, data_dir: Path, split: Split) -> tuple[list[str], Pool]:
         root = data_dir / self.folder
         provide(root, self.archive)
 
@@ -96,14 +93,14 @@ class Cifar:
             return pickle.loads((root / name).read_bytes(), encoding="latin1")
 
         def examples() -> Iterator[tuple[np.ndarray, int]]:
-            for batch in starmap(read, self.files[part].items()):
+            for batch in starmap(read, self.files[split].items()):
                 pixels = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
                 labels = batch[f"{self.prefix}labels"]
                 yield from zip(np.ascontiguousarray(pixels), labels, strict=True)
 
         classes = read(*self.meta)[f"{self.prefix}label_names"]
-        source = stamp(root, (str(root / name) for name in self.files[part]))
-        name, shape = f"CIFAR{len(classes)}-{part}", (self.sizes[part], 32, 32, 3)
+        source = stamp(root, (str(root / name) for name in self.files[split]))
+        name, shape = f"CIFAR{len(classes)}-{split}", (self.sizes[split], 32, 32, 3)
         return classes, cached(data_dir, name, source, shape, examples())
 
 
@@ -111,11 +108,11 @@ class Cifar:
 class Svhn:
     """The cropped digits, in MATLAB's format."""
 
-    archives: dict[Part, Archive]
-    sizes: dict[Part, int]
+    archives: dict[Split, Archive]
+    sizes: dict[Split, int]
 
-    def load(self, data_dir: Path, part: Part) -> tuple[list[str], Pool]:
-        file = fetch(self.archives[part], data_dir)
+    def load(self, data_dir: Path, split: Split) -> tuple[list[str], Pool]:
+        file = fetch(self.archives[split], data_dir)
 
         def examples() -> Iterator[tuple[np.ndarray, int]]:
             from scipy.io import loadmat
@@ -124,8 +121,8 @@ class Svhn:
             pixels = np.ascontiguousarray(arrays["X"].transpose(3, 0, 1, 2))
             yield from zip(pixels, arrays["y"].ravel() % 10, strict=True)  # zero is labelled 10
 
-        shape, source = (self.sizes[part], 32, 32, 3), stamp(data_dir, [str(file)])
-        return list(NUMERALS), cached(data_dir, f"SVHN-{part}", source, shape, examples())
+        shape, source = (self.sizes[split], 32, 32, 3), stamp(data_dir, [str(file)])
+        return list(NUMERALS), cached(data_dir, f"SVHN-{split}", source, shape, examples())
 
 
 @dataclass(frozen=True)
@@ -134,16 +131,16 @@ class TinyImageNet:
 
     archive: Archive
 
-    def load(self, data_dir: Path, part: Part) -> tuple[list[str], Pool]:
+    def load(self, data_dir: Path, split: Split) -> tuple[list[str], Pool]:
         root = data_dir / "tiny-imagenet-200"
         provide(root, self.archive)
         if not ((root / "train").is_dir() and (root / "val").is_dir()):
             raise HatchrunError(f"{root} lacks train/ or val/. Delete it, and it is fetched again.")
         classes = [folder.name for folder in scan.subfolders(root / "train")]
-        files = scan.labelled(root / ("train" if part == "train" else "val"), classes)
-        if part == "test":
+        files = scan.labelled(root / ("train" if split == "train" else "val"), classes)
+        if split == "test":
             files.sort(key=_published_order)
-        return classes, decode_files(root, files, Geometry(64), data_dir, f"TinyImageNet-{part}")
+        return classes, decode_files(root, files, Geometry(64), data_dir, f"TinyImageNet-{split}")
 
 
 def _published_order(file: tuple[str, int]) -> tuple[int, str]:
@@ -270,6 +267,8 @@ def load_dataset(
     """A built-in data set, downloaded and decoded on first use."""
     classes, train = SOURCES[name].load(data_dir, "train")
     _, test = SOURCES[name].load(data_dir, "test")
-    train = shorten(train, subset, split_seed)
-    train, held_out = hold_out(train, validation, usual_validation(len(train)), split_seed)
-    return assemble(classes, train, held_out, shorten(test, subset), split_seed)
+    labels = np.concatenate([train.labels, test.labels])
+    given = np.repeat([TRAIN, TEST], [len(train), len(test)])
+    # Published results use these sets as they are, so no copies are searched for or left out.
+    division = divide(labels, given, None, validation, split_seed, subset, default=tenth)
+    return assemble(classes, [train, test], division)

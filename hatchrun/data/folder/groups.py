@@ -2,7 +2,6 @@
 
 import re
 import statistics
-from collections import defaultdict
 
 from hatchrun.data.folder.layout import SPLIT_NAMES
 from hatchrun.data.folder.listing import Listing
@@ -10,11 +9,12 @@ from hatchrun.data.images import scan
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.text import abbreviate, counted
 
-FEWEST_SUBFOLDERS = 4  # in a typical class: two to train on, one to hold out and one to test
+# A typical class needs two groups to train on, one to hold out and one to test on.
+FEWEST_SUBFOLDERS = 4
 
 
 def find_groups(listing: Listing, pattern: str | None) -> dict[str, str]:
-    """The group's name for each file that is in one: by `pattern`, the sheet or the subfolders."""
+    """The name of each grouped file's group, from `pattern`, the sheet or else the subfolders."""
     if pattern:
         groups, source = _by_pattern(listing, pattern), "task.group_pattern"
     elif listing.sheet_groups:
@@ -30,16 +30,6 @@ def find_groups(listing: Listing, pattern: str | None) -> dict[str, str]:
         f"are in {counted(len(distinct), 'group')}",
         distinct,
     )
-    parts = defaultdict(set)
-    for part, labelled in listing.files.items():
-        for file, _ in labelled:
-            parts[groups.get(file)].add(part)
-    if spanning := [name for name in distinct if len(parts[name]) > 1]:
-        listing.notes.add(
-            "The scores may be too good: your own train, val and test split divides "
-            + counted(len(spanning), "group"),
-            spanning,
-        )
     return groups
 
 
@@ -63,7 +53,7 @@ def _by_pattern(listing: Listing, pattern: str) -> dict[str, str]:
 
 
 def _by_subfolder(listing: Listing) -> dict[str, str]:
-    """The first level of folders that divides a class, if it divides it into enough groups."""
+    """Take the first level of folders that divides a class as groups, if there are enough."""
     labels = {file: label for labelled in listing.files.values() for file, label in labelled}
     below = _subfolders(listing)
     for level in range(max(map(len, below.values()))):
@@ -73,14 +63,14 @@ def _by_subfolder(listing: Listing) -> dict[str, str]:
             names[labels[file]].add(name)
         if counts := [len(each) for each in names if len(each) > 1]:
             break
-    else:  # only folders such as CLASS/images/
+    else:  # no level divides a class, as with CLASS/images/
         return {}
 
-    shared = sorted(set.intersection(*names))
-    if len(shared) > 1 and not listing.sheet:
+    common = sorted(set.intersection(*names))
+    if len(common) > 1 and not listing.sheet:
         raise HatchrunError(
             f"Each of {abbreviate(listing.classes, 3)} in {listing.folders['train']} has the "
-            f"subfolders {abbreviate(shared, 3)}, so it is not clear which are the classes. If "
+            f"subfolders {abbreviate(common, 3)}, so it is not clear which are the classes. If "
             "the subfolders are, as in fold_0/CLASS/, move them to the top or give task.labels. "
             "If they are groups, such as patients, use task.group_pattern='([^/]+)/[^/]+$'. "
             "If they mean nothing, use task.group_pattern='(.*)'."
@@ -96,17 +86,18 @@ def _by_subfolder(listing: Listing) -> dict[str, str]:
 
 
 def _subfolders(listing: Listing) -> dict[str, list[str]]:
-    """The folders in each file's path that name neither its part nor its class."""
-    below, in_own_class = {}, 0
-    for part, labelled in listing.files.items():
-        above = 0 if listing.sheet else 1 if listing.folders[part] == listing.notes.root else 2
+    """The folders in each file's path that name neither its split nor its class."""
+    below, in_class_folder = {}, 0
+    for split, labelled in listing.files.items():
+        above = 0 if listing.sheet else 1 if listing.folders[split] == listing.notes.root else 2
         for file, label in labelled:
             below[file] = scan.normalise(listing.notes.relative(file)).split("/")[above:-1]
-            in_own_class += listing.classes[label] in below[file]
+            in_class_folder += listing.classes[label] in below[file]
     if not listing.sheet:
         return below
-    # A sheet's images may lie in class folders all the same. But patient 1 is not the class 1.
-    classes = set(listing.classes if 2 * in_own_class > len(below) else ())
+    # A sheet's images may lie in class folders too. A folder counts as one only if most images are
+    # in a folder named after their class, since the folder 1/ could also be patient 1.
+    classes = set(listing.classes if 2 * in_class_folder > len(below) else ())
     return {
         file: [step for step in steps if step not in classes and step.lower() not in SPLIT_NAMES]
         for file, steps in below.items()

@@ -21,7 +21,8 @@ SPLIT_NAMES = {
 def split_folders(path: Path) -> dict[str, Path]:
     """The folders of train, val and test. With only class folders, `path` itself is train.
 
-    A folder named train is a class (of vehicles, say) if it has images directly, beside others.
+    A folder named train is a class (of vehicles, say) if it lies beside other classes and has no
+    class folders inside it.
     """
     folders = [folder for folder in scan.subfolders(path) if scan.has_images(folder)]
     named = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
@@ -30,25 +31,25 @@ def split_folders(path: Path) -> dict[str, Path]:
         _refuse_other_splits(path, folders)
         return {"train": path}
 
-    parts: dict[str, Path] = {}
+    splits: dict[str, Path] = {}
     for folder in named:
-        part = SPLIT_NAMES[folder.name.lower()]
-        if parts.setdefault(part, folder) != folder:
+        split = SPLIT_NAMES[folder.name.lower()]
+        if splits.setdefault(split, folder) != folder:
             raise HatchrunError(
-                f"{path} has both {parts[part].name}/ and {folder.name}/. Keep one."
+                f"{path} has both {splits[split].name}/ and {folder.name}/. Remove one."
             )
-    if "train" not in parts:
+    if "train" not in splits:
         raise HatchrunError(
             f"task.path={path} has {named[0].name}/ but no images in train/. "
             "Put the training images' class folders in train/."
         )
-    if others and len(parts) == 1:
+    if others and len(splits) == 1:
         raise HatchrunError(
             f"{path} has {named[0].name}/ beside {abbreviate(others)}. If it holds the "
             f"classes, use task.path={named[0]}, or rename the others to val/ and test/. If it is "
             "a class, rename it or take its images out of their subfolders."
         )
-    return {part: parts[part] for part in ("train", "val", "test") if part in parts}
+    return {split: splits[split] for split in ("train", "val", "test") if split in splits}
 
 
 def _refuse_other_splits(path: Path, classes: list[Path]) -> None:

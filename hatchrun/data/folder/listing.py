@@ -20,30 +20,31 @@ from hatchrun.utils.text import abbreviate
 SMALL_SIDE = 32  # only images up to this size are decoded to look for colour
 
 type Columns = Mapping[str, str | None]
-type Found = dict[str, dict[str, list[str]]]  # the files of each class, in each part
+type Found = dict[str, dict[str, list[str]]]  # the files of each class, in each split
 
 
 @dataclass(frozen=True)
 class Listing:
     classes: list[str]
-    files: dict[str, list[tuple[str, int]]]  # of train, val and test, by class and then by name
-    folders: dict[str, Path]  # where each part's files are
+    # The files and labels of train, val and test, each sorted by class and then by name.
+    files: dict[str, list[tuple[str, int]]]
+    folders: dict[str, Path]  # where each split's files are
     notes: Notes
     sheet: Path | None = None
-    sheet_groups: dict[str, str] = field(default_factory=dict)  # by file
+    sheet_groups: dict[str, str] = field(default_factory=dict)  # each file's group in the sheet
 
 
 @dataclass(frozen=True)
 class FolderInfo:
-    images: int  # in train/, or all of them if the folder is not split yet
-    classes: int
+    """What the training images look like, which decides the default model and input size."""
+
     shorter_side: int | None  # medians in pixels; None if no image can be read
     longer_side: int | None
     small_and_grey: bool  # no sampled image has colour, or is larger than SMALL_SIDE
 
 
 def describe_folder(listing: Listing) -> FolderInfo:
-    """How many training images there are and how large, from a sample of their headers."""
+    """How large the training images are, judged from the headers of a sample of them."""
     files, sizes, small_and_grey = listing.files["train"], [], True
     for file, _ in files[:: max(1, len(files) // 500)]:
         # Loading the folder reports any file that cannot be read.
@@ -51,11 +52,11 @@ def describe_folder(listing: Listing) -> FolderInfo:
             sizes.append(image.size)
             small_and_grey = small_and_grey and max(image.size) <= SMALL_SIDE and _is_grey(image)
     shorter, longer = (statistics.median_low(map(f, sizes)) if sizes else None for f in (min, max))
-    return FolderInfo(len(files), len(listing.classes), shorter, longer, small_and_grey)
+    return FolderInfo(shorter, longer, small_and_grey)
 
 
 def _is_grey(image: Image.Image) -> bool:
-    """Also if it was saved as RGB, with a JPEG's slight noise in its colours."""
+    """Whether it looks grey, even if it was saved as RGB with a JPEG's slight colour noise."""
     return bool(np.ptp(np.asarray(image.convert("RGB")), axis=2).mean() < 2)
 
 
@@ -86,7 +87,7 @@ def _from_folders(path: Path, folders: dict[str, Path], notes: Notes) -> Found:
     for other in [] if folders["train"] == path else scan.subfolders(path):
         if other not in folders.values():
             notes.leave_out(list(scan.walk(other)), f"beside {folders['train'].name}/")
-    found = {part: scan.files_by_class(folder) for part, folder in folders.items()}
+    found = {split: scan.files_by_class(folder) for split, folder in folders.items()}
     for by_class in found.values():
         notes.leave_out(by_class.pop(scan.NO_CLASS, []), "in no class folder")
     classes = found["train"].keys()
@@ -102,22 +103,22 @@ def _from_folders(path: Path, folders: dict[str, Path], notes: Notes) -> Found:
         )
     if empty := [f for f in scan.subfolders(folders["train"]) if not scan.has_images(f)]:
         notes.add("Left out folders with no images", [notes.relative(f) for f in empty])
-    # Competitions ship test/*.jpg or test/images/*.jpg, and keep the labels.
+    # Competitions ship test/*.jpg or test/images/*.jpg, and withhold the labels.
     if "test" in found and len(found["test"]) < 2 and classes.isdisjoint(found["test"]):
         notes.leave_out(next(iter(found.pop("test").values()), []), "in no class folder")
     return found
 
 
 def _from_rows(rows: list[sheet.Row], labels: Path, notes: Notes) -> Found:
-    """With no split column, the sheet follows the folders train/, val/ and test/ if it can."""
-    parts = [row.part or "train" for row in rows]
-    if not any(row.part for row in rows):
+    """Sort the rows into splits, by their split column or else by train/, val/ and test/."""
+    splits = [row.split or "train" for row in rows]
+    if not any(row.split for row in rows):
         tops = [SPLIT_NAMES.get(notes.relative(row.file).partition("/")[0].lower()) for row in rows]
         if all(tops) and "train" in tops:
-            parts = [str(top) for top in tops]
-    found: Found = {part: {} for part in ("train", "val", "test") if part in ("train", *parts)}
-    for row, part in zip(rows, parts, strict=True):
-        found[part].setdefault(row.label, []).append(row.file)
+            splits = [str(top) for top in tops]
+    found: Found = {split: {} for split in ("train", "val", "test") if split in ("train", *splits)}
+    for row, split in zip(rows, splits, strict=True):
+        found[split].setdefault(row.label, []).append(row.file)
     if not found["train"]:
         raise HatchrunError(f"{labels} labels no training image. Check task.columns.")
     _require_two(
@@ -137,13 +138,13 @@ def _require_two(classes: list[str], where: Path, remedy: str) -> None:
 def _number_classes(
     found: Found, folders: dict[str, Path], notes: Notes
 ) -> tuple[list[str], dict[str, list[tuple[str, int]]]]:
-    """The training images' classes, and each part's files with their class numbers."""
+    """The training images' classes, and each split's files with their class numbers."""
     classes = sorted(found["train"])
-    files = {part: scan.match_classes(by_class, classes) for part, by_class in found.items()}
-    for part, by_class in found.items():
-        if not files[part]:
+    files = {split: scan.match_classes(by_class, classes) for split, by_class in found.items()}
+    for split, by_class in found.items():
+        if not files[split]:
             raise HatchrunError(
-                f"None of the {part} images in {folders[part]} is in a class that is trained on. "
+                f"None of the {split} images in {folders[split]} is in a class that is trained on. "
                 f"The classes are {abbreviate(classes)}."
             )
         unknown = [file for name in sorted(by_class.keys() - classes) for file in by_class[name]]

@@ -2,6 +2,8 @@
 
 import copy
 import difflib
+import hashlib
+from collections import defaultdict
 from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
@@ -14,16 +16,20 @@ from hatchrun.data.folder.notes import Notes
 from hatchrun.data.folder.value_range import find_value_range
 from hatchrun.data.images import scan
 from hatchrun.data.images.arrays import Geometry, Splits
-from hatchrun.data.images.cache import CACHE_FOLDER
+from hatchrun.data.images.cache import CACHE_FOLDER, remembered
 from hatchrun.data.images.decode import DECODER
 from hatchrun.data.images.files import UnreadableImages, decode_files, entry_name
-from hatchrun.data.images.pool import Pool
-from hatchrun.data.splitting import draws, leaks
+from hatchrun.data.images.pool import Pool, assemble
+from hatchrun.data.splitting import separation
+from hatchrun.data.splitting.division import Division, TooFewClusters, divide
+from hatchrun.data.splitting.duplicates import VERSION, cluster
+from hatchrun.data.splitting.separation import SPLITS, TRAIN, EmptiedByGroups, Separation
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
-from hatchrun.utils.text import abbreviate
+from hatchrun.utils.text import abbreviate, counted
 
-ENOUGH_HELD_OUT = 100  # a small set holds out a fifth, not a tenth, until it has this many
+MEANINGLESS_GROUPS = "If the groups mean nothing, use task.group_pattern='(.*)'."
+REUSED_NAMES = "If the splits only reuse the names of folders, use task.group_pattern='(.*)/'."
 
 
 def load_folder(
@@ -46,65 +52,127 @@ def load_folder(
             the files, and is the one to use for any other image.
         data_dir: Where the decoded images are cached.
         validation: How many images to hold out.
-        subset: The most images to use in each part, for a short run.
+        subset: The most images to use in each split, for a short run.
         split_seed: Chooses the splits.
         presplit_only: Take no test or validation image from the training images.
         group_pattern: A regular expression whose first group, found in an image's path under
-            `path`, names its patient, site or video.
+            the folder, names its patient, site or video.
         near_duplicates: Whether to search for edited copies as well as exact ones.
     """
     listing = replace(listing, notes=copy.deepcopy(listing.notes))
-    check_cache_is_outside(path := listing.notes.root, data_dir)
-    notes, folders = listing.notes, listing.folders
-    groups = {notes.relative(f): name for f, name in find_groups(listing, group_pattern).items()}
+    notes, classes = listing.notes, listing.classes
+    check_cache_is_outside(notes.root, data_dir)
+    files = [file for labelled in listing.files.values() for file, _ in labelled]
+    groups = separation.numbered(map(find_groups(listing, group_pattern).get, files))
     if presplit_only:
         _check_for_checkpoint(listing, listing.files, validation)
-    files = [file for labelled in listing.files.values() for file, _ in labelled]
     value_range = geometry.value_range or find_value_range(files, notes, data_dir)
     geometry = replace(geometry, value_range=value_range, decoder=DECODER)
     pools = _decode(listing, geometry, data_dir)
-    pools = leaks.separate(pools, groups, notes, data_dir, near_duplicates)
-    if presplit_only:  # again, since a part may have held only duplicates
-        _check_for_checkpoint(listing, pools, validation)
-    if lost := _absent(listing.classes, pools["train"]):
+
+    given = np.repeat([*map(SPLITS.index, listing.files)], [*map(len, pools)])
+    labels = np.concatenate([pool.labels for pool in pools])
+    prints = np.concatenate([pool.summaries["fingerprint"] for pool in pools])
+    paths = np.array([*map(notes.relative, files)], object)
+    exact, near = _find_copies(prints, data_dir, near_duplicates)
+    try:
+        found = separation.separate(given, groups, exact, near, labels)
+    except EmptiedByGroups as error:
+        raise HatchrunError(f"{error} {REUSED_NAMES} {MEANINGLESS_GROUPS}") from error
+    _note_separation(found, given, paths, notes)
+    if presplit_only:  # again, since a split may have held only duplicates
+        _check_for_checkpoint(listing, [SPLITS[x] for x in set(given[found.usable])], validation)
+    train_labels = labels[found.usable & (given == TRAIN)]
+    if lost := _absent(classes, train_labels):
         raise HatchrunError(
-            f"Every training image of {abbreviate(lost)} is also in another class. Keep each "
+            f"Every training image of {abbreviate(lost)} is also in another class. Put each "
             "image in one class, or use task.near_duplicates=false if they only look alike."
         )
-    train, val, test = pools["train"], pools.get("val"), pools.get("test")
 
-    if val is None:
-        if test is None:
-            train, test = draws.split_off_test(train, split_seed)
-        train = draws.shorten(train, subset, split_seed)
-        default = max(draws.usual_validation(len(train)), min(len(train) // 5, ENOUGH_HELD_OUT))
-        train, held_out = draws.hold_out(train, validation, default, split_seed)
-    else:
-        train = draws.shorten(train, subset, split_seed)
-        held_out, test = _use_val(folders["val"], val, test, validation, split_seed)
-        held_out = draws.shorten(held_out, subset, split_seed)
-    if not test:
+    order = np.lexsort((found.clusters, labels, exact))  # by contents, so that names do not matter
+    try:
+        division = divide(
+            labels, given, found, validation, split_seed, subset, needs_test=True, order=order
+        )
+    except TooFewClusters as error:
         raise HatchrunError(
-            f"task.path={path} has too few different images to set any aside for testing. "
+            f"{error} Add images of other groups, or give your own train/, val/ and test/ folders, "
+            f"or hold none out with validation=0. {MEANINGLESS_GROUPS} If different images were "
+            "taken for duplicates, use task.near_duplicates=false."
+        ) from error
+    if not len(division.test):
+        raise HatchrunError(
+            f"task.path={notes.root} has too few different images to set any aside for testing. "
             "Add images, or a test/ folder."
         )
-    test = draws.shorten(test, subset).as_stored()
-    _note_misspelt(listing.classes, pools["train"], notes)
-    if untested := _absent(listing.classes, test):
+    _note_misspelt(classes, train_labels, notes)
+    if untested := _absent(classes, labels[division.test]):
         notes.add("The scores leave out the classes that have no test image", untested)
-    splits = draws.assemble(listing.classes, train, held_out, test, split_seed)
-    pictures = digest([part.pictures_digest() for part in (train, held_out, test)])
-    return replace(
-        splits,
-        notes=notes.sentences,
-        left_out=notes.left_out,
-        decoded_with=geometry,
-        pictures=pictures,
-    )
+
+    splits = assemble(classes, pools, division)
+    described = {
+        name: replace(getattr(splits, name), paths=[*paths[rows]], groups=found.clusters[rows])
+        for name, rows in division._asdict().items()
+    }
+    splits = replace(splits, **described, pictures=_pictures_digest(prints, labels, division))
+    return replace(splits, notes=notes.sentences, left_out=notes.left_out, decoded_with=geometry)
 
 
-def _note_misspelt(classes: list[str], pool: Pool, notes: Notes) -> None:
-    counts = dict(zip(classes, np.bincount(pool.labels, minlength=len(classes)), strict=True))
+def _pictures_digest(prints: np.ndarray, labels: np.ndarray, division: Division) -> str:
+    """A digest of each split's pictures and labels that is the same at any decoded size."""
+    hashes = (hashlib.sha256(record.tobytes()).hexdigest() for record in prints)
+    pairs = list(zip(hashes, labels.tolist(), strict=True))
+    splits = division.train, [*division.tuning, *division.conformal], division.test
+    return digest([digest(sorted(pairs[row] for row in rows)) for rows in splits])
+
+
+def _find_copies(prints: np.ndarray, data_dir: Path, search: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Two numbers for each image: one is equal for exact copies, and one for near-copies too."""
+    hashes, first, exact = np.unique(prints["hash"], return_index=True, return_inverse=True)
+    if not search:
+        return exact, exact
+    key = digest([VERSION, hashes.tobytes().hex()])
+    near = remembered(data_dir, "duplicates", key, lambda: cluster(prints[first]).tolist())
+    return exact, np.array(near)[exact]
+
+
+def _note_separation(found: Separation, given: np.ndarray, paths: np.ndarray, notes: Notes) -> None:
+    """Name the images that conflict, that were left out, and that are copies of each other."""
+
+    def pairs(chosen: np.ndarray) -> list[str]:
+        copies = defaultdict(list)
+        for number, path in zip(found.copies[chosen].tolist(), paths[chosen], strict=True):
+            copies[number].append(path)
+        return [f"{each[0]} = {each[-1]}" for each in copies.values()]
+
+    if found.conflicts.any():
+        notes.add(
+            f"{counted(found.conflicts.sum())} have a duplicate in another class, so they are "
+            "neither tested on nor held out",
+            pairs(found.conflicts),
+        )
+    by_group = (found.earlier >= 0) & ~found.repeats
+    for split, name in enumerate(SPLITS):
+        rows = found.repeats & (given == split)
+        details = [f"same as {path}" for path in paths[found.earlier[rows]]]
+        notes.leave_out([*paths[rows]], f"in {name} but also in an earlier split", details)
+    details = [f"with {path}" for path in paths[found.earlier[by_group]]]
+    notes.leave_out([*paths[by_group]], "in a group that an earlier split has", details)
+    if by_group.any():
+        notes.sentences.append(REUSED_NAMES)
+    unusable = ~found.usable & (found.earlier < 0)
+    notes.leave_out([*paths[unusable]], "with a duplicate in another class")
+    copied = found.usable & (np.bincount(found.copies, found.usable)[found.copies] > 1)
+    if examples := pairs(copied):
+        notes.add(
+            f"Kept duplicates on one side of every split. {counted(copied.sum())} are copies or "
+            f"near-copies of {counted(len(examples), 'picture')}",
+            examples,
+        )
+
+
+def _note_misspelt(classes: list[str], labels: np.ndarray, notes: Notes) -> None:
+    counts = dict(zip(classes, np.bincount(labels, minlength=len(classes)), strict=True))
     common = [name for name in classes if counts[name] >= 10]
     pairs = [
         f"{name} for {similar[0]}"
@@ -115,8 +183,8 @@ def _note_misspelt(classes: list[str], pool: Pool, notes: Notes) -> None:
         notes.add("These classes have only an image or two, and may be misspelt", pairs)
 
 
-def _absent(classes: list[str], pool: Pool) -> list[str]:
-    return [classes[label] for label in np.setdiff1d(range(len(classes)), pool.labels)]
+def _absent(classes: list[str], labels: np.ndarray) -> list[str]:
+    return [classes[label] for label in np.setdiff1d(range(len(classes)), labels)]
 
 
 def check_cache_is_outside(folder: Path, data_dir: Path) -> None:
@@ -127,9 +195,9 @@ def check_cache_is_outside(folder: Path, data_dir: Path) -> None:
         )
 
 
-def _check_for_checkpoint(listing: Listing, parts: Container[str], validation: int | None) -> None:
+def _check_for_checkpoint(listing: Listing, splits: Container[str], validation: int | None) -> None:
     path, train = listing.notes.root, listing.folders["train"]
-    if "val" not in parts and ("test" not in parts or validation != 0):
+    if "val" not in splits and ("test" not in splits or validation != 0):
         raise HatchrunError(
             f"The checkpoint may have been trained on the images in {train}, so none "
             f"of them can be held out or tested on. Give {path} the folders train/, val/ and "
@@ -145,36 +213,15 @@ def _check_for_checkpoint(listing: Listing, parts: Container[str], validation: i
         )
 
 
-def _decode(listing: Listing, geometry: Geometry, data_dir: Path) -> dict[str, Pool]:
-    pools, faults = {}, []
-    for part, files in listing.files.items():
-        folder = listing.folders[part]
-        name = entry_name(part, listing.sheet or folder, geometry)
+def _decode(listing: Listing, geometry: Geometry, data_dir: Path) -> list[Pool]:
+    pools, faults = [], []
+    for split, files in listing.files.items():
+        folder = listing.folders[split]
+        name = entry_name(split, listing.sheet or folder, geometry)
         try:
-            pool = decode_files(folder, files, geometry, data_dir, name, fingerprints=True)
+            pools.append(decode_files(folder, files, geometry, data_dir, name, fingerprints=True))
         except UnreadableImages as error:
             faults.append(str(error))
-        else:
-            paths = np.array([listing.notes.relative(file) for file, _ in files], object)
-            pools[part] = replace(pool, paths=paths)
     if faults:
         raise UnreadableImages("\n".join(faults))
     return pools
-
-
-def _use_val(
-    folder: Path, val: Pool, test: Pool | None, validation: int | None, seed: int
-) -> tuple[Pool, Pool]:
-    """The held-out and the test images. With no test/, val/ is divided between the two."""
-    most = len(val) if test is not None else len(val) - len(np.unique(val.labels))
-    if validation is not None and validation > most:
-        raise HatchrunError(
-            f"validation={validation} is more images than {folder} can give. "
-            f"Use validation={most} or less."
-        )
-    if test is not None:
-        return draws.shorten(val, validation, seed), test
-    if validation is None:
-        validation = min(len(val) // 2, draws.MOST_HELD_OUT)
-    test, held_out = draws.divide(val, validation, seed, "validation")
-    return held_out, test

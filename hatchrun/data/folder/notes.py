@@ -1,4 +1,4 @@
-"""What loading a folder grouped or left out, kept for the plan and the report."""
+"""What loading a folder grouped or left out, for the plan and the report."""
 
 import os
 from collections.abc import Sequence

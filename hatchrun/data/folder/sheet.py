@@ -36,7 +36,7 @@ class Row(NamedTuple):
     file: str
     label: str
     group: str  # empty if the sheet gives none
-    part: str  # train, val, test or empty
+    split: str  # train, val, test or empty
 
 
 class FileIndex:
@@ -61,7 +61,7 @@ class FileIndex:
         path = "/".join(steps)
         if path in self.exact:
             return [self.exact[path]]
-        # A longer path than ours starts in a folder above, perhaps on another computer.
+        # The cell's path may start in a folder above `task.path`, perhaps on another computer.
         tails = ("/".join(steps[start:]).casefold() for start in range(len(steps)))
         found = self.endings.get(_whole_number(path).casefold())
         return found or next((self.whole[tail] for tail in tails if tail in self.whole), [])
@@ -79,9 +79,8 @@ def read_labels(
     used = ", ".join(f'{role} from "{header[place]}"' for role, place in places.items())
     notes.add(f"Read {sheet.name}: {used}")
 
-    claims: dict[str, dict[Row, int]] = defaultdict(
-        dict
-    )  # what is said of a file, and in which row
+    # The different things that the sheet says about each file, with the row that says each.
+    claims: dict[str, dict[Row, int]] = defaultdict(dict)
     missing, nameless = {}, []
     spelling = _spellings((_value(cells, places["label"]) for _, cells in body), notes)
     for number, cells in body:
@@ -102,8 +101,8 @@ def read_labels(
                     f"Row {number} of {sheet} has the split {split!r}. Use train, val or test, "
                     "or ignore that column with task.columns.split=none."
                 )
-            part = SPLIT_NAMES.get(split.lower(), "")
-            row = Row(files[0], spelling[label], _whole_number(group).casefold(), part)
+            split = SPLIT_NAMES.get(split.lower(), "")
+            row = Row(files[0], spelling[label], _whole_number(group).casefold(), split)
             claims[row.file].setdefault(row, number)
     if len(missing) > len(claims):
         raise HatchrunError(
@@ -129,13 +128,13 @@ def _read_tables(sheet: Path) -> dict[str, Table]:
         if _is_excel(sheet):
             import openpyxl  # slow to import
 
-            with warnings.catch_warnings(action="ignore"):  # about styles that it cannot keep
+            with warnings.catch_warnings(action="ignore"):  # it warns of unsupported styles
                 book = openpyxl.load_workbook(sheet, data_only=True)
             tables = {page.title: page.values for page in book.worksheets}
         else:
             text = sheet.read_text("utf-8-sig")
-            for mark in ",;\t|":
-                tables[mark] = csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)
+            for sign in ",;\t|":
+                tables[sign] = csv.reader(io.StringIO(text), delimiter=sign, skipinitialspace=True)
         rows = {name: [list(map(_text, row)) for row in table] for name, table in tables.items()}
     except UnicodeDecodeError as error:
         raise HatchrunError(
@@ -178,7 +177,7 @@ def _locate(
     """The header, the rows below it, and the column that names the most images."""
     found = []
     for name, table in _read_tables(sheet).items():
-        # From all over the table, so that a run of missing files does not hide the rest.
+        # Sample rows from all over the table, so that a run of missing files cannot hide the rest.
         sample = [cells for _, cells in table[:: len(table) // SAMPLE_ROWS + 1]]
         for place in range(max(map(len, sample), default=0)):
             values = [value for row in sample if (value := _value(row, place))]
@@ -201,8 +200,8 @@ def _locate(
     pages = sorted({name for score, name, *_ in found if score[:3] == max(found)[0][:3]})
     if _is_excel(sheet) and len(pages) > 1:
         raise HatchrunError(
-            f"{sheet} names images in several worksheets: {abbreviate(pages)}. Keep one, with a "
-            "split column if they are the training and test images."
+            f"{sheet} names images in several worksheets: {abbreviate(pages)}. Merge them into "
+            "one, with a split column if they are the training and test images."
         )
     return max(found)[2:]
 
@@ -210,7 +209,7 @@ def _locate(
 def _split_header(
     table: Table, place: int, index: FileIndex, file_header: str | None
 ) -> tuple[list[str], Table]:
-    """Skip any title. A table with no header gets the headers "1", "2", ..."""
+    """The header and the rows below it, without any title. A missing header is "1", "2", ..."""
     names = (_value(cells, place) for _, cells in table)
     first = next(i for i, name in enumerate(names) if PICTURE_NAME.search(name) or index.find(name))
     known = "|".join([*HEADERS.values(), re.escape(_plain(file_header or "file"))])
@@ -229,7 +228,7 @@ def _split_header(
 def _choose_columns(
     sheet: Path, header: list[str], body: Table, file: int, given: Mapping[str, str | None]
 ) -> dict[str, int]:
-    """The place of each role's column: as given, or by its header, or as the only one left."""
+    """The index of each role's column: as given, or by its header, or as the only one left."""
     for number, cells in body:
         if any(cells[len(header) :]):
             raise HatchrunError(

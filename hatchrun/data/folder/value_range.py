@@ -12,10 +12,11 @@ from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 from hatchrun.utils.text import abbreviate, counted
 
-FEWEST_LEVELS = 4  # of 256: an image that spans fewer has lost its contents
-MOST_FLATTENED = 0.25  # the share of such images beyond which the set is refused
+FEWEST_LEVELS = 4  # an image that spans fewer of the 256 levels has lost its contents
+MOST_FLATTENED = 0.25  # the fraction of such images beyond which the set is refused
 
-# A deep image's place among the files, whether it holds floats, and its `depth.bulk`.
+# For an image with more than 8 bits: its index among the files, whether it holds floats, and the
+# range of its values without outliers.
 type Measured = tuple[int, bool, ValueRange | None]
 
 
@@ -30,7 +31,7 @@ def find_value_range(files: list[str], notes: Notes, data_dir: Path) -> ValueRan
     mixed = len(deep) < len(files)
     black, white = depth.choose_range(list(bulks.values()), len(floats) == len(bulks), mixed)
     if white == 65535 and floats and max(high for _, high in floats) <= 1.1:
-        return None  # 16-bit and float files, each on its usual scale
+        return None  # the set mixes 16-bit and float files, and each is on its usual scale
 
     step = (white - black) / 255
     flat = [path for path, (low, high) in bulks.items() if 0 < high - low < FEWEST_LEVELS * step]

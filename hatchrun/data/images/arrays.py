@@ -1,4 +1,4 @@
-"""Labelled images held as one uint8 array, and the parts that a task divides them into."""
+"""Labelled images held as one uint8 array, and the splits that a task divides them into."""
 
 import mmap
 from dataclasses import astuple, dataclass, field
@@ -21,8 +21,9 @@ class Geometry:
     # The values that become black and white, in files with more than 8 bits a channel.
     # None means 0 to 65,535, or 0 to 1 for floats.
     value_range: ValueRange | None = None
-    # A saved ensemble keeps the decoder that it was trained with. Version 2 reads large JPEGs at a
-    # reduced size, keeps what only the alpha channel shows, and refuses stacks and extra channels.
+    # A saved ensemble always uses the decoder that it was trained with. Version 2 reads large JPEGs
+    # at a reduced size, preserves a picture that only the alpha channel shows, and refuses stacks
+    # and extra channels.
     decoder: int = 1
 
     @property
@@ -31,9 +32,8 @@ class Geometry:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """For digests. The last two fields count only when set, so that older keys still hold."""
-        values = astuple(self)
-        return values[:-2] if values[-2:] == (None, 1) else values
+        """All the fields, for a digest."""
+        return astuple(self)
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ class Images:
     rows: np.ndarray  # int64 [N], into `pixels`
     labels: np.ndarray  # int64 [N]
     digest: str  # of these images' contents, labels and order
-    # For a user's folder only:
+    # Only a user's folder has these.
     paths: list[str] | None = None  # [N], relative to the folder, with forward slashes
-    groups: np.ndarray | None = None  # int64 [N]; duplicates and a group's images share a number
+    groups: np.ndarray | None = None  # int64 [N]; equal for copies and for the images of a group
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,7 +55,7 @@ class Images:
         return self.pixels[self.rows[which]]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Send a worker the file's name, so that all processes share one copy of the pixels."""
+        """Send a worker the file's name, so that all processes map one copy of the pixels."""
         rest = (self.rows, self.labels, self.digest, self.paths, self.groups)
         file = getattr(self.pixels, "filename", None)
         # A slice of a mapped array has the filename too, so check that this is the whole file.
@@ -82,7 +82,7 @@ class Splits:
     notes: list[str] = field(default_factory=list)  # sentences on what was grouped or left out
     left_out: list[tuple[str, str]] = field(default_factory=list)  # each path, with the reason
     decoded_with: Geometry | None = None  # None for a built-in set, whose pixels are as published
-    pictures: str | None = None  # a digest that is the same at any input size; likewise
+    pictures: str | None = None  # a digest of a folder's splits that is equal at any input size
 
     @property
     def geometry(self) -> Geometry:

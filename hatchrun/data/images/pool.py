@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hatchrun.data.images.arrays import Images
+from hatchrun.data.images.arrays import Images, Splits
+from hatchrun.data.splitting.division import Division, locate
+from hatchrun.data.splitting.draws import sample
 from hatchrun.data.splitting.duplicates import FINGERPRINT
 from hatchrun.utils.files import digest
 
@@ -26,15 +28,11 @@ def summarise(image: np.ndarray, label: int) -> tuple[int, bytes, np.ndarray, np
 
 @dataclass(frozen=True)
 class Pool:
-    """Some rows of the decoded images, from which splits are drawn."""
+    """Some rows of an array of decoded images."""
 
     pixels: np.ndarray  # uint8 [all, H, W, C]
     summaries: np.ndarray  # summary_type [all]
-    rows: np.ndarray  # int64 [N], into both
-    # For a user's folder only, each [all]:
-    paths: np.ndarray | None = None
-    groups: np.ndarray | None = None  # a split keeps the images with one number together
-    train_only: np.ndarray | None = None  # images that are never tested on or held out
+    rows: np.ndarray  # int64 [N], indices into `pixels` and `summaries`
 
     @classmethod
     def in_memory(cls, pixels: np.ndarray, labels: np.ndarray) -> Pool:
@@ -56,33 +54,26 @@ class Pool:
     def take(self, which: np.ndarray | slice) -> Pool:
         return replace(self, rows=self.rows[which])
 
-    def select(self, values: np.ndarray | None) -> np.ndarray | None:
-        """This pool's rows of `paths`, `groups` or `train_only`."""
-        return None if values is None else values[self.rows]
-
-    def by_content(self) -> Pool:
-        """The same images, in an order that does not depend on their file names."""
-        return self.take(np.lexsort((self.labels, self.hashes)))
-
-    def as_stored(self) -> Pool:
-        return replace(self, rows=np.sort(self.rows))
+    def shortened(self, most: int | None) -> Pool:
+        """A stratified sample of at most `most` images, which is always the same."""
+        return self.take(sample(self.labels, most))
 
     def images(self) -> Images:
         contents = hashlib.sha256(self.hashes.tobytes() + self.labels.tobytes()).hexdigest()
         name = digest([self.pixels.shape[1:], contents])
-        paths = None if self.paths is None else self.paths[self.rows].tolist()
-        return Images(self.pixels, self.rows, self.labels, name, paths, self.select(self.groups))
-
-    def pictures_digest(self) -> str:
-        """Of the pictures and their labels, whatever size they were decoded at."""
-        prints = self.summaries["fingerprint"]
-        each = [hashlib.sha256(prints[row].tobytes()).hexdigest() for row in self.rows]
-        return digest(sorted(zip(each, self.labels.tolist(), strict=True)))
+        return Images(self.pixels, self.rows, self.labels, name)
 
     def mean_and_std(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """Of each channel, on a scale of 0 to 1. A constant channel gets a deviation of 1."""
+        """Each channel's statistics, from 0 to 1. A constant channel gets a deviation of 1."""
         count = len(self) * self.pixels.shape[1] * self.pixels.shape[2]
         mean = self.summaries["sum"][self.rows].sum(axis=0) / count
         variance = self.summaries["squares"][self.rows].sum(axis=0) / count - mean**2
         std = np.sqrt(np.where(variance > 0, variance, 255.0**2))
         return tuple((mean / 255).tolist()), tuple((std / 255).tolist())
+
+
+def assemble(classes: list[str], pools: list[Pool], division: Division) -> Splits:
+    """The images of each split. The indices of `division` run through the `pools` in turn."""
+    train, tuning, conformal, test = (Pool.take(*locate(pools, rows)) for rows in division)
+    images = train.images(), tuning.images(), conformal.images(), test.images()
+    return Splits(classes, *images, *train.mean_and_std())

@@ -1,1 +1,5 @@
-"""Splitting samples so that no duplicate and no group is in two splits."""
+"""The one splitter, which folders, tensors and the built-in sets all call with plain arrays.
+
+`separation.separate` joins copies and groups into clusters, and `division.divide` then draws the
+splits so that no cluster is in two of them.
+"""

@@ -14,23 +14,24 @@ from PIL import Image
 from hatchrun.utils.bars import Bar
 
 VERSION = 1  # raise it when the same fingerprints would give other clusters
-SIDE = 32  # of a thumbnail
+SIDE = 32  # the width and height of a thumbnail
 FINGERPRINT = np.dtype([("hash", "S16"), ("side", "<i4"), ("thumbnail", "u1", (SIDE, SIDE))])
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-SEARCH_FREQUENCIES = 9  # along each axis
-NEIGHBOURS = 32  # found for each image
-CANDIDATES = 4  # the nearest of those, which are compared closely
-# Duplicates are closer than this share of the distance to a typical neighbour. It depends on the
-# shorter side in pixels, because JPEG and resizing disturb a small image more.
+SEARCH_FREQUENCIES = 9  # how many DCT frequencies the search uses along each axis
+NEIGHBOURS = 32  # how many nearest images the search finds for each image
+CANDIDATES = 4  # how many of those neighbours are always compared closely
+# Duplicates are closer than this fraction of the distance to a typical neighbour. It depends on
+# the shorter side in pixels, because JPEG and resizing disturb a small image more.
 TOLERANCE = {8: 0.21, 28: 0.17, 64: 0.16, 128: 0.13}
-FAR_SHARE = 0.33  # a typical neighbour counts as at least this far, relative to a random image
+# A typical neighbour counts as at least this fraction of the distance to a random image.
+FAR_FRACTION = 0.33
 TONE_KNOTS = np.array([0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9], np.float32) * 255
 _DCT = np.cos(np.pi / SIDE * np.outer(range(SIDE), np.arange(SIDE) + 0.5)).astype(np.float32)
 _DCT[0] /= 2**0.5
 
 
 def find_duplicates(images: Iterable[np.ndarray]) -> np.ndarray:
-    """A cluster number for each image, which duplicates share.
+    """A number for each image, which is equal for duplicates.
 
     Each image is [H, W] or [H, W, C], of any size, number type and scale. The numbers do not
     depend on the images' order.
@@ -39,7 +40,7 @@ def find_duplicates(images: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def fingerprint(pixels: np.ndarray) -> tuple[bytes, int, np.ndarray]:
-    """One record of `FINGERPRINT`, for an image [H, W] or [H, W, C] at its own size."""
+    """One record of `FINGERPRINT`, for an image [H, W] or [H, W, C] at its original size."""
     pixels = np.ascontiguousarray(np.atleast_3d(pixels))
     content = xxhash.xxh3_128(pixels.data, seed=pixels.shape[0]).digest()
     grey = pixels @ LUMA if pixels.shape[2] == 3 else pixels.mean(axis=2)
@@ -52,7 +53,7 @@ def fingerprint(pixels: np.ndarray) -> tuple[bytes, int, np.ndarray]:
 
 
 def cluster(fingerprints: np.ndarray) -> np.ndarray:
-    """A cluster number for each fingerprint, which duplicates share."""
+    """A number for each fingerprint, which is equal for duplicates."""
     _, first, inverse = np.unique(fingerprints["hash"], return_index=True, return_inverse=True)
     count = len(first)
     if count < 2:
@@ -68,7 +69,7 @@ def cluster(fingerprints: np.ndarray) -> np.ndarray:
     local = np.sort(np.pad(distances, [(0, 0), (0, rank)], constant_values=1))[:, rank]
     # An image with dozens of copies has no other neighbours, so random images give a second scale.
     others = np.random.default_rng(0).integers(count, size=neighbours.shape)
-    wide = np.maximum(local, np.median(_distances(spectra, others)[0], axis=1) * FAR_SHARE)
+    wide = np.maximum(local, np.median(_distances(spectra, others)[0], axis=1) * FAR_FRACTION)
 
     a = np.repeat(np.arange(count), distances.shape[1])
     ranks = distances.argsort().argsort().ravel()
@@ -123,30 +124,30 @@ def _neighbours(spectra: np.ndarray) -> np.ndarray:
     # Sorting all the similarities would be slow. Take the best buckets, then the best of each.
     depth = -(-count // 1024)
     buckets = -(-count // depth)
-    keep = min(NEIGHBOURS, count - 1)
+    wanted = min(NEIGHBOURS, count - 1)
     similarities = np.full((128, depth * buckets), -1, np.float32)
     found = []
     batches = list(_batches(count, len(similarities)))
     for rows in Bar(batches, "Finding duplicates", delay=1):
-        own = np.arange(len(features[rows]))
-        np.matmul(features[rows], features.T, out=similarities[: len(own), :count])
-        similarities[own, own + rows.start] = -1
-        table = similarities[: len(own)].reshape(-1, depth, buckets)
-        best = table.max(axis=1).argpartition(-keep)[:, -keep:]
-        found.append(table[own[:, None], :, best].argmax(axis=2) * buckets + best)
+        batch = np.arange(len(features[rows]))
+        np.matmul(features[rows], features.T, out=similarities[: len(batch), :count])
+        similarities[batch, batch + rows.start] = -1
+        table = similarities[: len(batch)].reshape(-1, depth, buckets)
+        best = table.max(axis=1).argpartition(-wanted)[:, -wanted:]
+        found.append(table[batch[:, None], :, best].argmax(axis=2) * buckets + best)
     return np.concatenate(found)
 
 
 def _distances(spectra: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From each image to its `others`: the least distance, and the orientation that gives it."""
+    """The least distance from each image to its `others`, and the orientation that gives it."""
     distances, orientations = np.empty(others.shape), np.empty(others.shape, np.int8)
     sign = np.resize(np.array([1, -1], np.float32), spectra.shape[-1])
     for rows in _batches(len(spectra)):
         views = [spectra[rows], spectra[rows].mT]
         views += [view * sign for view in views]
         views += [view * sign[:, None] for view in views]
-        own = np.stack(views, axis=-1).reshape(len(views[0]), -1, 8)
-        similarity = spectra[others[rows]].reshape(*others[rows].shape, -1) @ own
+        turned = np.stack(views, axis=-1).reshape(len(views[0]), -1, 8)
+        similarity = spectra[others[rows]].reshape(*others[rows].shape, -1) @ turned
         distances[rows] = np.sqrt(np.maximum(2 - 2 * similarity.max(axis=2), 0))
         orientations[rows] = similarity.argmax(axis=2)
     return distances, orientations
@@ -173,7 +174,10 @@ def _residuals(
 
 
 def _tone_error(source: np.ndarray, target: np.ndarray, count: int) -> np.ndarray:
-    """What the best piecewise linear tone curve leaves unexplained. It can clip highlights."""
+    """The difference that remains after the best piecewise linear change to `source`'s tones.
+
+    Such a change can also clip the highlights, as brightening does.
+    """
     ramps = np.maximum(source[:, None] - TONE_KNOTS[:, None, None], 0)
     x = _unit(_spectra(ramps, count).reshape(len(source), len(TONE_KNOTS), -1).astype(np.float64))
     y = _unit(_spectra(target, count).reshape(len(target), 1, -1))

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.text import abbreviate
 
-TARGET_KEYS = ("label", "labels", "target", "targets", "y")  # of a sample that is a dict
+TARGET_KEYS = ("label", "labels", "target", "targets", "y")  # the keys of a dict sample's target
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -23,7 +23,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
             return torch.stack([as_tensor(each, name) for each in values])
         if isinstance(values, Image.Image):
             return _from_pillow(values)
-        array = np.array(values.toarray() if hasattr(values, "toarray") else values)  # SciPy's
+        # SciPy's sparse arrays have `toarray`.
+        array = np.array(values.toarray() if hasattr(values, "toarray") else values)
         # A table that mixes numbers and flags comes as objects.
         return torch.from_numpy(array.astype(float) if array.dtype == object else array)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -51,7 +52,7 @@ def collate(samples: list[Any]) -> Any:
     if numbers or isinstance(first, Image.Image):
         return as_tensor(samples, "The samples")
     if isinstance(first, tuple | list):
-        return [collate(list(part)) for part in zip(*samples, strict=True)]
+        return [collate(list(column)) for column in zip(*samples, strict=True)]
     return samples if isinstance(first, str) else default_collate(samples)
 
 
@@ -85,7 +86,8 @@ def check_finite(values: Tensor, name: str, dtype: torch.dtype = torch.float64) 
     """Refuse NaN and infinity, and values that would become infinite in `dtype`."""
     if not values.is_floating_point() or not values.numel():
         return
-    extremes = torch.stack(values.aminmax())  # NaN if any value is, and they cost no memory
+    # The extremes are NaN if any value is, and finding them needs no copy of the values.
+    extremes = torch.stack(values.aminmax())
     if not extremes.isfinite().all():
         raise HatchrunError(f"There are NaN or infinite values in {name}. Remove or fill them.")
     if dtype.is_floating_point and not extremes.to(dtype).isfinite().all():
@@ -96,7 +98,7 @@ def check_finite(values: Tensor, name: str, dtype: torch.dtype = torch.float64) 
 
 
 def column_names(x: Any) -> list[str] | None:
-    """A DataFrame's, unless they are mere positions or repeat."""
+    """A DataFrame's column names, or None unless they are all different strings."""
     names = list(getattr(x, "columns", []))
     named = all(isinstance(name, str) for name in names) and 0 < len(names) == len(set(names))
     return names if named else None
@@ -104,8 +106,8 @@ def column_names(x: Any) -> list[str] | None:
 
 def in_columns(x: Any, names: list[str] | None, subject: str) -> Any:
     """A DataFrame with the columns that were trained on, in their order."""
-    if names is None or (own := column_names(x)) is None:
+    if names is None or (present := column_names(x)) is None:
         return x
-    if missing := [name for name in names if name not in own]:
+    if missing := [name for name in names if name not in present]:
         raise HatchrunError(f"{subject} lacks columns that were trained on: {abbreviate(missing)}.")
     return x[names]

@@ -40,7 +40,7 @@ def class_names(dataset: Any, name: str) -> list[str] | None:
     if isinstance(dataset, Subset):
         return class_names(dataset.dataset, name)
     if isinstance(dataset, ConcatDataset):
-        named = [names for part in dataset.datasets if (names := class_names(part, name))]
+        named = [names for each in dataset.datasets if (names := class_names(each, name))]
         if any(names != named[0] for names in named):
             raise HatchrunError(
                 f"The datasets joined in {name} have different classes, so one label means "
@@ -54,12 +54,12 @@ def class_names(dataset: Any, name: str) -> list[str] | None:
 
 
 def origins(dataset: Any) -> list[Hashable]:
-    """Where each sample comes from. Unlike its values, random transforms do not change that."""
+    """The file or the row that each sample comes from, which random transforms do not change."""
     if isinstance(dataset, Subset):
         every = origins(dataset.dataset)
         return [every[int(row)] for row in dataset.indices]
     if isinstance(dataset, ConcatDataset):
-        return [origin for part in dataset.datasets for origin in origins(part)]
+        return [origin for each in dataset.datasets for origin in origins(each)]
     if hasattr(dataset, "loader") and len(getattr(dataset, "imgs", ())) == len(dataset):
         return [os.path.realpath(file) for file, _ in dataset.imgs]  # an ImageFolder
     return [(id(dataset), row) for row in range(len(dataset))]

@@ -1,7 +1,8 @@
-"""Dividing the library's samples so that no copy and no group is on two sides."""
+"""The library's samples, given to the splitter with what is known of their copies and groups."""
 
 import logging
 from collections.abc import Hashable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,25 +10,29 @@ import torch
 from torch import Tensor
 
 from hatchrun.data.batches import ArraySource, BatchSource, in_order
-from hatchrun.data.splitting import draws
-from hatchrun.data.splitting.duplicates import connect, find_duplicates
+from hatchrun.data.splitting import division
+from hatchrun.data.splitting.duplicates import find_duplicates
+from hatchrun.data.splitting.separation import Separation, join, numbered, separate
 from hatchrun.data.tensors.conversion import row_hashes
 from hatchrun.data.tensors.samples import Samples, take
 from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)
 
-TRAIN, VALIDATION, TEST = "train_data", "validation_data", "test_data"
-CHANCE_REPEATS = 0.05  # a table in which this share of rows repeats by chance has no "copies"
-FEW_ROWS = 32  # nor has one that repeats at most this many different rows, many times each
-SMALLEST_IMAGE = 16  # pixels a side, for edited copies to be searched for
-MOST_COPIES = 16  # of one image, in a small data set
+# These are in the order of the splitter's numbers.
+SPLITS = TRAIN, VALIDATION, TEST = "train_data", "validation_data", "test_data"
+# Equal rows of a table are not copies if this fraction of its rows would be equal by chance, or if
+# the table only repeats a few different rows many times.
+CHANCE_REPEATS = 0.05
+FEW_ROWS = 32
+SMALLEST_IMAGE = 16  # smaller images, in pixels a side, are not searched for near-copies
+MOST_COPIES = 16  # more near-copies than this, and than 5 % of the data, are only look-alikes
 
 
 def divide(
     data: dict[str, Samples],
     groups: Any,
-    count: int,
+    count: int | None,
     seed: int,
     stratify: bool,
     near_duplicates: bool = True,
@@ -35,92 +40,71 @@ def divide(
     """The training, tuning, conformal and test samples, and each training sample's cluster.
 
     Args:
+        data: The splits that the user gave, by the names in `SPLITS`.
         groups: The caller's `groups`.
-        count: How many training samples to hold out, if there is no validation data.
+        count: How many training samples to hold out, or None for the default. It is not used if
+            there is validation data, all of which is held out.
+        seed: Chooses the held-out samples and their halves.
         stratify: Whether the targets are classes.
         near_duplicates: Whether to search images for edited copies too.
     """
-    searches = near_duplicates and (count > 0 or len(data) > 1)
-    ids = _clusters(data, _groups_by_part(groups, data), searches)
-    rows = {name: _unseen(name, data, ids) for name in data}
-    sources = {name: samples.source for name, samples in data.items()}
-    if VALIDATION not in data:
-        targets = sources[TRAIN].targets
-        labels = targets.argmax(1) if stratify and targets.ndim > 1 else targets
-        held = _held_out(labels.numpy() if stratify else None, ids[TRAIN], count, seed)
-        rows[TRAIN], rows[VALIDATION] = np.flatnonzero(~held), np.flatnonzero(held)
-        sources[VALIDATION], ids[VALIDATION] = sources[TRAIN], ids[TRAIN]
-    if groups is not None and not isinstance(groups, Mapping) and (VALIDATION in data or not count):
-        log.warning(
-            "No samples of train_data are held out, so its groups change nothing. To keep them out "
-            'of the other data, pass groups={"train_data": ..., "validation_data": ...}.'
-        )
-    # Not stratified: conformal coverage assumes a plain random sample.
-    held_out = rows[VALIDATION]
-    half = _draw(None, ids[VALIDATION][held_out], len(held_out) // 2, seed, "halves")
+    data = {name: data[name] for name in SPLITS if name in data}
+    sources = [samples.source for samples in data.values()]
+    given = np.repeat([*map(SPLITS.index, data)], [*map(len, sources)])
+    labels = np.zeros_like(given)
+    if stratify:
+        targets = [x.targets.argmax(1) if x.targets.ndim > 1 else x.targets for x in sources]
+        labels = torch.cat(targets).numpy()
+    inputs, named = data[TRAIN].inputs, _links(data, _groups_by_split(groups, data))
+    are_pictures = len(inputs) == 1 and inputs[0].ndim == 4
+    near = exact = _exact_copies(data)
+    searches = near_duplicates and are_pictures and (count != 0 or len(data) > 1)
+    if searches and min(inputs[0].shape[2:]) >= SMALLEST_IMAGE:
+        near = _near_copies(sources)
+    found = separate(given, named, exact, near, labels if are_pictures else None)
+    _warn_of_left_out(found, given)
+    try:
+        splits = division.divide(labels, given, found, None if VALIDATION in data else count, seed)
+    except division.TooFewClusters as error:
+        raise HatchrunError(f"{error} Pass validation_data, or validation=0.") from error
 
-    def part(name: str, chosen: np.ndarray) -> BatchSource:
-        source = sources.get(name, sources[TRAIN])
-        return source if len(chosen) == len(source) else take(source, torch.from_numpy(chosen))
-
-    for name, use in ((VALIDATION, "calibrated"), (TEST, "scored")):
-        if len(rows.get(name, ())) and getattr(sources[name], "is_random", False):
+    if VALIDATION in data or count == 0:
+        if groups is not None and not isinstance(groups, Mapping):
             log.warning(
-                f"The samples of {name if name in data else TRAIN} change each time that they are "
-                f"read, so the ensemble is {use} on augmented ones. Pass {name} with no random "
-                "transforms, and with none of the training samples."
+                "No samples of train_data are held out, so its groups change nothing. To leave "
+                'them out of other data, pass groups={"train_data": ..., "validation_data": ...}.'
             )
-    parts = [
-        part(TRAIN, rows[TRAIN]),
-        part(VALIDATION, held_out[~half]),
-        part(VALIDATION, held_out[half]),
-        part(TEST, rows.get(TEST, held_out[:0])),
-    ]
-    return parts, ids[TRAIN][rows[TRAIN]]
+    elif (distinct := len(np.unique(found.clusters[: len(sources[0])]))) < len(sources[0]):
+        log.info(f"The {distinct:,} groups or sets of copies in train_data are not divided.")
+    for rows, name, use in (splits.tuning, VALIDATION, "calibrated"), (splits.test, TEST, "scored"):
+        if len(rows) and getattr(data[origin := SPLITS[given[rows[0]]]].source, "is_random", False):
+            log.warning(
+                f"The samples of {origin} change each time that they are read, so the ensemble is "
+                f"{use} on augmented ones. Pass {name} with no random transforms, and with none of "
+                "the training samples."
+            )
+    located = (division.locate(sources, rows) for rows in splits)
+    taken = [x if len(rows) == len(x) else take(x, torch.from_numpy(rows)) for x, rows in located]
+    return taken, found.clusters[splits.train]
 
 
-def _held_out(labels: np.ndarray | None, ids: np.ndarray, count: int, seed: int) -> np.ndarray:
-    if count > len(ids) - draws.FEWEST_TO_TRAIN:
-        raise HatchrunError(f"validation={count} leaves too little of {len(ids)} samples.")
-    held, distinct = _draw(labels, ids, count, seed, "validation"), len(np.unique(ids))
-    if count and distinct < len(ids):
-        formed = (
-            f"The {len(ids):,} samples of train_data form {distinct:,} groups or sets of copies"
-        )
-        if held.sum() < count / 4:
+def _warn_of_left_out(found: Separation, given: np.ndarray) -> None:
+    """Say what each split loses, and refuse a split that has nothing left."""
+    for split in np.unique(given[~found.usable]):
+        name, inside = SPLITS[split], given == split
+        earlier = found.earlier[inside & ~found.usable]
+        faults = ["copies of a picture in another class"] if (earlier < 0).any() else []
+        if others := " or ".join(SPLITS[x] for x in np.unique(given[earlier[earlier >= 0]])):
+            faults.insert(0, f"also in {others}, as copies or by their group")
+        fault = ", or ".join(faults)
+        if len(earlier) == inside.sum():
             raise HatchrunError(
-                f"{formed}, too few to hold some out. Pass validation_data, or validation=0."
+                f"All samples of {name} are {fault}, so none can be used. Give it other samples."
             )
-        log.info(f"{formed}. Each is either trained on or held out.")
-    return held
+        log.warning(f"Leaving out {len(earlier):,} of {inside.sum():,} samples of {name}, {fault}.")
 
 
-def _draw(
-    labels: np.ndarray | None, ids: np.ndarray, count: int, seed: int, purpose: str
-) -> np.ndarray:
-    labels = np.zeros(len(ids), np.int64) if labels is None else labels
-    return draws.draw_groups(labels, ids, count, seed, purpose)
-
-
-def _unseen(name: str, data: dict[str, Samples], ids: dict[str, np.ndarray]) -> np.ndarray:
-    """The rows of one part that share no cluster with the parts before it."""
-    seen, sources = np.zeros(len(ids[name]), bool), list[str]()
-    for earlier in list(data)[: list(data).index(name)]:
-        same = data[earlier].source.digest == data[name].source.digest
-        if (overlap := np.isin(ids[name], ids[earlier]) | same).any():
-            seen, sources = seen | overlap, [*sources, earlier]
-    fault = f"also in {' or '.join(sources)}, as copies or by their group"
-    if seen.all():
-        raise HatchrunError(
-            f"All samples of {name} are {fault}, and that overlap would flatter the ensemble. "
-            f"Give {name} samples of its own."
-        )
-    if seen.any():
-        log.warning(f"Leaving out {seen.sum():,} of {len(seen):,} samples of {name}, {fault}.")
-    return np.flatnonzero(~seen)
-
-
-def _groups_by_part(groups: Any, data: dict[str, Samples]) -> dict[str, list[Hashable]]:
+def _groups_by_split(groups: Any, data: dict[str, Samples]) -> dict[str, list[Hashable]]:
     given = {} if groups is None else groups if isinstance(groups, Mapping) else {TRAIN: groups}
     found = {}
     for name, values in given.items():
@@ -137,46 +121,30 @@ def _groups_by_part(groups: Any, data: dict[str, Samples]) -> dict[str, list[Has
     return found
 
 
-def _clusters(
-    data: dict[str, Samples], groups: dict[str, list[Hashable]], near_duplicates: bool
-) -> dict[str, np.ndarray]:
-    """A number for each sample of each part. Copies and a group's samples share theirs."""
-    sizes = [len(samples.source) for samples in data.values()]
-    starts = dict(zip(data, np.cumsum([0, *sizes]).tolist(), strict=False))
-    keys: list[Mapping[str, Sequence[Hashable]]] = [
-        groups,
-        _near_copies(data) if near_duplicates else {},
-    ]
-    keys.append({name: samples.origins for name, samples in data.items()})
-    if not _repeats_by_chance(data[TRAIN].source):
-        keys.append({name: x.hashes or _hashes(x.source) for name, x in data.items()})
-    edges = []
-    for by_part in keys:
-        first: dict[Hashable, int] = {}
-        for name, values in by_part.items():
-            for row, key in enumerate(values, starts[name]):
-                if first.setdefault(key, row) != row:
-                    edges.append((row, first[key]))
-    ids = connect(sum(sizes), *np.array(edges).T) if edges else np.arange(sum(sizes))
-    return dict(zip(data, np.split(ids, np.cumsum(sizes)), strict=False))
+def _links(data: dict[str, Samples], keys: Mapping[str, Sequence[Hashable]]) -> np.ndarray:
+    """A number for each sample that is equal for equal keys, or -1 in a split that has no keys."""
+    return numbered(chain(*(keys.get(name) or [None] * len(data[name].source) for name in data)))
 
 
-def _near_copies(data: dict[str, Samples]) -> dict[str, list[Hashable]]:
-    """A key for each image, which its edited copies share. There are none for other inputs."""
-    first = data[TRAIN].inputs
-    if len(first) > 1 or first[0].ndim != 4 or min(first[0].shape[2:]) < SMALLEST_IMAGE:
-        return {}
-    batches = (x for samples in data.values() for x, _ in in_order(samples.source, 32))
+def _exact_copies(data: dict[str, Samples]) -> np.ndarray:
+    """A number for each sample that is equal for samples with the same origin or the same input."""
+    # The same data, passed as two splits, is a copy even if its rows also repeat by chance.
+    ids = numbered((x.source.digest, row) for x in data.values() for row in range(len(x.source)))
+    ids = join(ids, _links(data, {name: x.origins for name, x in data.items()}))
+    if _repeats_by_chance(data[TRAIN].source):
+        return ids
+    return join(ids, numbered(chain(*(x.hashes or _hashes(x.source) for x in data.values()))))
+
+
+def _near_copies(sources: list[BatchSource]) -> np.ndarray:
+    """A number for each image that is equal for its edited copies, or -1 for a look-alike."""
+    batches = (x for source in sources for x, _ in in_order(source, 32))
     found = find_duplicates(image for x in batches for image in x.movedim(1, -1).float().numpy())
-    # Made-up images may differ only in what the search ignores, such as brightness or direction.
-    # So copies must have one target, and cannot be a large part of the data.
+    # Synthetic images may differ only in what the search ignores, such as brightness or direction.
+    # So copies must have the same target, and cannot be a large fraction of the data.
     alike = np.bincount(found)[found] > max(len(found) / 20, MOST_COPIES)
-    found = np.where(alike, -1 - np.arange(len(found)), found)
-    keys = iter(found.tolist())
-    return {
-        name: [(next(keys), target) for target in row_hashes(samples.source.targets)]
-        for name, samples in data.items()
-    }
+    targets = (target for source in sources for target in row_hashes(source.targets))
+    return np.where(alike, -1, numbered(zip(found.tolist(), targets, strict=True)))
 
 
 def _hashes(source: BatchSource) -> list[int]:
@@ -186,9 +154,10 @@ def _hashes(source: BatchSource) -> list[int]:
 
 
 def _repeats_by_chance(source: BatchSource) -> bool:
-    """Whether it is a table with so few possible rows, such as of flags, that new data repeats too.
+    """Whether this is a table with so few possible rows that unrelated samples are often equal.
 
-    Shuffling each column of the distinct rows shows how often rows are equal by chance.
+    A table of flags is an example. Shuffling each column of the distinct rows shows how often rows
+    are equal by chance.
     """
     x = getattr(source, "inputs", None)
     if x is None or x.ndim != 2:

@@ -17,7 +17,7 @@ from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 from hatchrun.utils.text import abbreviate
 
-MOST_TABLE_VALUES = 2**27  # a Dataset of rows is kept in memory up to this size
+MOST_TABLE_VALUES = 2**27  # a Dataset of rows is held in memory if it has at most this many values
 BATCH = 32
 
 
@@ -26,30 +26,30 @@ class Samples:
     """One of `train_data`, `validation_data` and `test_data`."""
 
     source: BatchSource  # its targets are numbers, in the type that they were given in
-    inputs: list[Tensor]  # the first few, as a tensor for each of the model's arguments
+    inputs: list[Tensor]  # the first few inputs, as a tensor for each of the model's arguments
     classes: list[str] | None = None  # the name of each label, if the data has names
-    is_text: bool = False  # the labels were strings or categorical, so their numbers are ours
-    columns: list[str] | None = None  # of a DataFrame of inputs
-    target_columns: list[str] | None = None  # of one of targets
-    hashes: list[int] = field(default_factory=list)  # of each input, unless they are in memory
+    is_text: bool = False  # the labels were strings or categorical, and hatchrun numbered them
+    columns: list[str] | None = None  # the inputs' column names, if they were a DataFrame
+    target_columns: list[str] | None = None  # the same for the targets
+    hashes: list[int] = field(default_factory=list)  # empty if the inputs are in memory
     origins: list[Hashable] = field(default_factory=list)  # see `datasets.origins`
 
     def labelled_like(self, train: Samples, name: str) -> Self:
         """The same samples, with each class numbered as in the training data."""
-        own, classes = self.classes, train.classes
-        if (self.is_text or train.is_text) and None in (own, classes):
+        names, classes = self.classes, train.classes
+        if (self.is_text or train.is_text) and None in (names, classes):
             raise HatchrunError(
                 f"One of train_data and {name} has named or categorical labels, and the other "
                 "numbers. Give them in one form."
             )
-        if own is None or classes is None or own == classes:
+        if names is None or classes is None or names == classes:
             return self
-        if unknown := sorted({own[i] for i in self.source.targets.unique()} - set(classes)):
+        if unknown := sorted({names[i] for i in self.source.targets.unique()} - set(classes)):
             raise HatchrunError(
                 f"{name} has classes that train_data lacks: {abbreviate(unknown)}. Remove them, "
                 f"or name them as train_data does: {abbreviate(classes)}."
             )
-        table = torch.tensor([classes.index(x) if x in classes else -1 for x in own])
+        table = torch.tensor([classes.index(x) if x in classes else -1 for x in names])
         source = converted(self.source, lambda x, y: (x, table[y.long()]), classes)
         return replace(self, source=source, classes=classes)
 
@@ -57,13 +57,13 @@ class Samples:
 def read(
     data: Any, name: str, arguments: int, train: Samples | None = None, key: str | None = None
 ) -> Samples:
-    """Check every sample.
+    """Read the data, and check every sample.
 
     Args:
         name: The data's name in messages.
         arguments: How many inputs the model needs.
         train: The training data, whose columns and classes are matched by name.
-        key: The caller's name for the data, which stands for the samples if they are random.
+        key: The caller's name for the data, which replaces its digest if its samples are random.
     """
     data, collate = datasets.unwrap_loader(data, name)
     if collate is conversion.collate and type(data) is TensorDataset:
@@ -77,7 +77,7 @@ def read(
             f"{name} must be an (x, y) pair, a Dataset that can be indexed, or a DataLoader of "
             "one. Collect an iterable's samples in a list."
         )
-    # A longer sequence holds samples, unless it holds arrays: (x1, x2, y).
+    # A pair is (x, y). A longer sequence is a list of samples, or (x1, x2, y) if it holds arrays.
     if isinstance(data, Sequence) and data and (len(data) == 2 or hasattr(data[0], "shape")):
         samples = _from_arrays(data, name, arguments, train)
     elif len(data) >= 2:
@@ -102,7 +102,7 @@ def _inputs_and_targets(batch: Any, name: str, arguments: int) -> tuple[list[Any
         raise HatchrunError(f"A sample of {name} must be an input and a target, not one alone.")
     if len(inputs) != arguments:
         raise HatchrunError(
-            f"A sample of {name} has {len(inputs) + 1} parts, but the model takes "
+            f"A sample of {name} has {len(inputs) + 1} items, but the model takes "
             f"{'one input' if arguments == 1 else f'{arguments} inputs'}. Give exactly the inputs "
             "and then the target, with no ids or weights."
         )
@@ -188,7 +188,7 @@ def _in_memory(x: Tensor, y: Tensor) -> ArraySource:
 
 
 def _names_in(targets: Any, name: str) -> list[str] | None:
-    """The classes of labels that are strings, in sorted order, or categorical, in their own."""
+    """The class names: sorted for string labels, and as declared for categorical ones."""
     if isinstance(targets, Tensor) or (
         isinstance(targets, Sequence) and targets and not isinstance(targets[0], str)
     ):
@@ -235,5 +235,5 @@ def take(source: BatchSource, rows: Tensor) -> BatchSource:
 
 
 def spread(source: BatchSource, most: int) -> Tensor:
-    """The rows of a random sample of it, always the same."""
+    """The indices of at most `most` random samples, which are always the same."""
     return torch.randperm(len(source), generator=torch.Generator().manual_seed(0))[:most]
