@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from hatchrun.data import Geometry, load_folder
+from hatchrun.data import Geometry, list_images, load_folder
 
 
 def scene(number, size=16):
@@ -35,19 +35,20 @@ def write_scenes(root, names):
     return write(root, {name: scene(number) for number, name in enumerate(names)})
 
 
-def load(root, geometry=None, **options):
-    return load_folder(root, geometry or Geometry(16), root.parent / "cache", **options)
+def load(root, geometry=None, labels=None, columns=None, **options):
+    listing = list_images(root, labels, columns)
+    return load_folder(listing, geometry or Geometry(16), root.parent / "cache", **options)
 
 
-def parts(splits):
+def each_split(splits):
     return splits.train, splits.tuning, splits.conformal, splits.test
 
 
 def digests(splits):
-    return splits.classes, [part.digest for part in parts(splits)]
+    return splits.classes, [split.digest for split in each_split(splits)]
 
 
 def kept_apart(splits, name_of):
-    """Whether every part has images, and no `name_of(path)` is in two parts."""
-    names = [set(map(name_of, part.paths)) for part in parts(splits)]
+    """Whether every split has images, and no `name_of(path)` is in two splits."""
+    names = [set(map(name_of, split.paths)) for split in each_split(splits)]
     return all(names) and sum(map(len, names)) == len(set.union(*names))

@@ -29,9 +29,9 @@ def data(tmp_path, monkeypatch):
     root.mkdir(parents=True)
     (folder := tmp_path / "data").mkdir()
     contents = {"meta": {"fine_label_names": [f"kind {k}" for k in range(100)]}}
-    for part, size in SIZES.items():
+    for split, size in SIZES.items():
         pixels, labels = random.integers(256, size=(size, 3072), dtype=np.uint8), np.arange(size)
-        contents[part] = {
+        contents[split] = {
             "data": pixels,
             "fine_labels": list(labels % 100),
             "coarse_labels": list(labels % 20),
@@ -40,19 +40,19 @@ def data(tmp_path, monkeypatch):
             "X": pixels.reshape(32, 32, 3, size),
             "y": (labels[:, None] % 10 + 1).astype(np.uint8),
         }
-        scipy.io.savemat(folder / f"{part}_32x32.mat", arrays)
+        scipy.io.savemat(folder / f"{split}_32x32.mat", arrays)
     for name, values in contents.items():
         (root / name).write_bytes(pickle.dumps(values))
     with tarfile.open(packed := folder / "cifar-100-python.tar.gz", "w:gz") as archive:
         archive.add(root, root.name)
-    files = {part: {part: md5(root / part)} for part in SIZES}
+    files = {split: {split: md5(root / split)} for split in SIZES}
     changes = {"files": files, "meta": ("meta", md5(root / "meta")), "sizes": SIZES}
     archive = Archive(packed.as_uri(), md5(packed))
     monkeypatch.setitem(
         SOURCES, "cifar100", replace(SOURCES["cifar100"], archive=archive, **changes)
     )
-    mats = {part: folder / f"{part}_32x32.mat" for part in SIZES}
-    archives = {part: Archive(file.as_uri(), md5(file)) for part, file in mats.items()}
+    mats = {split: folder / f"{split}_32x32.mat" for split in SIZES}
+    archives = {split: Archive(file.as_uri(), md5(file)) for split, file in mats.items()}
     monkeypatch.setitem(SOURCES, "svhn", replace(SOURCES["svhn"], archives=archives, sizes=SIZES))
     for module in (datasets.cifar, datasets.svhn):
         monkeypatch.setattr(module, "check_integrity", lambda *_: True)
@@ -64,16 +64,16 @@ def test_the_checksums_are_torchvisions():
     assert (ours.archive.url, ours.archive.md5) == (theirs.url, theirs.tgz_md5)
     assert ours.files == {"train": dict(theirs.train_list), "test": dict(theirs.test_list)}
     assert ours.meta[1] == theirs.meta["md5"]
-    for part, archive in SOURCES["svhn"].archives.items():
-        assert [archive.url, archive.name, archive.md5] == datasets.SVHN.split_list[part]
+    for split, archive in SOURCES["svhn"].archives.items():
+        assert [archive.url, archive.name, archive.md5] == datasets.SVHN.split_list[split]
 
 
 def test_cifar100_is_torchvisions(data):
     splits = load_dataset("cifar100", data, 0)
-    for part in splits.train, splits.test:
-        reference = datasets.CIFAR100(data, train=part is splits.train)
-        assert np.array_equal(part[:], reference.data)
-        assert (part.labels.tolist(), splits.classes) == (reference.targets, reference.classes)
+    for split in splits.train, splits.test:
+        reference = datasets.CIFAR100(data, train=split is splits.train)
+        assert np.array_equal(split[:], reference.data)
+        assert (split.labels.tolist(), splits.classes) == (reference.targets, reference.classes)
 
 
 def test_svhn_is_torchvisions(data):

@@ -56,7 +56,7 @@ def with_corner(values, fill, size):
         lambda x: with_corner(x, np.nan, 4).astype(np.float32),
     ],
 )
-def test_deep_values_get_one_range_that_keeps_their_detail(root, convert):
+def test_deep_values_get_one_range_that_preserves_their_detail(root, convert):
     splits = load(write_tiffs(root, convert))
     truth = np.stack([grey(int(path[2:-4])) for path in splits.train.paths])[:, 4:]
     decoded = splits.train[:][:, 4:, :, 0]

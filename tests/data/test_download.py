@@ -92,7 +92,7 @@ def grey_jpeg(shade):
         ("offline", "refused"),
     ],
 )
-def test_a_failed_download_keeps_nothing_and_says_what_to_do(
+def test_a_failed_download_leaves_nothing_and_says_what_to_do(
     tmp_path, server, monkeypatch, fault, cause
 ):
     archive, server.fault = server.publish("set.tar", CONTENT), fault
@@ -127,10 +127,10 @@ def test_mnist(tmp_path, server, monkeypatch):
     pixels = np.random.default_rng(0).integers(0, 256, (20, 28, 28, 1), np.uint8)
     labels = np.arange(20, dtype=np.uint8) % 10
     md5s = {}
-    for part in "train", "t10k":
+    for split in "train", "t10k":
         for name, content in {
-            f"{part}-images-idx3-ubyte": struct.pack(">4i", 2051, 20, 28, 28) + pixels.tobytes(),
-            f"{part}-labels-idx1-ubyte": struct.pack(">2i", 2049, 20) + labels.tobytes(),
+            f"{split}-images-idx3-ubyte": struct.pack(">4i", 2051, 20, 28, 28) + pixels.tobytes(),
+            f"{split}-labels-idx1-ubyte": struct.pack(">2i", 2049, 20) + labels.tobytes(),
         }.items():
             md5s[name] = server.publish(f"{name}.gz", gzip.compress(content)).md5, md5(content)
     monkeypatch.setitem(SOURCES, "mnist", replace(SOURCES["mnist"], url=server.url, md5s=md5s))

@@ -52,7 +52,7 @@ def test_blank_images_match_only_exactly():
     assert find_duplicates([]).tolist() == []
 
 
-def test_parts_under_a_fixed_camera_are_not_duplicates():
+def test_products_under_a_fixed_camera_are_not_duplicates():
     rng = np.random.default_rng(0)
     images = [rng.normal(np.asarray(scene(number % 3, 32)), 3) for number in range(120)]
     assert len(set(find_duplicates(images))) == 120
@@ -61,8 +61,10 @@ def test_parts_under_a_fixed_camera_are_not_duplicates():
 def found_and_merged(images):
     copies = [edited(to_pillow(x), seed) for seed, x in enumerate(images[:500])]
     clusters = find_duplicates([*images, *arrays(copies)])
-    own = clusters[: len(images)]
-    return (own[:500] == clusters[len(images) :]).mean(), (np.bincount(own)[own] > 1).mean()
+    originals = clusters[: len(images)]
+    return (originals[:500] == clusters[len(images) :]).mean(), (
+        np.bincount(originals)[originals] > 1
+    ).mean()
 
 
 def test_small_digits_that_look_alike_stay_apart(tmp_path):

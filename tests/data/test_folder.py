@@ -13,6 +13,7 @@ from hatchrun.data import (
     Geometry,
     describe_folder,
     labelled_images,
+    list_images,
     load_folder,
     load_ood,
 )
@@ -28,8 +29,8 @@ def picture(number):
     return Image.fromarray(pixels)
 
 
-def numbers(*parts):
-    return [int(x[0, 0, 0]) * 256 + int(x[0, 0, 1]) for part in parts for x in part[:]]
+def numbers(*sets):
+    return [int(x[0, 0, 0]) * 256 + int(x[0, 0, 1]) for split in sets for x in split[:]]
 
 
 def fill(root, layout):
@@ -41,8 +42,8 @@ def fill(root, layout):
 
 
 def fingerprint(splits):
-    parts = splits.train, splits.tuning, splits.conformal, splits.test
-    return splits.classes, splits.mean, splits.std, [part.digest for part in parts]
+    sets = splits.train, splits.tuning, splits.conformal, splits.test
+    return splits.classes, splits.mean, splits.std, [split.digest for split in sets]
 
 
 @pytest.fixture
@@ -53,7 +54,8 @@ def root(tmp_path):
 @pytest.fixture
 def load(tmp_path):
     def load(path, validation=None, subset=None, seed=0, **options):
-        return load_folder(path, GEOMETRY, tmp_path / "data", validation, subset, seed, **options)
+        listing, data_dir = list_images(path), tmp_path / "data"
+        return load_folder(listing, GEOMETRY, data_dir, validation, subset, seed, **options)
 
     return load
 
@@ -67,14 +69,14 @@ def test_two_hundred_images_in_unequal_classes(root, load):
     fill(root, {"a": range(150), "b": range(150, 197), "c": [197, 198], "d": [199]})
     before = sorted(root.rglob("*"))
     splits = load(root)
-    parts = splits.train, splits.tuning, splits.conformal, splits.test
-    assert [len(part) for part in parts] == [128, 16, 16, 40]
-    assert sorted(numbers(*parts)) == list(range(200))
+    sets = splits.train, splits.tuning, splits.conformal, splits.test
+    assert [len(split) for split in sets] == [128, 16, 16, 40]
+    assert sorted(numbers(*sets)) == list(range(200))
     assert set(splits.train.labels) == {0, 1, 2, 3}
     assert np.bincount(splits.test.labels)[0] in (30, 31)
     assert numbers(splits.test) == sorted(numbers(splits.test))
-    for part in parts:
-        assert (part.labels == np.digitize(numbers(part), [150, 197, 199])).all()
+    for split in sets:
+        assert (split.labels == np.digitize(numbers(split), [150, 197, 199])).all()
     assert splits.mean == pytest.approx(splits.train[:].mean(axis=(0, 1, 2)) / 255)
     assert load(root, seed=1).test.digest != splits.test.digest
     assert sorted(root.rglob("*")) == before
@@ -112,9 +114,9 @@ def test_file_names_do_not_choose_the_splits(tmp_path, load):
 
 def test_duplicates_stay_on_one_side(root, load):
     splits = load(fill(root, {"a": [*range(20)] * 3, "b": [*range(20, 40)] * 2}))
-    parts = [set(numbers(p)) for p in (splits.train, splits.tuning, splits.conformal, splits.test)]
-    assert all(parts)
-    assert sum(map(len, parts)) == 40
+    sets = [set(numbers(p)) for p in (splits.train, splits.tuning, splits.conformal, splits.test)]
+    assert all(sets)
+    assert sum(map(len, sets)) == 40
 
 
 def test_linked_classes_and_files_are_followed(tmp_path, root, load):
@@ -127,7 +129,7 @@ def test_linked_classes_and_files_are_followed(tmp_path, root, load):
 
 
 @pytest.mark.parametrize("val", ["val", "Valid", "VALIDATION"])
-def test_given_parts_are_kept(root, load, val):
+def test_given_splits_are_kept(root, load, val):
     fill(root, TRAIN | VAL | TEST)
     (root / "val").rename(root / val)
     (root / "train").rename(root / "Train")
@@ -171,7 +173,7 @@ def test_test_classes_match_by_name_and_leave_training_alone(root, load):
         ("test/ant/000.png", "in a class that has no training images"),
         (
             "test/dog/more/000.png",
-            "in test but also in an earlier part (same as train/dog/005.png)",
+            "in test but also in an earlier split (same as train/dog/005.png)",
         ),
     ]
     assert "no test image: cat" in after.notes[-1]
@@ -186,7 +188,7 @@ def test_classes_may_be_named_like_splits(root, load):
     assert len(load(fill(root, {"bullet_train": range(9), "test_tube": range(9, 18)})).classes) == 2
 
 
-def test_an_image_in_two_given_parts_serves_only_the_first(root, load):
+def test_an_image_in_two_given_splits_serves_only_the_first(root, load):
     divided = fingerprint(load(fill(root, TRAIN | VAL)))
     shutil.copytree(root / "val", root / "test")
     assert fingerprint(load(root)) == divided
@@ -210,7 +212,7 @@ def test_only_training_images_choose_the_size(root):
         Image.new("RGB", (9, 9)).save(root / f"testing/a/{index}.png")
     Image.new("RGB", (4, 7)).save(root / "training/a/000.png")
     Image.new("RGB", (7, 4)).save(root / "training/b/000.png")
-    assert describe_folder(root) == FolderInfo(2, 2, 4, 7, True)
+    assert describe_folder(list_images(root)) == FolderInfo(4, 7, True)
 
 
 def test_tiny_imagenet_as_a_plain_folder(root, load):
@@ -274,7 +276,7 @@ def test_a_folder_that_cannot_be_used_says_why(root, load, layout, message):
 
 def test_the_cache_is_never_put_in_the_users_folder(root):
     with pytest.raises(HatchrunError, match="Set data_dir"):
-        load_folder(fill(root, TRAIN), GEOMETRY, root / "data", None, None, 0)
+        load_folder(list_images(fill(root, TRAIN)), GEOMETRY, root / "data", None, None, 0)
 
 
 def test_any_folder_can_be_out_of_distribution(tmp_path, root):

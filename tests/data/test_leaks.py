@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from pictures import digests, edited, kept_apart, load, parts, scene, write, write_scenes
+from pictures import digests, each_split, edited, kept_apart, load, scene, write, write_scenes
 from PIL import Image, ImageEnhance
 
 from hatchrun.data import Geometry, load_dataset
@@ -34,7 +34,7 @@ def patients(layout, count=20, images=3):
 def test_augmented_copies_stay_together(root):
     splits = load(augmented(root))
     assert kept_apart(splits, lambda path: path.split("_")[0])
-    assert [len(part) for part in parts(splits)] == [104, 12, 12, 32]
+    assert [len(split) for split in each_split(splits)] == [104, 12, 12, 32]
     assert len(set(splits.train.groups)) == 26
     assert "160 images are copies or near-copies of 40 pictures" in splits.notes[0]
     assert len(set(load(root, near_duplicates=False).train.groups)) > 100
@@ -43,7 +43,7 @@ def test_augmented_copies_stay_together(root):
 def test_the_split_is_the_same_for_any_geometry(root):
     write(augmented(root), {f"a/large{n}.jpg": scene(100 + n, 1100) for n in range(2)})
     geometries = Geometry(16), Geometry(5, 1, 0.6), Geometry(9, squash=True), Geometry(520, 1)
-    first, *others = ([part.paths for part in parts(load(root, g))] for g in geometries)
+    first, *others = ([split.paths for split in each_split(load(root, g))] for g in geometries)
     assert all(other == first for other in others)
 
 
@@ -57,10 +57,12 @@ def test_a_repeated_load_neither_decodes_nor_searches(root, monkeypatch):
 
 
 def test_paths_and_groups_follow_the_rows(root):
-    for part in parts(load(write_scenes(root, patients("{c}/p{p}/{i}.png")))):
-        received = pickle.loads(pickle.dumps(part))
-        assert (received.paths, received.groups.tolist()) == (part.paths, part.groups.tolist())
-        assert all((part[i] == Image.open(root / path)).all() for i, path in enumerate(part.paths))
+    for split in each_split(load(write_scenes(root, patients("{c}/p{p}/{i}.png")))):
+        received = pickle.loads(pickle.dumps(split))
+        assert (received.paths, received.groups.tolist()) == (split.paths, split.groups.tolist())
+        assert all(
+            (split[i] == Image.open(root / path)).all() for i, path in enumerate(split.paths)
+        )
     digits = load_dataset("digits", root)
     assert (digits.train.paths, digits.train.groups, digits.geometry) == (
         None,
@@ -69,12 +71,12 @@ def test_paths_and_groups_follow_the_rows(root):
     )
 
 
-def test_near_copies_of_an_earlier_part_are_left_out(root):
+def test_near_copies_of_an_earlier_split_are_left_out(root):
     counts = {"train": 30, "val": 10, "test": 10}
     write_scenes(root, [f"{p}/{'ab'[i % 2]}/{i}.png" for p, n in counts.items() for i in range(n)])
     copies = {"val/a/x.png": 0, "test/a/y.png": 2, "test/a/z.png": 30, "test/b/wrong.png": 4}
     splits = load(write(root, {name: edited(scene(n), n) for name, n in copies.items()}))
-    assert [len(part) for part in parts(splits)] == [30, 5, 5, 10]
+    assert [len(split) for split in each_split(splits)] == [30, 5, 5, 10]
     assert [path for path, _ in splits.left_out] == list(copies)
     assert "same as val/a/0.png" in dict(splits.left_out)["test/a/z.png"]
     assert str(root) not in str(splits.notes)
@@ -144,11 +146,35 @@ def test_a_few_subfolders_are_not_groups(root, layout, note):
     assert re.search(note, " ".join(splits.notes))
 
 
-def test_groups_that_span_the_users_own_parts_are_named(root):
+def test_a_group_that_the_users_splits_divide_is_left_out_of_the_later_one(root):
     names = [*patients("train/{c}/p{p}/{i}.png"), "test/a/p0/9.png", "test/b/p77/9.png"]
     splits = load(write_scenes(root, names))
-    assert len(splits.test) == 2
-    assert splits.notes[1].endswith("divides 1 group: p0.")
+    assert splits.test.paths == ["test/b/p77/9.png"]
+    reason = "in a group that an earlier split has (with train/a/p0/0.png)"
+    assert splits.left_out == [("test/a/p0/9.png", reason)]
+    assert any("task.group_pattern" in note for note in splits.notes)
+
+
+def test_reused_subfolder_names_are_refused_with_a_pattern_that_works(root):
+    names = patients("train/{c}/p{p}/{i}.png") + patients("test/{c}/p{p}/{i}.png", count=4)
+    with pytest.raises(HatchrunError, match="Every group of the test samples") as refusal:
+        load(write_scenes(root, names))
+    splits = load(root, group_pattern=re.search(r"group_pattern='(.*?)'", str(refusal.value))[1])
+    assert (len(splits.test), splits.left_out) == (12, [])
+    assert kept_apart(splits, lambda path: path.rpartition("/")[0])
+
+
+def test_one_held_out_group_leaves_the_conformal_half_empty(root):
+    later = [
+        f"{name}/{c}/{p}/{i}.png"
+        for name, p in (("val", "p50"), ("test", "p51"))
+        for c in "ab"
+        for i in range(3)
+    ]
+    splits = load(
+        write_scenes(root, patients("train/{c}/p{p}/{i}.png") + later), group_pattern=r"p\d+"
+    )
+    assert [len(split) for split in each_split(splits)] == [60, 6, 0, 6]
 
 
 def test_folds_are_refused_until_a_pattern_says_what_they_are(root):

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from hatchrun.data import Geometry, load_dataset, load_folder, load_ood
+from hatchrun.data import Geometry, list_images, load_dataset, load_folder, load_ood
 
 
 def test_digits_are_scikit_learns(tmp_path):
@@ -14,9 +14,9 @@ def test_digits_are_scikit_learns(tmp_path):
 
     reference = load_digits()
     splits = load_dataset("digits", tmp_path, 0, None, 0)
-    for part in splits.train, splits.test:
-        assert np.abs(part[:][..., 0] - reference.images[part.rows] * 255 / 16).max() <= 0.5
-        assert (part.labels == reference.target[part.rows]).all()
+    for split in splits.train, splits.test:
+        assert np.abs(split[:][..., 0] - reference.images[split.rows] * 255 / 16).max() <= 0.5
+        assert (split.labels == reference.target[split.rows]).all()
     assert np.abs(np.bincount(splits.test.labels) - np.bincount(reference.target) / 5).max() < 1
     assert not list(tmp_path.iterdir())
 
@@ -48,10 +48,10 @@ def test_real_sets_are_torchvisions(real_data, name, reader):
     import torchvision
 
     splits = load_dataset(name, real_data, 0, None, 0)
-    for part in splits.test, splits.train:
-        reference = getattr(torchvision.datasets, reader)(real_data, train=part is splits.train)
-        assert np.array_equal(part[:], np.asarray(reference.data).reshape(part.pixels.shape))
-        assert np.array_equal(part.labels, np.asarray(reference.targets))
+    for split in splits.test, splits.train:
+        reference = getattr(torchvision.datasets, reader)(real_data, train=split is splits.train)
+        assert np.array_equal(split[:], np.asarray(reference.data).reshape(split.pixels.shape))
+        assert np.array_equal(split.labels, np.asarray(reference.targets))
     assert [c.split(" - ")[0] for c in reference.classes] == splits.classes
     red = splits.train[:][..., 0]
     assert (splits.mean[0], splits.std[0]) == pytest.approx((red.mean() / 255, red.std() / 255))
@@ -75,6 +75,6 @@ def test_real_tiny_imagenet_is_torchvisions(real_data, tmp_path):
     for i, (file, *_) in enumerate(rows):
         assert (splits.test[i] == pil_loader(root / "val/images" / file)).all()
 
-    plain = load_folder(root, Geometry(64), tmp_path, 0, None, 0, presplit_only=True)
+    plain = load_folder(list_images(root), Geometry(64), tmp_path, 0, None, 0, presplit_only=True)
     assert (plain.classes, plain.mean, plain.std) == (splits.classes, splits.mean, splits.std)
     assert sorted(plain.test.labels) == sorted(splits.test.labels)

@@ -2,9 +2,9 @@
 
 import openpyxl
 import pytest
-from pictures import digests, kept_apart, load, parts, write_scenes
+from pictures import digests, each_split, kept_apart, load, write_scenes
 
-from hatchrun.data import FolderInfo, describe_folder
+from hatchrun.data import FolderInfo, describe_folder, list_images
 from hatchrun.utils.errors import HatchrunError
 
 ROWS = [(f"{n:03}", ("1", "10", "2")[n % 3]) for n in range(30)]
@@ -57,14 +57,14 @@ def test_excel(root, expected):
         page.append(row)
     book.save(root / "labels.xlsx")
     assert digests(load(root, labels="labels.xlsx")) == expected
-    assert describe_folder(root, root / "labels.xlsx") == FolderInfo(30, 3, 16, 16, False)
+    assert describe_folder(list_images(root, root / "labels.xlsx")) == FolderInfo(16, 16, False)
     book.copy_worksheet(page)
     book.save(root / "labels.xlsx")
     with pytest.raises(HatchrunError, match="several worksheets"):
         load(root, labels=root / "labels.xlsx")
 
 
-def test_a_sheet_follows_the_folders_parts_and_groups(tmp_path):
+def test_a_sheet_follows_the_folders_splits_and_groups(tmp_path):
     names = [
         f"{'test' if n > 47 else 'train'}/{'ab'[n // 3 % 2]}/p{n // 3}/{n}.png" for n in range(60)
     ]
@@ -95,7 +95,7 @@ def test_columns_are_named_or_found_by_their_headers(root):
 def test_a_split_column(root):
     rows = [(n, f"{y},{(['train'] * 3 + ['Valid', 'TEST'])[int(n) // 6]}") for n, y in ROWS]
     splits = load(root, labels=sheet(root, "file,label,split\n", rows=rows), presplit_only=True)
-    assert [len(part) for part in parts(splits)] == [18, 3, 3, 6]
+    assert [len(split) for split in each_split(splits)] == [18, 3, 3, 6]
     assert sorted(splits.test.paths) == [f"img/{n:03}.png" for n in range(24, 30)]
 
 
@@ -108,7 +108,7 @@ def test_missing_unlabelled_and_contradictory_rows_are_named(root):
         ("img/029.png", "with no label in the sheet"),
         ("img/000.png", "whose rows contradict each other (rows 2, 31)"),
     ]
-    assert sum(map(len, parts(splits))) == 27
+    assert sum(map(len, each_split(splits))) == 27
 
 
 def test_labels_stay_text(root):

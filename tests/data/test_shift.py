@@ -15,7 +15,6 @@ from hatchrun.data.benchmarks.corruptions import CORRUPTIONS, corrupt
 from hatchrun.data.benchmarks.download import Archive
 from hatchrun.data.images import cache
 from hatchrun.data.images.pool import Pool
-from hatchrun.data.splitting.draws import shorten
 from hatchrun.utils.errors import HatchrunError
 
 LABELS = np.arange(20) % 2
@@ -36,7 +35,7 @@ def apply(images, corruption, severity):
 
 
 def small_splits(size, subset=None):
-    test = shorten(Pool.in_memory(noise(20, size, size, 3), LABELS), subset).images()
+    test = Pool.in_memory(noise(20, size, size, 3), LABELS).shortened(subset).images()
     return Splits(["n1", "n2"], test, test, test, test, (0.5,) * 3, (0.25,) * 3)
 
 

@@ -19,6 +19,7 @@ from torchvision.transforms import ToTensor
 
 import hatchrun
 from hatchrun import HatchrunError
+from hatchrun.data import Geometry, list_images, load_folder
 from hatchrun.data.tensors import holdout, samples
 
 X, Y = blobs()
@@ -141,8 +142,8 @@ def test_lazy_layers():
 @pytest.mark.parametrize(
     ("data", "expected"),
     [
-        (D.TensorDataset(*OTHER, OTHER[1]), "3 parts, but the model takes one input"),
-        (Items(lambda i: (X[i], Y[i], i)), "3 parts"),
+        (D.TensorDataset(*OTHER, OTHER[1]), "3 items, but the model takes one input"),
+        (Items(lambda i: (X[i], Y[i], i)), "3 items"),
         (Items(lambda i: {"a": X[i], "b": Y[i]}), "Make it a tuple"),
         (Items(lambda i: (X[i] * (np.nan if i == 150 else 2), Y[i])), "NaN"),
         (Items(lambda i: (X[i, : 3 + i % 2], Y[i])), "one shape"),
@@ -166,7 +167,7 @@ def test_folders_classes_are_matched_by_name(tmp_path, wrap):
             folder = tmp_path / ("train" if index < 30 else "val") / WORDS[label]
             folder.mkdir(parents=True, exist_ok=True)
             image.save(folder / f"{index}.png")
-    train, val = (wrap(ImageFolder(tmp_path / part, ToTensor())) for part in ("train", "val"))
+    train, val = (wrap(ImageFolder(tmp_path / split, ToTensor())) for split in ("train", "val"))
     task = task_of(image_net(), train, validation_data=val)
     assert task.classes == ["a", "b", "c"]
     x, y = next(task.tuning.batches(torch.arange(len(task.tuning)), 100))
@@ -267,7 +268,7 @@ def test_copies_and_groups_stay_on_one_side(copies, group, seed):
     x = torch.cat([X, torch.arange(200)[:, None] // group], 1)[rows]
     data = {"train_data": samples.read((x, Y[rows]), "train_data", 1)}
     (train, *held, _), _ = holdout.divide(data, rows // group, 20 * copies, seed, True)
-    groups = [{row[-1] for row in rows_of(part)} for part in (train, *held)]
+    groups = [{row[-1] for row in rows_of(split)} for split in (train, *held)]
     assert all(groups) and sum(map(len, groups)) == len(set.union(*groups))
     assert len(train) + sum(map(len, held)) == len(rows)
 
@@ -291,7 +292,40 @@ def test_edited_copies_of_images_are_left_out(caplog):
 
 def test_the_hold_out_is_stratified():
     task = task_of(mlp(2), (X, torch.arange(200) < 20))
-    assert task.tuning.targets.sum() + task.conformal.targets.sum() == 2
+    assert task.tuning.targets.sum() + task.conformal.targets.sum() == 4
+
+
+@pytest.mark.parametrize(("count", "expected"), [(60, 12), (700, 100), (1200, 120)])
+def test_a_folder_and_tensors_hold_out_as_many(tmp_path, count, expected):
+    images, y = pictures(count + 6)[0], torch.arange(count + 6) % 3
+    for index, (image, label) in enumerate(zip(images, y, strict=True)):
+        folder = tmp_path / "photos" / ("train" if index < count else "test") / WORDS[label]
+        folder.mkdir(parents=True, exist_ok=True)
+        image.save(folder / f"{index}.png")
+    listing = list_images(tmp_path / "photos")
+    splits = load_folder(listing, Geometry(4), tmp_path / "cache", near_duplicates=False)
+    task = task_of(image_net(), (images[:count], y[:count]))
+    assert [len(x.tuning) + len(x.conformal) for x in (splits, task)] == [expected] * 2
+
+
+def test_only_pictures_under_two_classes_are_never_held_out(caplog):
+    x = torch.rand(40, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+    x, y = torch.cat([x, x[:20]]), torch.cat([Y[:40], (Y[:20] + 1) % 3])
+
+    def held_out_copies(inputs):
+        data = {"train_data": samples.read((inputs, y), "train_data", 1)}
+        (_, *held, _), _ = holdout.divide(data, None, 16, 0, True)
+        rows = torch.cat([half.inputs for half in held])
+        return len(rows) - len(rows.unique(dim=0))
+
+    assert held_out_copies(x) == 0 < held_out_copies(x.flatten(1))
+    assert len(task_of(image_net(), (x[20:40], y[20:40]), test_data=(x[:45], y[:45])).test) == 15
+    assert "copies of a picture in another class" in caplog.text
+
+
+def test_validation_leaves_a_sample_of_each_class():
+    with pytest.raises(HatchrunError, match="validation=197 or less"):
+        task_of(mlp(), (X, Y), validation=198)
 
 
 def test_rows_that_repeat_by_chance_are_no_copies():
@@ -310,10 +344,14 @@ def test_overlap_is_left_out_and_said(caplog):
     assert "20 of 70 samples of test_data" in caplog.text
 
 
-def test_groups_across_the_parts_and_their_faults():
+def test_groups_across_the_splits_and_their_faults():
     groups = {"train_data": ["a", "b"] * 100, "validation_data": ["b", "c", "d"] * 20}
     task = task_of(mlp(), (X, Y), hatchrun.hatch, validation_data=OTHER, groups=groups)
     assert (len(task.tuning), len(task.conformal)) == (20, 20)
+    with pytest.raises(HatchrunError, match="Every group of the val samples"):
+        task_of(
+            mlp(), (X, Y), validation_data=OTHER, groups=groups | {"validation_data": ["a"] * 60}
+        )
     for wrong, expected in ([1, 2], "one value"), ([1] * 200, "too few"), ([None] * 200, "missing"):
         with pytest.raises(HatchrunError, match=expected):
             task_of(mlp(), (X, Y), groups=wrong)
