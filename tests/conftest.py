@@ -1,6 +1,8 @@
 import logging
+import multiprocessing
 import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -51,8 +53,33 @@ def no_figures(monkeypatch):
 
 
 @pytest.fixture
+def in_workers(monkeypatch):
+    """Train in worker processes, although a test's networks are too small to be worth it."""
+    monkeypatch.setattr("hatchrun.train.parallel.scheduler.MIN_PROCESS_WORK", 0)
+
+
+@pytest.fixture
+def in_one_process(monkeypatch):
+    """Train in the test's own process, so that it sees what its model or its loss records."""
+    monkeypatch.setattr("hatchrun.train.parallel.scheduler.MIN_PROCESS_WORK", float("inf"))
+
+
+@pytest.fixture
+def start_method(request):
+    """Give hatchrun a real reason to start its workers by "spawn" or by "forkserver"."""
+    before, done = multiprocessing.get_start_method(allow_none=True), threading.Event()
+    thread = threading.Thread(target=done.wait)  # a second thread rules out a fork
+    thread.start()
+    multiprocessing.set_start_method(request.param, force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+    done.set()
+    thread.join()
+
+
+@pytest.fixture
 def forked_workers(monkeypatch):
-    """So that they inherit a test's patches. pytest's own threads would rule out a fork."""
+    """A fork starts at once, but pytest's own threads would rule it out."""
     monkeypatch.setattr("hatchrun.utils.processes.start_method", lambda: "fork")
 
 

@@ -42,5 +42,10 @@ def task_of(model, data, train=hatchrun.fit, **options):
     return options._task(arguments, settings, train is hatchrun.hatch, bool(arguments["store_dir"]))
 
 
+def starting_members(model, data, method="deep_ens", size=2, **options):
+    """An ensemble's members as they started: the rate is too low to change a weight."""
+    return fit(model, data, method, size, 1, lr=1e-12, **options).members
+
+
 def accuracy(ensemble, x, y):
     return hatchrun.metrics.accuracy(ensemble.predict(x).probs, y)

@@ -1,6 +1,8 @@
 """What several test files need: planned runs, image folders, and commands in their own process."""
 
+import copy
 import importlib.util
+import json
 import subprocess
 import sys
 import time
@@ -14,6 +16,7 @@ from PIL import Image
 
 from hatchrun.cli.compose import compose
 from hatchrun.experiment.runs import plan_runs
+from hatchrun.methods import Method, Plan
 
 ROOT = Path(__file__).parents[1]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 190, 70), "red": (210, 50, 40)}
@@ -37,6 +40,24 @@ def small_transformer():
         return create(name, depth=8, embed_dim=24, num_heads=2, init_values=0.1, **options)
 
     return create
+
+
+class Guarded(Method):
+    """A user's method of one network, whose inputs go through `guard` once it has been trained."""
+
+    def guard(self, x):
+        raise NotImplementedError
+
+    def plan(self, planner):
+        return Plan([planner.single()], samples=1)
+
+    def body(self, network, head):
+        body = copy.deepcopy(network)
+        body.register_forward_pre_hook(lambda _, inputs: self.guard(*inputs))
+        return body
+
+    def member_outputs(self, outputs, head, draws):
+        return outputs
 
 
 @cache
@@ -68,6 +89,11 @@ def table(folder, name="table1"):
 def predictions(folder, pattern="*"):
     (file,) = Path(folder).glob(f"{pattern}/predictions.npz")
     return dict(np.load(file))
+
+
+def manifest(folder):
+    """Of a saved ensemble."""
+    return json.loads(Path(folder, "manifest.json").read_text(encoding="utf-8"))
 
 
 def stored(store="outputs/store"):

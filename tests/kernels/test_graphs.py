@@ -215,11 +215,10 @@ def test_a_failure_loses_no_step(train, caplog, failing, error):
     assert gc.isenabled()
 
 
-def test_graphs_can_be_turned_off(train, caplog, cli, monkeypatch, no_figures):
+def test_graphs_can_be_turned_off(train, caplog, cli, monkeypatch, no_figures, in_one_process):
     assert train(Stateless, RecordingRunner(False)).replays == 0
     assert not caplog.messages
     asked = []
-    monkeypatch.setattr("hatchrun.train.parallel.scheduler.MIN_PROCESS_WORK", float("inf"))
     monkeypatch.setattr(trainer, "runner_for", lambda _, x: asked.append(x) or graphs.StepRunner())
     cli("method=vanilla", "train.epochs=1", "train.cuda_graph=false")
     assert asked == [False]

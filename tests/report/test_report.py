@@ -83,8 +83,7 @@ def test_shortened_runs_and_generated_shift_are_marked(built):
     assert "not the published benchmark" in "".join(figure_texts(page))
 
 
-def test_the_terminal_fits_and_only_the_given_runs_are_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(charts, "draw", lambda *_: [])
+def test_the_terminal_fits_and_only_the_given_runs_are_reported(tmp_path, no_figures):
     long = {f"train.a_setting_with_a_long_name_{i}": 0.12345 for i in range(4)}
     results = [
         make_result("deep_ens", 5, seed, settings, task="cifar_vgg", changed=list(settings))
@@ -161,7 +160,7 @@ def test_the_best_is_chosen_on_held_out_images(tmp_path):
 
 
 def test_a_rebuild_clears_old_figures_and_drafts_but_not_the_users_files(
-    built, tmp_path, monkeypatch
+    built, tmp_path, no_figures
 ):
     directory = shutil.copytree(built[0], tmp_path / "copy")
     folder = directory / "figures"
@@ -180,7 +179,6 @@ def test_a_rebuild_clears_old_figures_and_drafts_but_not_the_users_files(
     # As if the page were an older release's, or the write had been killed before it.
     second.write_bytes(b"%PDF Matplotlib")
     (directory / "report.html").write_text(f"<code>figures/{second.name}</code>")
-    monkeypatch.setattr(charts, "draw", lambda *_: [])
     report.build(directory)
     assert {*folder.iterdir(), *directory.glob(".*")} == mine
 
