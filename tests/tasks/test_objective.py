@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from library_support import Then, accuracy, blobs, fit, mlp, task_of
+from library_support import Then, accuracy, blobs, fit, mlp
 from torch import nn
 from torch.nn import functional as F
 
@@ -79,8 +79,8 @@ def test_a_classifier_however_it_is_written(name, tmp_path):
 
 def test_a_trained_sigmoid_keeps_its_probabilities():
     model = mlp(1, nn.Sigmoid())
-    logits = task_of(model, (X2, Y2), hatchrun.hatch).problem.template(X2)
-    torch.testing.assert_close(logits.softmax(1)[:, 1:], model(X2))
+    unchanged = hatchrun.hatch(model, (X2, Y2), 1, 1, "deep_ens", lr=1e-12)
+    torch.testing.assert_close(unchanged.predict(X2).probs[:, 1:], model(X2))
 
 
 def test_a_member_with_an_adapter_can_be_hatched_and_saved(tmp_path):
@@ -99,7 +99,7 @@ def test_a_member_with_an_adapter_can_be_hatched_and_saved(tmp_path):
     ],
 )
 def test_classes_keep_their_names(targets, classes):
-    assert task_of(mlp(3), (X, targets)).manifest["classes"] == classes
+    assert fit(mlp(3), (X, targets), epochs=1).classes == classes
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,9 @@ def test_classes_keep_their_names(targets, classes):
     ],
 )
 def test_a_regression(model, targets, loss):
-    assert not task_of(model, (X, targets), loss=loss).problem.classifies
+    found = fit(model, (X, targets), epochs=1, loss=loss).predict(X)
+    assert not hasattr(found, "probs")
+    assert found.mean.shape == model(X).shape
 
 
 def test_a_poisson_model_predicts_counts():
@@ -154,4 +156,4 @@ def test_several_labels_give_a_probability_each(model, loss, caplog):
 )
 def test_what_cannot_be_told_is_refused(model, targets, loss, expected):
     with pytest.raises(HatchrunError, match=expected):
-        task_of(model, (X, targets), loss=loss)
+        fit(model, (X, targets), loss=loss)

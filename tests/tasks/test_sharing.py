@@ -5,33 +5,34 @@ import shutil
 import tempfile
 from collections import OrderedDict
 from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
-from support import needs_onnx, onnx_session, stored, table
+from support import manifest, needs_onnx, onnx_session, stored, table
 from torch import nn
 
 import hatchrun
 from hatchrun import HatchrunError, metrics
 from hatchrun.inference.onnx.export import export
-from hatchrun.tasks.trunk import activations, sharing
+from hatchrun.tasks.trunk import activations
 
-pytestmark = pytest.mark.usefixtures("no_figures")
+pytestmark = pytest.mark.usefixtures("no_figures", "in_one_process")
 DIGITS = load_digits()
 X, Y = torch.tensor(DIGITS.images / 16).float()[:, None], torch.tensor(DIGITS.target)
 TRAIN, HELD_OUT, TEST = (X[:300], Y[:300]), (X[300:400], Y[300:400]), (X[400:600], Y[400:600])
 
 
 class Counted(nn.Identity):
-    """Counts the real inputs that pass through any copy of it in this process."""
+    """Records the size of each real batch that passes through any copy of it in this process."""
 
-    inputs = 0
+    sizes: ClassVar[list[int]] = []
 
     def forward(self, x):
-        if not torch.compiler.is_exporting():
-            Counted.inputs += len(x) * (len(x) > 3)  # models are traced on up to three
+        if not torch.compiler.is_exporting() and len(x) > 3:  # models are traced on up to three
+            Counted.sizes.append(len(x))
         return x
 
 
@@ -47,37 +48,28 @@ def seednet():
     return hatchrun.fit(network, TRAIN, "vanilla", epochs=3, validation=0).members[0]
 
 
-@pytest.fixture(autouse=True)
-def in_one_process(monkeypatch):
-    monkeypatch.setattr("hatchrun.train.parallel.scheduler.MIN_PROCESS_WORK", float("inf"))
-
-
 def hatch(model, train=TRAIN, **options):
     options = {"ensemble_size": 3, "epochs": 2, "validation_data": HELD_OUT} | options
-    Counted.inputs = 0
+    Counted.sizes.clear()
     return hatchrun.hatch(model, train, **options)
 
 
-def trunk_passes(monkeypatch):
-    """The sizes of the batches that the trunk runs on from now on."""
-    sizes, call = [], sharing.TrunkRunner.__call__
-    monkeypatch.setattr(
-        sharing.TrunkRunner, "__call__", lambda r, x: sizes.append(len(x)) or call(r, x)
-    )
-    return sizes
+def inputs_run(model, train=TRAIN, **options):
+    """The inputs that go through the first layer, counting those on which `hatch` first scores."""
+    hatch(model, train, **options)
+    return sum(Counted.sizes)
 
 
 @needs_onnx
 def test_the_trunk_is_kept_saved_and_run_once(seednet, tmp_path):
     ensemble = hatch(seednet, test_data=TEST, output_dir=tmp_path)
-    assert ensemble.manifest.share == "flatten"
     for member in ensemble.members:
         assert member.conv2.weight is ensemble.members[0].conv2.weight
         torch.testing.assert_close(member.norm.state_dict(), seednet.norm.state_dict())
         assert member.hidden.out_features > 32
-    Counted.inputs = 0
+    Counted.sizes.clear()
     probs = ensemble.predict(TEST[0], calibrated=False).probs
-    assert Counted.inputs == 200
+    assert sum(Counted.sizes) == 200
     whole = torch.stack([member(TEST[0]).softmax(1) for member in ensemble.members]).mean(0)
     torch.testing.assert_close(probs, whole)
     assert table(tmp_path).nll.item() == pytest.approx(metrics.nll(probs, TEST[1]), abs=1e-5)
@@ -89,6 +81,7 @@ def test_the_trunk_is_kept_saved_and_run_once(seednet, tmp_path):
 
     ensemble.save(tmp_path / "again")
     for folder in tmp_path.glob("**/manifest.json"):
+        assert manifest(folder.parent)["share"] == "flatten"
         files = [x.name for x in folder.parent.iterdir() if b"conv2.weight" in x.read_bytes()]
         assert files == ["trunk.safetensors"]
         loaded = hatchrun.load(folder.parent, network())
@@ -103,18 +96,12 @@ def test_the_trunk_is_kept_saved_and_run_once(seednet, tmp_path):
     np.testing.assert_allclose(found, ensemble.predict(X[:9]).probs, atol=1e-4)
 
 
-def test_no_cached_input_goes_through_the_trunk_again(seednet, tmp_path, monkeypatch):
-    passes = trunk_passes(monkeypatch)
-    hatch(seednet, store_dir=tmp_path)
-    assert sum(passes) == 400
-    hatch(seednet, store_dir=tmp_path, seed=1, ensemble_size=2)
-    assert sum(passes) == 400
-    hatch(
-        seednet,
-        (X[600:610].tolist() + X[:300].tolist(), [*Y[600:610], *Y[:300]]),
-        store_dir=tmp_path,
-    )
-    assert sum(passes) == 410
+def test_no_cached_input_goes_through_the_trunk_again(seednet, tmp_path):
+    first = inputs_run(seednet, store_dir=tmp_path)
+    cached = inputs_run(seednet, store_dir=tmp_path, seed=1, ensemble_size=2)
+    assert first - cached == 400 and cached < 300
+    ten_more = X[600:610].tolist() + X[:300].tolist(), [*Y[600:610], *Y[:300]]
+    assert inputs_run(seednet, ten_more, store_dir=tmp_path) - cached == 10
 
 
 @pytest.mark.parametrize("trouble", ["interrupted", "damaged"])
@@ -128,9 +115,9 @@ def test_only_what_the_cache_lacks_is_computed_again(seednet, tmp_path, monkeypa
         file.unlink()
     for entry in stored(tmp_path):
         shutil.rmtree(entry.parent)
-    passes = trunk_passes(monkeypatch)
-    assert torch.equal(hatch(seednet, store_dir=tmp_path).predict(X).probs, expected)
-    assert 0 < sum(passes) <= 50
+    again, repairing = hatch(seednet, store_dir=tmp_path), sum(Counted.sizes)
+    assert torch.equal(again.predict(X).probs, expected)
+    assert 0 < repairing - inputs_run(seednet, store_dir=tmp_path) <= 50
 
 
 def test_without_a_store_the_cache_is_removed(seednet, tmp_path, monkeypatch):
@@ -154,9 +141,9 @@ def test_without_a_cache_the_trunk_runs_once_for_each_batch(seednet, monkeypatch
     data = Jittered() if cause == "augmented" else (X[:96], Y[:96])
     model = nn.Sequential(*copy.deepcopy(seednet))
     model.insert(9, nn.Dropout())
-    passes, options = trunk_passes(monkeypatch), {"batch_size": 32, "validation_data": None}
+    options = {"batch_size": 32, "validation_data": None}
     three = hatch(model, data, **options)
-    assert passes == [32] * 6
+    assert Counted.sizes == [32] * 3 * (1 + 2)  # `hatch` scores the model, then trains two epochs
     first, second = (member[7].weight[:32] for member in three.members[:2])
     assert not torch.equal(first, second)
     alone = hatch(model, data, ensemble_size=1, **options)

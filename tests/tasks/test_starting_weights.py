@@ -6,15 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from library_support import accuracy, blobs, fit, mlp, task_of
+from library_support import accuracy, blobs, fit, mlp, starting_members
+from support import stored
 from torch import nn
 
 import hatchrun
 from hatchrun import HatchrunError
-from hatchrun.methods import NetworkSpec
 from hatchrun.models.initialisation import initialised_by_model, looks_trained
 from hatchrun.models.reinit import seeded
-from hatchrun.train.initial import starting_model
 
 X, Y = blobs()
 INITIALISERS = [nn.init.xavier_uniform_, nn.init.kaiming_normal_, nn.init.orthogonal_]
@@ -56,35 +55,33 @@ def test_a_usual_initialisation_is_the_models_own_and_not_training(seed, initial
 def test_the_first_network_starts_as_given_and_the_others_keep_each_scale():
     model = mlp()
     nn.init.normal_(model[0].weight, std=30), nn.init.constant_(model[2].bias, -2)
-    problem = task_of(model, (X, Y)).problem
-    first, second, wide = (
-        starting_model(problem, NetworkSpec("", "independent", index, 0, None, **more), None)
-        for index, more in ((0, {}), (1, {}), (1, {"widths": {"0": 20}, "keep": 0}))
-    )
+    first, second = starting_members(model, (X, Y))
+    (wide,) = starting_members(model, (X, Y), "hatch_b", 1, settings={"method.keep": 0})
+    assert wide[0].out_features > 16
     torch.testing.assert_close(first.state_dict(), model.state_dict())
     for fresh in (second, wide, hatchrun.ensemble(model, 1)[0]):
         assert not torch.equal(fresh[0].weight[:16], model[0].weight)
         assert 20 < fresh[0].weight.std() < 40 and (fresh[2].bias == -2).all()
 
 
-def test_default_weights_and_a_function_give_a_key_that_the_seed_alone_decides():
-    def own():
+def test_default_weights_and_a_function_give_a_key_that_the_seed_alone_decides(tmp_path):
+    def initialised():
         return build(nn.init.kaiming_normal_)
 
-    keys = [
-        task_of(model, (X, Y), store_dir="store").problem.key
-        for model in (build(), build(), own, own, own(), own())
-    ]
-    assert keys[0] == keys[1] and keys[2] == keys[3] and len(set(keys)) == 4
+    counts = []
+    for model in (build(), build(), initialised, initialised, initialised(), initialised()):
+        fit(model, (X, Y), epochs=1, store_dir=tmp_path)
+        counts.append(len(stored(tmp_path)))
+    assert counts == [1, 1, 2, 2, 3, 4]
 
 
 @pytest.mark.parametrize("model", [build, SimpleNamespace(model=build())])
 def test_a_function_gives_different_networks(model):
     builder = model if callable(model) else lambda: model.model
-    problem = task_of(builder, (X, Y)).problem
-    assert not torch.equal(problem.build(1)[0].weight, problem.build(2)[0].weight)
+    first, second = starting_members(builder, (X, Y))
+    assert not torch.allclose(first[0].weight, second[0].weight, atol=0.01)
     with pytest.raises(HatchrunError, match="no arguments"):
-        task_of(lambda width: nn.Linear(4, width), (X, Y))
+        fit(lambda width: nn.Linear(4, width), (X, Y))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -103,17 +100,21 @@ def test_a_model_that_knows_the_data_is_hatched(caplog):
 
 
 @pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d, nn.LayerNorm])
-def test_a_pretrained_model_with_a_new_last_layer_keeps_the_rest(norm):
+def test_a_pretrained_model_with_a_new_last_layer_keeps_the_rest(norm, caplog):
     with seeded(0):
         model = trained(nn.Sequential(*build()[:3], norm(32), *build()[3:]))
         model[-1] = nn.Linear(32, 2)
-    task = task_of(model, (X, X[:, 3] > 0))
-    assert task.info.weights == "pretrained" and task.conformal
-    torch.testing.assert_close(task.problem.build(1)[:-1].state_dict(), model[:-1].state_dict())
+    ensemble = fit(model, (X, X[:, 3] > 0), size=2, epochs=1, lr=1e-12, share="none")
+    assert "is pretrained" in caplog.text
+    assert ensemble.predict(X, coverage=0.8).sets.shape == (200, 2)  # so samples were held out
+    for member in ensemble.members:
+        torch.testing.assert_close(list(member[:-1].parameters()), list(model[:-1].parameters()))
 
 
-def test_a_frozen_backbone_or_a_forward_pass_does_not_make_a_model_pretrained():
+def test_a_frozen_backbone_or_a_forward_pass_does_not_make_a_model_pretrained(caplog):
     backbone = trained(nn.Sequential(nn.BatchNorm1d(4), *mlp())).requires_grad_(False)
     model = nn.Sequential(backbone, nn.BatchNorm1d(3), *mlp(inputs=3))
     model(X)
-    assert task_of(model, (X, Y)).info.weights == "scratch"
+    first, second = starting_members(model, (X, Y))
+    assert not torch.allclose(first[2].weight, second[2].weight, atol=0.01)
+    assert "trained" not in caplog.text
