@@ -182,8 +182,9 @@ def test_predict_explains_what_it_cannot_do(cli, home, saved):
 
 def assert_onnx_agrees(ensemble, file):
     session = onnx_session(file)
+    _, *shape = session.get_inputs()[0].shape
     for count in (1, 7):
-        x = torch.rand(count, *ensemble.manifest.input_shape)
+        x = torch.rand(count, *shape)
         expected = ensemble.predict(x)
         outputs = session.run(None, {"input": x.numpy()})
         for output, value in zip(session.get_outputs(), outputs, strict=True):

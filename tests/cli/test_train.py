@@ -1,6 +1,7 @@
 import json
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -8,14 +9,11 @@ import torch
 import yaml
 from scipy.spatial.distance import jensenshannon
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
-from support import image_folder, predictions, stored, table
+from support import Guarded, image_folder, manifest, predictions, stored, table
 
 import hatchrun
 from hatchrun.data import load_dataset
-from hatchrun.experiment import shift_scores
-from hatchrun.experiment.evaluate import Evaluator
 from hatchrun.inference.pooling import pool
-from hatchrun.utils.errors import HatchrunError
 
 QUICK = ("train.epochs=3", "ensemble_size=2")
 
@@ -47,6 +45,19 @@ def test_the_default_command_leaves_everything_promised(cli):
     assert list(table(out, "table4").ensemble_size) == [1, 2, 3, 4, 5]
 
 
+@pytest.fixture
+def batch_sizes():
+    """Of the batches that any model's `Linear` layers get in this process."""
+    sizes = []
+
+    def record(module, inputs):
+        if isinstance(module, torch.nn.Linear) and torch.is_tensor(inputs[0]):
+            sizes.append(len(inputs[0]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        yield sizes
+
+
 @pytest.mark.usefixtures("no_figures")
 class TestRuns:
     @pytest.mark.parametrize("recipe", ["paper", "fast"])
@@ -60,12 +71,12 @@ class TestRuns:
             scored, ensemble = predictions("o", folder.parent.name), hatchrun.load(folder)
             raw = ensemble.predict(pixels, calibrated=False).probs
             np.testing.assert_allclose(raw, scored["probs"], atol=1e-5)
-            row = table("o").set_index("method").loc[ensemble.manifest.method]
+            row = table("o").set_index("method").loc[manifest(folder)["method"]]
             nll = hatchrun.metrics.nll(ensemble.predict(pixels).probs, scored["labels"])
             assert nll == pytest.approx(row.calibrated_nll, abs=1e-4)
 
     def test_a_sweep_over_sizes_trains_each_member_once_and_a_repeat_nothing(
-        self, cli, monkeypatch
+        self, cli, batch_sizes
     ):
         sweep = ("-m", "train.epochs=2", "ensemble_size=1,2,3")
         cli(*sweep, "output_dir=a")
@@ -73,8 +84,10 @@ class TestRuns:
         assert len(before) == 4
         assert np.isnan(table("a", "table3").mean_jsd[0])
 
-        monkeypatch.delattr(Evaluator, "_forward")
+        assert max(batch_sizes) > 100
+        batch_sizes.clear()
         assert "0 to train, 4 stored" in cli(*sweep, "output_dir=b").out
+        assert max(batch_sizes) <= 3  # models are traced on up to three inputs
         assert stored() == before
         assert table("a").equals(table("b"))
         assert table("a", "table2").equals(table("b", "table2"))  # the cost counts in full
@@ -195,13 +208,16 @@ def test_hydras_own_output_folders_are_refused(cli):
     assert "output_dir" in cli("hydra.run.dir=here", status=1).err
 
 
-def test_a_run_that_fails_on_shifted_images_leaves_the_others(cli, monkeypatch, no_figures):
-    def failing(self, run, *rest, row=shift_scores._row):
-        if run.settings.seed:
-            raise HatchrunError("Its outputs are NaN.")
-        return row(self, run, *rest)
+class Brittle(Guarded):
+    settings: ClassVar = {"levels": 17}  # of grey, as in the digits. More make its outputs NaN.
 
-    monkeypatch.setattr(shift_scores, "_row", failing)
-    typed = "-m", "method=vanilla", "train.epochs=1", "seed=0,1", "shift=true", "output_dir=o"
-    assert "NaN" in cli(*typed, status=1).err
+    def guard(self, x):
+        is_corrupted = len(x) > 3 and len(x.unique()) > self.options["levels"]
+        return x * torch.nan if is_corrupted else x
+
+
+def test_a_run_that_fails_on_shifted_images_leaves_the_others(cli, no_figures):
+    typed = "-m", f"method.name={__name__}:Brittle", "method.levels=17,256", "train.epochs=1"
+    cli(*typed, "output_dir=clean")
+    assert cli(*typed, "shift=true", "output_dir=o", status=1).err.count("NaN") == 1
     assert table("o", "shift").seeds.tolist() == [1] * 45

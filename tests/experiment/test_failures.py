@@ -4,21 +4,21 @@ import json
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
-from support import stored, table
+from support import Guarded, finish, start, stored, table
 from torch import nn
 
 import hatchrun
 from hatchrun import HatchrunError
 from hatchrun.data.batches import ArraySource
-from hatchrun.experiment import evaluate, pipeline
+from hatchrun.methods import Method, Plan
 from hatchrun.train import problem
-from hatchrun.train.store import Store
-from hatchrun.train.trainer import Trainer
 from hatchrun.utils import machine
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -43,17 +43,21 @@ def test_a_changed_manifest_is_refused(tmp_path, field):
         hatchrun.load(tmp_path)
 
 
-def test_the_members_that_finished_outlive_one_that_diverges(monkeypatch):
-    def advance(self, original=Trainer.advance):
-        if self.job.network.index == 1:
-            self.train_step.total_loss += torch.nan
-        original(self)
+class SecondDiverges(Method):
+    def plan(self, planner):
+        first, second, third = (plan := planner.hatched(range(3))).members
+        return replace(plan, members=[first, replace(second, method=self), third])
 
-    monkeypatch.setattr(Trainer, "advance", advance)
+    def loss(self, network, loss, x, y):
+        return loss(network(x), y) * torch.nan
+
+
+def test_the_members_that_finished_outlive_one_that_diverges():
     with pytest.raises(HatchrunError, match=r"member 2.*NaN.*lower lr.*`ensemble`") as caught:
-        fit()
+        fit(method=f"{__name__}:SecondDiverges", validation=60)
     assert len(caught.value.ensemble) == 2
-    assert caught.value.ensemble.predict(X, coverage=0.8).sets.any(1).all()
+    sets = caught.value.ensemble.predict(X, coverage=0.8).sets
+    assert sets[range(200), DATA[1]].float().mean() > 0.7 and not sets.all()
 
 
 def test_a_path_in_a_library_error_stays_as_it_is():
@@ -66,49 +70,56 @@ def test_a_path_in_a_library_error_stays_as_it_is():
         fit(loss=loss)
 
 
-def test_a_run_is_written_before_the_rest_of_its_sweep_trains(cli, monkeypatch):
-    written = []
+class CountsFinishedRuns(Method):
+    def plan(self, planner):
+        return Plan([planner.single()])
 
-    def advance(self, original=Trainer.advance):
-        written.append(len(list(Path("o").glob("*/run.json"))))
-        original(self)
-
-    monkeypatch.setattr(Trainer, "advance", advance)
-    cli("-m", "method=vanilla", "train.epochs=1", "seed=0,1,2", "output_dir=o")
-    assert set(written) == {0, 1, 2}
+    def collect(self, network, batches, progress):
+        with Path("counts").open("a") as file:
+            print(len(list(Path("o").glob("*/run.json"))), file=file)
 
 
-def test_scoring_takes_smaller_batches_when_memory_runs_out(cli, monkeypatch):
-    typed = ("-m", "method=vanilla", "train.epochs=1", "seed=0,1")
-    cli(*typed, "output_dir=plenty", "store_dir=a")
-
-    def step(self, spec, module, original=evaluate.Evaluator._step):
-        def limited(x):
-            if len(x) > (40 if spec.seed == 0 else 0):
-                raise MemoryError
-            return original(self, spec, module)(x)
-
-        return limited
-
-    monkeypatch.setattr(evaluate.Evaluator, "_step", step)
-    assert "seed1" in cli(*typed, "output_dir=short", "store_dir=b", status=1).err
-    (plenty,) = Path("plenty").glob("*seed0*/run.json")
-    expected = json.loads(plenty.read_text())["scores"]["nll"]
-    assert table("short").nll.item() == pytest.approx(expected, rel=1e-5)
+def test_a_run_is_written_before_the_rest_of_its_sweep_trains(cli, in_one_process):
+    method = f"method.name={__name__}:CountsFinishedRuns"
+    cli("-m", method, "train.epochs=1", "seed=0,1,2", "output_dir=o")
+    assert Path("counts").read_text().split() == ["0", "1", "2"]
 
 
-def test_emptying_the_store_spares_a_running_command(cli, monkeypatch):
+class ShortOfMemory(Guarded):
+    settings: ClassVar = {"room": 0}  # the most inputs that it can score at once
+
+    def guard(self, x):
+        if len(x) > self.options["room"]:
+            Path(f"ran-out-{self.options['room']}").touch()
+            raise MemoryError
+        return x
+
+
+def test_scoring_takes_smaller_batches_when_memory_runs_out(cli):
+    typed = f"method.name={__name__}:ShortOfMemory", "method.room=0,40,9999", "train.epochs=1"
+    assert "Scoring it failed" in cli("-m", *typed, "output_dir=o", status=1).err
+    assert {file.name for file in Path().glob("ran-out-*")} == {"ran-out-0", "ran-out-40"}
+    nll = table("o").set_index("method.room").nll
+    assert sorted(nll.index) == [40, 9999]
+    assert nll[40] == pytest.approx(nll[9999], rel=1e-5)
+
+
+class EmptiesTheStore(Guarded):
+    """Once its network is trained and is being scored, another command empties the store."""
+
+    def guard(self, x):
+        if not Path("removed").exists():
+            Path("removed").write_text(finish(start("store", "remove", "--all", cwd="."))[0])
+        return x
+
+
+def test_emptying_the_store_spares_a_running_command(cli):
     cli("method=vanilla", "train.epochs=1", "seed=7")
-
-    def finish_run(*arguments, original=pipeline.finish_run):
-        other = Store(Path("outputs/store"))
-        assert sum(other.remove(entry.key) for entry in other.entries()) == 1
-        return original(*arguments)
-
-    monkeypatch.setattr(pipeline, "finish_run", finish_run)
-    cli("train.epochs=1", "ensemble_size=2", "output_dir=o")
-    assert len(stored()) == 3
-    assert "Removed 3" in cli("store", "remove", "--all").out
+    before = stored()
+    cli(f"method.name={__name__}:EmptiesTheStore", "train.epochs=1", "output_dir=o")
+    assert "Removed 1" in Path("removed").read_text() and "Left 1" in Path("removed").read_text()
+    assert len(stored()) == 1 and stored().keys() != before.keys()
+    assert "Removed 1" in cli("store", "remove", "--all").out
 
 
 def test_a_containers_limits_are_respected(tmp_path, monkeypatch):

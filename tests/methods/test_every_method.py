@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
-from support import needs_onnx, onnx_session
+from support import needs_onnx, onnx_session, wait_for
 from torch import nn
 
 import hatchrun
 from hatchrun.inference.onnx.export import export
 from hatchrun.methods import METHODS, Method, Plan
-from hatchrun.train import trainer
 
 DIGITS = load_digits()
 X, Y = torch.tensor(DIGITS.images / 16).float()[:, None], torch.tensor(DIGITS.target)
@@ -20,8 +19,6 @@ X, Y = torch.tensor(DIGITS.images / 16).float()[:, None], torch.tensor(DIGITS.ta
 
 class Averaged(Method):
     """Uses every training part: it keeps a buffer, changes the loss and collects."""
-
-    name = "averaged"
 
     def plan(self, planner):
         return Plan([replace(planner.single(), method=self)])
@@ -37,21 +34,25 @@ class Averaged(Method):
         network.progress += torch.tensor([progress, sum(len(y) for _, y in batches)])
 
 
+AVERAGED = f"{__name__}:Averaged"
+
+
+def load(folder, method):
+    return hatchrun.load(folder, method=method if method == AVERAGED else None)
+
+
 def fit(method, **options):
     model = nn.Sequential(
         *(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten()),
         *(nn.Linear(288, 32), nn.ReLU(), nn.Linear(32, 10)),
     )
-    return hatchrun.fit(
-        hatchrun.ensemble(model, 1, 0)[0], (X[:600], Y[:600]), method, 2, 3, **options
-    )
+    model = hatchrun.ensemble(model, 1, 0)[0]
+    return hatchrun.fit(model, (X[:600], Y[:600]), method, 2, 3, validation=60, **options)
 
 
-@pytest.fixture(scope="module", params=[*METHODS, "averaged"])
+@pytest.fixture(scope="module", params=[*METHODS, AVERAGED])
 def method(request):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(METHODS, "averaged", Averaged)
-        yield request.param
+    return request.param
 
 
 @pytest.fixture(scope="module")
@@ -67,49 +68,51 @@ def test_it_learns_and_reports_what_predict_gives(ensemble):
     )
 
 
-def test_it_resumes_bit_for_bit(method, ensemble, tmp_path, monkeypatch):
-    steps, advance = [], trainer.Trainer.advance
+def test_it_resumes_bit_for_bit(method, ensemble, tmp_path, monkeypatch, in_one_process):
+    batches, interrupts = [], [KeyboardInterrupt]
+    labels_per_epoch = 540 * (2 if method == "mimo" else 1)  # its one network learns for both
 
-    def stop_once(self):
-        steps.append(self.step)
-        if self.step == self.job.epoch_steps + 1 and steps.count(self.step) == 1:
-            self._saving.result()
-            raise KeyboardInterrupt
-        advance(self)
+    def loss(outputs, y):
+        """Interrupts the first step of the second epoch."""
+        if outputs.requires_grad and len(y) > 8:
+            batches.append(y.tolist())
+            if interrupts and sum(map(len, batches[:-1])) >= labels_per_epoch:
+                wait_for(lambda: list(tmp_path.glob("*/checkpoint.safetensors")))
+                raise interrupts.pop()
+        return nn.functional.cross_entropy(outputs, y)
 
-    monkeypatch.setattr("hatchrun.train.parallel.scheduler.MIN_PROCESS_WORK", float("inf"))
-    monkeypatch.setattr(trainer, "SAVE_EVERY", 0)
-    monkeypatch.setattr(trainer.Trainer, "advance", stop_once)
+    monkeypatch.setattr("hatchrun.train.trainer.SAVE_EVERY", 0)
     with pytest.raises(KeyboardInterrupt):
-        fit(method, store_dir=tmp_path)
-    resumed = fit(method, store_dir=tmp_path)
-    assert steps.count(0) == len(list(tmp_path.glob("*/network.safetensors")))
+        fit(method, loss=loss, store_dir=tmp_path)
+    interrupted = batches.pop()
+    batches.clear()
+    resumed = fit(method, loss=loss, store_dir=tmp_path)
+    assert batches[0] == interrupted
     assert torch.equal(resumed.predict(X).probs, ensemble.predict(X).probs)
 
 
-def test_it_is_saved_as_it_is_after_more_tuning(ensemble, tmp_path):
+def test_it_is_saved_as_it_is_after_more_tuning(method, ensemble, tmp_path):
     ensemble.save(tmp_path)
-    tuned = hatchrun.load(tmp_path)
+    tuned = load(tmp_path, method)
     assert torch.equal(tuned.predict(X).probs, ensemble.predict(X).probs)
     optimiser = torch.optim.SGD(tuned.parameters(), 0.1)
     nn.functional.nll_loss(tuned(X[:50])[0].log(), 9 - Y[:50]).backward()
     optimiser.step()
     tuned.save(tmp_path)
     assert not torch.equal(tuned.predict(X).probs, ensemble.predict(X).probs)
-    assert torch.equal(hatchrun.load(tmp_path).predict(X).probs, tuned.predict(X).probs)
+    assert torch.equal(load(tmp_path, method).predict(X).probs, tuned.predict(X).probs)
 
 
 @needs_onnx
-def test_it_exports(ensemble, tmp_path):
+def test_it_exports(method, ensemble, tmp_path):
     ensemble.save(tmp_path / "saved")
-    export(hatchrun.load(tmp_path / "saved"), tmp_path / "model.onnx")
+    export(load(tmp_path / "saved", method), tmp_path / "model.onnx")
     session = onnx_session(tmp_path / "model.onnx")
     (probs,) = session.run(["probs"], {"input": X[:7].numpy()})
     np.testing.assert_allclose(probs, ensemble.predict(X[:7]).probs, atol=1e-4)
 
 
-def test_a_methods_training_parts_are_called_and_are_in_its_key(monkeypatch, tmp_path):
-    monkeypatch.setitem(METHODS, "averaged", Averaged)
-    own, plain = (fit(name, store_dir=tmp_path).members[0] for name in ("averaged", "vanilla"))
+def test_a_methods_training_parts_are_called_and_are_in_its_key(tmp_path):
+    own, plain = (fit(name, store_dir=tmp_path).members[0] for name in (AVERAGED, "vanilla"))
     assert own.progress.tolist() == pytest.approx([(1 + 2 + 3) / 3, 3 * 540])
     assert own(X).std() < 0.8 * plain(X).std()

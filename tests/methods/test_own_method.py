@@ -10,8 +10,6 @@ from support import ROOT, image_folder, planned, predictions, stored, table
 
 import hatchrun
 from hatchrun.data import load_dataset
-from hatchrun.train.parallel import scheduler
-from hatchrun.utils import processes
 
 EXAMPLE = ROOT / "docs/examples/own_method.py"
 SHORT = "train.epochs=1", "ensemble_size=2"
@@ -43,19 +41,18 @@ def test_the_manuals_example_runs_in_a_sweep(cli, mine):
     assert len(hatchrun.load(next(Path("out").glob("*NoisyInputs*/ensemble")))) == 2
 
 
-@pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
-def test_it_trains_the_same_in_a_new_process(cli, mine, monkeypatch, start_method):
+@pytest.mark.parametrize("start_method", ["spawn", "forkserver"], indirect=True)
+def test_it_trains_the_same_in_a_new_process(cli, mine, request, start_method):
     Path("random.py").write_text("raise ImportError('this is not the standard module')")
     cli(*NOISY, "ensemble_size=1", "output_dir=here")
-    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
-    monkeypatch.setattr(processes, "start_method", lambda: start_method)
-    cli(*NOISY, "ensemble_size=1", "output_dir=there", "store_dir=other")
+    request.getfixturevalue("in_workers")
+    printed = cli(*NOISY, "ensemble_size=1", "output_dir=there", "store_dir=other")
+    assert "Training in one process" not in printed.err
     np.testing.assert_array_equal(predictions("here")["probs"], predictions("there")["probs"])
 
 
-def test_where_no_worker_can_start_the_caller_trains(cli, monkeypatch):
-    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
-    monkeypatch.setattr(processes, "start_method", lambda: "spawn")
+@pytest.mark.parametrize("start_method", ["spawn"], indirect=True)
+def test_where_no_worker_can_start_the_caller_trains(cli, monkeypatch, in_workers, start_method):
     Path("broken/torch").mkdir(parents=True)
     Path("broken/torch/__init__.py").write_text("raise SystemExit(3)")
     monkeypatch.syspath_prepend(Path("broken").absolute())
@@ -195,5 +192,5 @@ def test_its_loss_gets_the_inputs_unless_a_trunk_is_named(mine, share, shares):
     layers = [torch.nn.Linear(*shape) for shape in ((400, 400), (400, 90), (90, 90), (90, 2))]
     model, x = torch.nn.Sequential(layers[0], torch.nn.Tanh(), *layers[1:]), torch.randn(64, 400)
     for method, expected in (("mine.py:NoisyInputs", shares), ("deep_ens", True)):
-        ensemble = hatchrun.hatch(model, (x, x[:, 0] > 0), 1, 1, method, share=share)
-        assert bool(ensemble.manifest.share) == expected
+        hatchrun.hatch(model, (x, x[:, 0] > 0), 1, 1, method, share=share).save("saved")
+        assert Path("saved/trunk.safetensors").exists() == expected

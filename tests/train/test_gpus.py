@@ -7,6 +7,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+from library_support import blobs, fit, mlp
 from support import planned
 from torch import nn
 from training_support import CPU, GPU, PLAIN, first_job, learn, needs_gpu
@@ -92,16 +93,15 @@ def test_a_gpu_that_fills_up_hands_its_networks_to_the_others(monkeypatch, caplo
         "GET was unable to find an engine to execute this computation",
     ],
 )
-def test_a_librarys_own_lack_of_memory_is_retried(monkeypatch, message):
-    errors, advance = [RuntimeError(message)], Trainer.advance
+def test_a_librarys_own_lack_of_memory_is_retried(in_one_process, message):
+    errors = [RuntimeError(message)]
 
-    def fail_once(self):
-        if errors:
+    def loss(outputs, y):
+        if errors and outputs.requires_grad and len(y) > 8:
             raise errors.pop()
-        advance(self)
+        return nn.functional.cross_entropy(outputs, y)
 
-    monkeypatch.setattr(Trainer, "advance", fail_once)
-    assert scheduler.train([first_job("train.epochs=1")], MemoryStore(), [CPU]) == {}
+    assert len(fit(mlp(), blobs(), epochs=1, loss=loss)) == 1
     assert not errors
 
 

@@ -4,17 +4,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import finish, image_folder, planned, predictions, start, stored
+from training_support import trained
 
 from hatchrun.experiment.runs import plan_runs
 from hatchrun.settings import Settings, flatten, validate
 from hatchrun.train.parallel import scheduler
 from hatchrun.train.plan_jobs import jobs_of
 from hatchrun.train.store import Store
-from hatchrun.utils import checksummed
 from hatchrun.utils.errors import HatchrunError
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -137,14 +138,14 @@ def test_a_models_code_counts_and_its_comments_do_not(tmp_path):
     assert "2 to train" in finish(start(*typed, "--plan", cwd=tmp_path))[0]
 
 
-def test_a_checkpoints_contents_count_and_its_name_does_not(tmp_path, monkeypatch):
-    monkeypatch.setattr("hatchrun.tasks.images.image_task.check_checkpoint", lambda *_: None)
-    weights = planned().task.problem.build(1).state_dict()
+def test_a_checkpoints_contents_count_and_its_name_does_not(tmp_path):
+    run = planned("method=vanilla", "train.epochs=3")
+    weights = trained(run).weights(run.plan.members[0])
     torch.save(weights, tmp_path / "a.pt")
     torch.save({"model": weights}, tmp_path / "b.pt")
     key = first_key({"task.checkpoint": str(tmp_path / "a.pt")})
     assert first_key({"task.checkpoint": str(tmp_path / "b.pt")}) == key
-    weights["head.bias"][0] += 1
+    weights["head.bias"][0] += 0.001
     torch.save(weights, tmp_path / "a.pt")
     assert first_key({"task.checkpoint": str(tmp_path / "a.pt")}) != key
 
@@ -167,11 +168,11 @@ def test_a_damaged_file_is_named_and_made_again(cli, name, damage):
     np.testing.assert_array_equal(predictions("a")["probs"], predictions("b")["probs"])
 
 
-def test_a_file_from_a_later_release_is_refused_and_kept(tmp_path, monkeypatch):
+def test_a_file_from_a_later_release_is_refused_and_kept(tmp_path):
     network, store = planned().plan.members[0], Store(tmp_path)
-    with monkeypatch.context() as later:
-        later.setattr(checksummed, "FORMAT", checksummed.FORMAT + 1)
-        checksummed.write(tmp_path / network.key / "network.safetensors", {}, {})
+    (tmp_path / network.key).mkdir()
+    later = {"format": "99", "record": "{}", "sha256": ""}
+    safetensors.torch.save_file({}, tmp_path / network.key / "network.safetensors", later)
     with pytest.raises(HatchrunError, match="later hatchrun"):
         store.record(network)
     assert stored(tmp_path)
@@ -186,18 +187,19 @@ def test_two_commands_train_each_network_once_between_them(tmp_path):
     np.testing.assert_array_equal(a, b)
 
 
-def test_a_job_takes_another_network_while_its_own_is_held(tmp_path, monkeypatch):
+def test_a_job_takes_another_network_while_its_own_is_held(tmp_path):
     run, ours, theirs = planned("method=deep_ens", *QUICK), Store(tmp_path), Store(tmp_path)
     wanted, spare = jobs_of(run.plan, run.task.problem, ours)
     assert theirs.claim(wanted.network.key)
 
-    def give_up_the_claim(_):
-        assert theirs.record(spare.network)
-        assert not theirs.record(wanted.network)
-        theirs.release(wanted.network.key)
+    def give_up_the_claim(unfinished, failures):
+        if unfinished:
+            assert theirs.record(spare.network)
+            assert not theirs.record(wanted.network)
+            theirs.release(wanted.network.key)
 
-    monkeypatch.setattr(scheduler.time, "sleep", give_up_the_claim)
-    assert scheduler.train([wanted], ours, [torch.device("cpu")], optional=[spare]) == {}
+    cpu = [torch.device("cpu")]
+    assert scheduler.train([wanted], ours, cpu, optional=[spare], on_change=give_up_the_claim) == {}
     assert len(stored(tmp_path)) == 2
 
 

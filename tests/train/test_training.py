@@ -1,6 +1,9 @@
 import copy
+import multiprocessing
+import re
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,12 +13,14 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from library_support import blobs, fit, mlp
 from support import ROOT, planned
 from torch import nn
 from torchvision.transforms.v2 import functional as vision
 from training_support import CPU, GPU, PLAIN, first_job, learn, needs_gpu, textbook_losses, trained
 
 from hatchrun.data.batches import augment
+from hatchrun.methods import Method
 from hatchrun.methods.mc_dropout import MCDropout
 from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import Job, JobRequest
@@ -25,6 +30,7 @@ from hatchrun.train.parallel.progress import PendingJob, seconds_left
 from hatchrun.train.plan_jobs import jobs_of
 from hatchrun.train.store import MemoryStore, Store
 from hatchrun.train.trainer import Trainer
+from hatchrun.utils.machine import cores
 
 
 @pytest.mark.parametrize("model", ["digitnet", "convnet"])
@@ -80,7 +86,7 @@ assert scheduler.train(jobs, MemoryStore(), [CPU]) == {}
     assert plain[0] != pytest.approx(plain[1], rel=0.01)
 
 
-def test_a_checkpoint_from_more_threads_goes_on_with_as_many(monkeypatch, tmp_path):
+def test_a_checkpoint_from_more_threads_goes_on_with_as_many(monkeypatch, tmp_path, in_workers):
     job, store = first_job("train.epochs=3"), Store(tmp_path)
     with device_worker.restoring_process_state():
         begun = Trainer(
@@ -89,7 +95,6 @@ def test_a_checkpoint_from_more_threads_goes_on_with_as_many(monkeypatch, tmp_pa
         begun._save()
         begun._saving.result()
     monkeypatch.setattr("hatchrun.train.job.cores", lambda: 2)
-    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
     assert scheduler.train([job], store, [CPU]) == {}
     assert store.record(job.network).execution["threads"] == 2
 
@@ -183,11 +188,11 @@ def test_a_last_batch_of_one_image_does_not_reach_batchnorm():
 
 @pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=needs_gpu)])
 @pytest.mark.parametrize("method", ["hatch_b", "mc_dropout"])
-def test_a_network_does_not_depend_on_what_trains_beside_it(monkeypatch, method, device):
+def test_a_network_does_not_depend_on_what_trains_beside_it(monkeypatch, request, method, device):
     run = planned(f"method={method}", "train.epochs=2", "ensemble_size=1", "task.flip=true")
     alone = trained(run, [device], workers=1).weights(run.plan.members[0])
 
-    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
+    request.getfixturevalue("in_workers")
     monkeypatch.setattr(device_worker, "TIME_SLICE", 0.005)
     store, jobs = MemoryStore(), []
     for seed in (1, 0):
@@ -235,49 +240,59 @@ def test_a_snapshot_goes_on_from_the_one_before():
     torch.testing.assert_close(dict(Trainer(order, CPU).model.state_dict()), weights)
 
 
-def test_fewer_train_at_once_when_memory_runs_out(monkeypatch, tmp_path, forked_workers):
-    run, advance = planned("method=deep_ens", "train.epochs=1", "ensemble_size=3"), Trainer.advance
+def run_log(folder):
+    return "".join(file.read_text() for file in folder.glob("*/run.log"))
 
-    def room_for_one(self):
-        if not (tmp_path / "retrying").exists():
+
+def fit_with(step, size, workers, folder):
+    """An ensemble whose loss calls `step` whenever a worker trains."""
+
+    def loss(outputs, y):
+        if multiprocessing.parent_process() and len(y) > 8:
+            step()
+        return nn.functional.cross_entropy(outputs, y)
+
+    options = {"loss": loss, "workers": workers, "output_dir": folder}
+    return fit(mlp(), blobs(), size=size, epochs=1, **options)
+
+
+needs_two_cores = pytest.mark.skipif(cores() < 2, reason="needs two cores")
+
+
+@needs_two_cores
+@pytest.mark.usefixtures("in_workers", "forked_workers", "no_figures")
+def test_fewer_train_at_once_when_memory_runs_out(tmp_path):
+    def room_for_one():
+        if "1 at a time" not in run_log(tmp_path):
             torch.empty(2**60, dtype=torch.uint8)
-        advance(self)
 
-    def give_turns(self, original=scheduler.Scheduler._start_slices):
-        if self.limit == 1:
-            (tmp_path / "retrying").touch()
-        original(self)
-
-    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
-    monkeypatch.setattr(Trainer, "advance", room_for_one)
-    monkeypatch.setattr(scheduler.Scheduler, "_start_slices", give_turns)
-    store = trained(run, workers=3)
-    assert all(store.record(member) for member in run.plan.members)
-    assert (tmp_path / "retrying").exists()
+    assert len(fit_with(room_for_one, 3, 3, tmp_path)) == 3
+    assert re.findall(r"(\d) at a time", run_log(tmp_path))[:2] == ["2", "1"]
 
 
-def test_workers_come_back_after_memory_ran_out_once(monkeypatch, tmp_path, forked_workers):
-    run, advance = planned("method=deep_ens", "train.epochs=1", "ensemble_size=6"), Trainer.advance
-    limits, start_slices = [], scheduler.Scheduler._start_slices
-
-    def fail_once(self):
-        if self.job.network.index == 0 and not (tmp_path / "failed").exists():
-            (tmp_path / "failed").touch()
+@needs_two_cores
+@pytest.mark.usefixtures("in_workers", "forked_workers", "no_figures")
+def test_workers_come_back_after_memory_ran_out_once(tmp_path):
+    def fail_once():
+        with suppress(FileExistsError):
+            (tmp_path / "failed").touch(exist_ok=False)
             raise MemoryError
-        advance(self)
 
-    monkeypatch.setattr(scheduler, "MIN_PROCESS_WORK", 0)
-    monkeypatch.setattr(Trainer, "advance", fail_once)
-    monkeypatch.setattr(
-        scheduler.Scheduler, "_start_slices", lambda x: limits.append(x.limit) or start_slices(x)
-    )
-    trained(run, workers=2)
-    assert (min(limits), limits[-1]) == (1, 2)
+    fit_with(fail_once, 6, 2, tmp_path / "out")
+    _, afterwards = run_log(tmp_path / "out").split("1 at a time")
+    events = re.findall("starts|trained in", afterwards)
+    # Counting back from the end, when nothing is training.
+    running = np.cumsum([-1 if event == "starts" else 1 for event in reversed(events)])
+    assert running.max() == 2
 
 
-def test_a_network_too_large_to_train_alone_fails_with_the_remedy(monkeypatch):
-    monkeypatch.setattr(Trainer, "advance", lambda _: torch.empty(2**60, dtype=torch.uint8))
-    (message,) = scheduler.train([first_job("train.epochs=1")], MemoryStore(), [CPU]).values()
+def test_a_network_too_large_to_train_alone_fails_with_the_remedy():
+    class Greedy(Method):
+        def loss(self, network, loss, x, y):
+            return torch.empty(2**60, dtype=torch.uint8)
+
+    job = first_job("train.epochs=1", method=Greedy())
+    (message,) = scheduler.train([job], MemoryStore(), [CPU]).values()
     assert "memory" in message
     assert "train.batch_size" in message
 
