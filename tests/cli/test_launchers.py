@@ -2,29 +2,46 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import ROOT, finish, predictions, start, stored, table, wait_for
 
 SWEEP = ("-m", "method=vanilla,hatch_a,hatch_b", "ensemble_size=2", "output_dir=o")
+# Training repeats bit for bit, so a network that is trained twice writes its lines twice.
+RECORDING = """
+import hashlib
+from torch import nn
 
+class Net(nn.Sequential):
+    def __init__(self, num_classes):
+        super().__init__(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, num_classes))
 
-def trainings(folder):
-    """Lines of the runs' logs. Each job logs only its own run, so none is counted twice."""
-    logs = "".join(file.read_text() for file in folder.glob("o/*/run.log"))
-    return [line for line in logs.splitlines() if " trained in " in line]
+    def forward(self, x):
+        outputs = super().forward(x)
+        if self.training and len(x) > 3:
+            with open("steps", "a") as file:
+                file.write(hashlib.sha256(outputs.detach().numpy()).hexdigest() + "\\n")
+        return outputs
+"""
 
 
 def test_joblib_jobs_share_a_seednet_and_report_their_failures(cli, tmp_path, no_figures):
-    sweep = (*SWEEP, "train.epochs=3", "method.noise=1", "train.lr=0.05,1e20")
+    Path("net.py").write_text(RECORDING)
+    job = "task.model=net.py:Net", "task.layers=null", "train.epochs=3", "method.noise=1"
+    sweep = (*SWEEP, *job, "train.lr=0.05,1e20")
     _, err = finish(start(*sweep, "hydra/launcher=joblib", cwd=tmp_path), status=1)
     assert err.count("hatchrun: ") == 3
     assert sorted(table("o").method) == ["hatch_a", "hatch_b", "vanilla"]
     assert len(stored()) == 5
-    assert sum("member 1 trained" in x or "SeedNet trained" in x for x in trainings(tmp_path)) <= 3
+    in_the_sweep = Counter(Path("steps").read_text().split())
 
-    cli("ensemble_size=2", "train.epochs=3", "method.noise=1", "store_dir=s", "output_dir=alone")
+    Path("steps").unlink()
+    cli("ensemble_size=2", *job, "store_dir=s", "output_dir=alone")
+    _, *steps = Path("steps").read_text().split()  # the jobs that diverge take the first one too
+    assert {in_the_sweep[step] for step in steps} == {1}
     (shared,) = [file.parent.name for file in tmp_path.glob("o/*hatch_b*/run.json")]
     np.testing.assert_array_equal(predictions("o", shared)["probs"], predictions("alone")["probs"])
 

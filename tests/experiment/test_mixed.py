@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import image_folder, needs_onnx, onnx_session, predictions, stored, table
+from sklearn.metrics import roc_auc_score
+from support import image_folder, manifest, needs_onnx, onnx_session, predictions, stored, table
 
 import hatchrun
 from hatchrun import metrics
-from hatchrun.inference import pooling
+from hatchrun.data import load_dataset
 from hatchrun.models import catalog
 from hatchrun.models.builtin import convnet
 
@@ -19,9 +20,9 @@ MIXED = "method.models=[digitnet,convnet]", "train.epochs=1", "ensemble_size=3"
 
 
 def test_members_take_turns_and_are_pooled_and_counted(cli):
-    printed = cli(
-        *MIXED, "method=deep_ens", "shift=true", "ood=digits", "task.subset=200", "output_dir=out"
-    ).out
+    foreign = image_folder(Path("foreign"))
+    typed = "method=deep_ens", "shift=true", f"ood={foreign}", "task.subset=400", "output_dir=out"
+    printed = cli(*MIXED, *typed).out
     assert "deep_ens ×2 of 3" in printed
     assert len(stored()) == 3
     ensemble, found = hatchrun.load(next(Path("out").glob("*/ensemble"))), predictions("out")
@@ -30,8 +31,15 @@ def test_members_take_turns_and_are_pooled_and_counted(cli):
     assert table("out")["nll"].item() == pytest.approx(metrics.nll(found["probs"], found["labels"]))
     assert table("out", "table2")["epochs"].item() == 3
     assert table("out", "shift")["nll"].mean() > table("out")["nll"].item()
-    assert table("out", "ood")["auroc"].tolist() == pytest.approx([0.5] * 4, abs=0.01)
-    cli("task.model=convnet", "method=vanilla", "train.epochs=1", "task.subset=200")
+    digits = load_dataset("digits", Path()).test[:]
+    both = [ensemble.predict(x, calibrated=False) for x in (digits, foreign)]
+    is_foreign = np.repeat([0, 1], [len(each.probs) for each in both])
+    aurocs = table("out", "ood").set_index("score")["auroc"]
+    assert len(aurocs) == 4
+    for score in ("entropy", "mutual_information", "distance"):
+        expected = roc_auc_score(is_foreign, torch.cat([getattr(each, score) for each in both]))
+        assert aurocs[score] == pytest.approx(expected, abs=1e-3)
+    cli("task.model=convnet", "method=vanilla", "train.epochs=1", "task.subset=400")
     assert len(stored()) == 3  # a member is the network that its model gives alone
 
 
@@ -64,11 +72,10 @@ def test_each_has_its_own_preprocessing_from_training_to_onnx(cli, monkeypatch):
     )
     (folder,) = Path("out").glob("*/ensemble")
     ensemble, rows = hatchrun.load(folder), pd.read_csv(folder.parent / "predictions.csv")
-    seen = [
-        (part.manifest.input_shape[-1], part.manifest.scaling.mean[0]) for part in ensemble.parts
-    ]
+    parts = [manifest(folder / f"model-{number}") for number in (1, 2)]
+    seen = [(part["input_shape"][-1], part["scaling"]["mean"][0]) for part in parts]
     assert seen == list(expected.values())
-    assert all(part.manifest.share for part in ensemble.parts)
+    assert all(part["share"] for part in parts)
     found = ensemble.predict(
         [Path("photos", path) if not Path(path).exists() else path for path in rows["path"]]
     )
@@ -86,7 +93,10 @@ def test_the_library_mixes_named_models(tmp_path):
     photos, settings = image_folder(tmp_path / "photos"), {"method.models": ["convnet", "digitnet"]}
     ensemble = hatchrun.fit("auto", photos, ensemble_size=2, epochs=2, settings=settings)
     x = torch.rand(4, 3, 16, 16)
-    pooled = pooling.pool(torch.cat([part.member_outputs(x) for part in ensemble.parts]))[0].exp()
+    ensemble.save(tmp_path / "saved")
+    alone = [hatchrun.load(tmp_path / f"saved/model-{number}") for number in (1, 2)]
+    assert [hasattr(each.members[0], "bn1") for each in alone] == [True, False]
+    pooled = sum(each.predict(x, calibrated=False).probs for each in alone) / 2
     torch.testing.assert_close(ensemble.predict(x, calibrated=False).probs, pooled)
     assert "calibrated_nll" in ensemble.scores
 
