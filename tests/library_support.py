@@ -34,14 +34,6 @@ def fit(model, data, method="deep_ens", size=1, epochs=3, **options):
     return hatchrun.fit(model, data, method, size, epochs, device="cpu", **options)
 
 
-def task_of(model, data, train=hatchrun.fit, **options):
-    """The task that a call would train on."""
-    defaults = train.__kwdefaults__ | {"method": "deep_ens", "ensemble_size": 1, "epochs": 1}
-    arguments = defaults | {"model": model, "train_data": data} | options
-    settings = options._settings(arguments, "data")
-    return options._task(arguments, settings, train is hatchrun.hatch, bool(arguments["store_dir"]))
-
-
 def starting_members(model, data, method="deep_ens", size=2, **options):
     """An ensemble's members as they started: the rate is too low to change a weight."""
     return fit(model, data, method, size, 1, lr=1e-12, **options).members
