@@ -47,7 +47,7 @@ def network_key(lineage: list[Json]) -> str:
     key = None
     for description in lineage:
         problem, _, cut = description["problem"].partition("/")
-        old = description | {"problem": problem, "parent": key, "dropout": 0.0}
+        old: Json = description | {"problem": problem, "parent": key, "dropout": 0.0}
         old |= {"share": cut} if cut else {}
         old |= {"per_batch": True} if old.pop("common_batches", False) else {}
         old |= old.pop("method")[1] if old.get("method", [""])[0] == "mc_dropout" else {}

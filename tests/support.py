@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 from hatchrun.cli.compose import compose
-from hatchrun.experiment.runs import plan_runs
+from hatchrun.experiment.planning import plan_runs
 from hatchrun.methods import Method, Plan
 
 ROOT = Path(__file__).parents[1]

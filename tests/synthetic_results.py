@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from hatchrun import metrics
-from hatchrun.calibration.classes import HeldOut
+from hatchrun.calibration.classes import Outputs
 from hatchrun.runfolder import write_run
 from hatchrun.runfolder.result import NetworkSummary, Outputs, Result, Suspect
 
@@ -77,8 +77,8 @@ def make_result(
         prediction_multiply_adds=2000 * size,
         ece_bins=15,
         coverage=0.9,
-        tuning=HeldOut(held_out[:40], labels[:40]),
-        conformal=HeldOut(held_out[40:], labels[40:80]),
+        tuning=Outputs(held_out[:40], labels[:40]),
+        conformal=Outputs(held_out[40:], labels[40:80]),
     )
     if extras:
         shift = [
@@ -115,8 +115,8 @@ def own_result(k=4, images=200, held_out=300, skill=3.0, pictures=False, **chang
             distances[test],
         ),
         "single_log_probs": found.member_log_probs[0, test],
-        "tuning": HeldOut(found.log_probs[tuning], labels[tuning], distances[tuning]),
-        "conformal": HeldOut(found.log_probs[conformal], labels[conformal], distances[conformal]),
+        "tuning": Outputs(found.log_probs[tuning], labels[tuning], distances[tuning]),
+        "conformal": Outputs(found.log_probs[conformal], labels[conformal], distances[conformal]),
         "own_images": True,
         "test_paths": [f"{classes[label]}/test{i}.png" for i, label in enumerate(labels[test])],
         "train_counts": 5 * np.bincount(labels, minlength=k),

@@ -38,7 +38,7 @@ def _train(request: Request, temporary: Path) -> Ensemble:
     for key in filter(request.given.get, ("store_dir", "output_dir")):
         check_writable(key, Path(getattr(settings, key)))
     task = _tensor_task(request, settings, stored)
-    runs, failures = plan_runs([settings], task and (lambda _: task))
+    runs, failures = plan_runs([settings], (lambda _: task) if task else None)
     if failures:
         raise HatchrunError(failures[0])
     quiet = not request.options.get("progress", True)

@@ -119,7 +119,7 @@ def ensemble(
         raise HatchrunError(f"num_members must be a whole number from 1 to {MAX_MEMBERS}.")
     with TRAINING_LOCK:
         seed = int(torch.randint(2**31, ()) if seed is None else seed)
-        custom = initialised_by_model(model)
-        custom = [] if looks_trained(model, custom) else custom
+        initialised = initialised_by_model(model)
+        initialised = [] if looks_trained(model, initialised) else initialised
         seeds = (seed_from([seed, index]) for index in range(num_members))
-        return nn.ModuleList(redraw(model, each, custom, strict=strict) for each in seeds)
+        return nn.ModuleList(redraw(model, each, initialised, strict=strict) for each in seeds)

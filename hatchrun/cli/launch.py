@@ -42,7 +42,7 @@ class _Job:
 
     def __call__(self, config: DictConfig) -> None:
         logs.to_terminal()
-        machine.keep_freed_memory()
+        machine.retain_freed_memory()
         settings, name = self.sweep[config.job], self.names[config.job]
         try:
             alike = [other for other in self.sweep if task_key(other) == task_key(settings)]

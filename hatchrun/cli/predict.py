@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
     from hatchrun.inference.predict_csv import Columns, write_predictions
     from hatchrun.utils import machine
 
-    machine.keep_freed_memory()
+    machine.retain_freed_memory()
     machine.limit_threads()
     columns = Columns(
         options.probs, options.coverage, options.score, options.raw, options.max_error

@@ -24,7 +24,7 @@ def run_sweep(sweep: Sweep, plan_only: bool) -> int:
     store = Store(Path(shared.store_dir))
     output_dir.check_writable("store_dir", store.root)
     output_dir.check_writable("output_dir", Path(shared.output_dir or "outputs"))
-    machine.keep_freed_memory()
+    machine.retain_freed_memory()
 
     runs, failures = plan_runs(sweep.settings)
     if not runs:

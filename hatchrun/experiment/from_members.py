@@ -89,6 +89,6 @@ def from_members(
         distances = distance(features)
     columns = pooled, y.argmax(1) if objective.soft else y, distances, disagreement
     # The rows are in random order, or else one half follows the other.
-    tuning, conformal = map(Outputs, *(np.array_split(x.numpy(), 2) for x in columns))
+    tuning, conformal = map(Outputs, *(np.array_split(x.numpy(), 2) for x in columns), strict=True)
     part.distance = distance.to(chosen)
     return Predictor([part], target.calibrated(tuning, conformal))

@@ -76,7 +76,7 @@ class Run:
 
     @property
     def shortened(self) -> bool:
-        """Whether it has fewer images or epochs than usual. Only for a folder does `budget` count."""
+        """Whether it has fewer images or epochs than usual. `budget` counts only for a folder."""
         task, usual = self.settings.task, Planner(self._usual_settings, self.planner.info)
         if not task.path:
             return bool(task.subset) or self.planner.unit < (self._usual_settings.task.epochs or 0)

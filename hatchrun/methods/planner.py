@@ -205,7 +205,7 @@ class Planner:
         )
 
     def with_member_epochs(self, plan: Plan) -> Plan:
-        """`plan` with all its training stretched alike, until a member has `train.member_epochs`."""
+        """`plan` with all training stretched alike, until a member has `train.member_epochs`."""
         trainings = [spec.training for spec in plan.members[-1].lineage if spec.training]
         stepping = [each for each in trainings if each.takes_steps]
         if not (stepping and (asked := self.settings.train.member_epochs)):

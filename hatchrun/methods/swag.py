@@ -26,7 +26,7 @@ class Swag(Method):
     keeps_layers = True
 
     def plan(self, planner: Planner) -> Plan:
-        first = planner.single(share=2 / 3)
+        first = planner.single(fraction=2 / 3)
         assert first.training
         batches = math.ceil(planner.info.train_size / first.training.batch_size)
         epochs = max(first.training.epochs / 2, 2 / batches)  # a variance needs two steps

@@ -66,7 +66,7 @@ class Cut:
         trunk = {key: value for key, value in weights.items() if key.startswith(prefixes)}
         return trunk, {key: value for key, value in weights.items() if key not in trunk}
 
-    def keeps_function(self, model: nn.Module, example: Tensor) -> bool:
+    def preserves_function(self, model: nn.Module, example: Tensor) -> bool:
         """Whether the trunk followed by the top gives the model's outputs.
 
         The batch size differs from the traced one, to catch code that depends on it.

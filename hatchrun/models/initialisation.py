@@ -46,16 +46,18 @@ def _could_be_drawn(value: Tensor, draws: Tensor, module: nn.Module) -> bool:
     return bool(math.exp(-14 / count - 5 / count**0.5) < ratio < 1 + 8 / count + 5 / count**0.5)
 
 
-def redraw(model: nn.Module, seed: int, own: Sequence[str], *, strict: bool = False) -> nn.Module:
-    """A copy with fresh weights, in which the `own` parameters have their original scale.
+def redraw(
+    model: nn.Module, seed: int, initialised: Sequence[str], *, strict: bool = False
+) -> nn.Module:
+    """A copy with fresh weights, in which the `initialised` parameters have their original scale.
 
-    `own` names the parameters that the model initialises itself. Their matrices are shuffled,
-    which preserves the distribution of the values. Their vectors and embeddings stay as they are,
+    `initialised` names the parameters that the model initialises itself. Their matrices are
+    shuffled, which preserves the distribution of the values. Their vectors and embeddings stay as they are,
     since each entry may have a meaning, such as a class's prior.
     """
     fresh = reinitialise(model, seed, strict=strict)
     with seeded(seed), torch.no_grad():
-        for name in own:
+        for name in initialised:
             value: Tensor = model.get_parameter(name)
             module = model.get_submodule(name.rpartition(".")[0])
             if value.ndim > 1 and not isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -67,7 +69,7 @@ def redraw(model: nn.Module, seed: int, own: Sequence[str], *, strict: bool = Fa
     return fresh
 
 
-def looks_trained(model: nn.Module, own: Sequence[str]) -> bool:
+def looks_trained(model: nn.Module, initialised: Sequence[str]) -> bool:
     """Whether the trainable weights have a structure that only training gives them."""
     for module in model.modules():
         # No initialisation gives a normalisation layer both varied scales and varied shifts.
@@ -79,7 +81,9 @@ def looks_trained(model: nn.Module, own: Sequence[str]) -> bool:
     layers = {
         f"{k}.weight".lstrip(".") for k, x in model.named_modules() if isinstance(x, WEIGHTED)
     }
-    matrices = [model.get_parameter(name).detach().flatten(1) for name in own if name in layers]
+    matrices = [
+        model.get_parameter(name).detach().flatten(1) for name in initialised if name in layers
+    ]
     found = [_has_main_direction(x[:256, :1024]) for x in matrices if min(x.shape) >= 8]
     return any(found) and sum(found) >= len(found) / 2
 

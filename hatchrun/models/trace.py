@@ -55,7 +55,7 @@ class Trace:
     """
 
     graph: fx.Graph = field(default_factory=fx.Graph)
-    # With `keep_values`: the input of each Conv and Linear layer, and the model's outputs.
+    # With `record_values`: the input of each Conv and Linear layer, and the model's outputs.
     values: list[tuple[fx.Node, Tensor]] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)  # in the order in which they returned
     # Tensors that are neither parameters nor buffers.
@@ -92,7 +92,7 @@ def record(
     inputs: tuple[Any, ...],
     *,
     training: bool = False,
-    keep_values: bool = False,
+    record_values: bool = False,
     double: bool = False,
 ) -> Trace:
     """Run the model. If it raises, the trace ends there and holds the error.
@@ -100,7 +100,7 @@ def record(
     With `double`, a float64 model stays in float64 even where its code casts to another type.
     """
     device = next((tensor.device for tensor in state(model).values()), torch.device("cpu"))
-    recorder = _Recorder(model, keep_values, double)
+    recorder = _Recorder(model, record_values, double)
     # Copies, since a model may write to its input.
     inputs = tree_map_only(Tensor, lambda x: recorder.promote(x.to(device, copy=True)), inputs)
     for tensor in _tensors(inputs):
@@ -175,10 +175,10 @@ def _op_name(func: Any) -> str:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, keep_values: bool, double: bool) -> None:
+    def __init__(self, model: nn.Module, record_values: bool, double: bool) -> None:
         super().__init__()
         self.trace = Trace()
-        self._model, self._keep_values, self._double = model, keep_values, double
+        self._model, self._keep_values, self._double = model, record_values, double
         self._keys = {id(tensor): key for key, tensor in state(model).items()}
         self._nodes = WeakIdKeyDictionary()
         self._path = [""]

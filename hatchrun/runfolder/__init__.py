@@ -11,9 +11,8 @@ from typing import Any, get_origin
 import numpy as np
 
 from hatchrun import migrations
-from hatchrun.calibration.classes import Calibration
 from hatchrun.metrics import METRICS
-from hatchrun.runfolder import scores, writers
+from hatchrun.runfolder import writers
 from hatchrun.runfolder.pictures import pictures_of
 from hatchrun.runfolder.result import Result
 from hatchrun.utils.errors import HatchrunError

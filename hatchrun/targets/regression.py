@@ -1,7 +1,8 @@
 """Each sample has one or more numbers, which the members give directly."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -26,8 +27,13 @@ class Estimate:
     unfamiliar: Tensor | None = None
 
 
+def _squared_error(outputs: Tensor, targets: Tensor, std: Tensor) -> Tensor:
+    """In units of each target's standard deviation."""
+    return ((outputs - targets) / std).square().mean()
+
+
 class Regression(Target):
-    loss = staticmethod(torch.nn.functional.mse_loss)
+    loss: ClassVar[Callable[..., Tensor]] = staticmethod(_squared_error)
     manifest_field = "regression"
     onnx_outputs, call_outputs = ("mean", "variance"), ("mean", "disagreement")
 

@@ -1,7 +1,6 @@
 """A network to train, and how to run it, which depends only on that network and the machine."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -94,7 +93,7 @@ class JobRequest:
     parent_weights: bytes | None  # in the safetensors format
     checkpoint: Path | None
     graphs: bool = True  # whether its steps may be replayed as a CUDA graph
-    arguments: Mapping[str, str] = field(default_factory=ARGUMENTS.get)  # for its messages
+    arguments: dict[str, str] | None = field(default_factory=ARGUMENTS.get)  # for its messages
 
 
 def uses_bf16(precision: str, problem: Problem, work: int, device: torch.device) -> bool:

@@ -110,11 +110,11 @@ class TrainStep:
         return [*weights, *self.optimiser.state, self.total_loss]
 
     @torch.no_grad()
-    def run_hook(self, part: Callable[..., None], batches: Iterable[Batch], *others: float) -> None:
+    def run_hook(self, hook: Callable[..., None], batches: Iterable[Batch], *others: float) -> None:
         """Call the method's `collect` or `tune`."""
         ready = ((x.contiguous(memory_format=self.memory_format), y) for x, y in batches)
         with self._matmul_settings():
-            part(self.model, ready, *others)
+            hook(self.model, ready, *others)
 
     def python_objects(self) -> list[Any]:
         return [self.model, self.loss, self.method]

@@ -17,7 +17,7 @@ def mixup_weights(training: Training, seed: int, steps: int) -> np.ndarray:
     return np.random.default_rng(seed).beta(alpha, alpha, steps) if alpha else np.ones(steps)
 
 
-def softened(x: Tensor, y: Tensor, share: Tensor, training: Training, problem: Problem) -> Batch:
+def softened(x: Tensor, y: Tensor, weight: Tensor, training: Training, problem: Problem) -> Batch:
     """The batch after label smoothing and mixup. Mixup pairs the batch with its own reverse."""
     if not (training.mixup or training.label_smoothing):
         return x, y
@@ -27,7 +27,7 @@ def softened(x: Tensor, y: Tensor, share: Tensor, training: Training, problem: P
     if training.label_smoothing:
         y = y * (1 - training.label_smoothing) + training.label_smoothing / y.shape[1]
     if training.mixup:
-        x, y = (each.flip(0).lerp(each, share.to(each.dtype)) for each in (x, y))
+        x, y = (each.flip(0).lerp(each, weight.to(each.dtype)) for each in (x, y))
     return x, y
 
 

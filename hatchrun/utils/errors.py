@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from functools import cache
 
-# The settings that the current caller passes as Python arguments: see `setting`.
-ARGUMENTS: ContextVar[tuple[str, ...]] = ContextVar("ARGUMENTS", default=())
+# For each setting that the current caller passes as a Python argument, that argument's name.
+ARGUMENTS: ContextVar[dict[str, str] | None] = ContextVar("ARGUMENTS", default=None)
 # PyTorch's CPU allocator, cuBLAS and cuDNN have no exception class for running out of memory, so
 # their errors are recognised by these words.
 OUT_OF_MEMORY = (
@@ -53,4 +53,4 @@ def warn_once(log: logging.Logger, message: str) -> None:
 
 def setting(key: str) -> str:
     """What a message calls a setting: `train.lr` on the command line, and `lr` in the library."""
-    return key.rpartition(".")[2] if key in ARGUMENTS.get() else key
+    return (ARGUMENTS.get() or {}).get(key, key)

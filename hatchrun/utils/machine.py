@@ -101,7 +101,7 @@ def has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported()
 
 
-def keep_freed_memory() -> None:
+def retain_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the kernel and faulting it in again.
 
     The change lasts for the life of the process, so it is made only in hatchrun's commands and

@@ -157,19 +157,19 @@ class Channels:
         """Widen `copy`, a copy of `model`, and say what is wrong with the result, if anything."""
         evaluation, training = ({x.name: y for x, y in f.channel_axes.items()} for f in self.flows)
         examples = self._examples()
-        befores = [_run(copy, inputs, keep_values=True) for inputs in examples]
+        befores = [_run(copy, inputs, record_values=True) for inputs in examples]
         ops, training_ops = ([describe(node) for node in flow.graph.nodes] for flow in self.flows)
         in_training = _run(copy, self._inputs, training=True) if ops != training_ops else None
         growth.copy_units(copy, uneven)
         for inputs, before in zip(examples, befores, strict=True):
-            after = record(copy, inputs, keep_values=True)
+            after = record(copy, inputs, record_values=True)
             if fault := structure_mismatch(before, after, evaluation, growth):
                 return fault
             if fault := value_mismatch(before, after, evaluation, growth, _TOLERANCE):
                 exact = clone(model).to("cpu", torch.float64)
-                before = record(exact, inputs, keep_values=True, double=True)
+                before = record(exact, inputs, record_values=True, double=True)
                 growth.copy_units(exact, uneven)
-                after = record(exact, inputs, keep_values=True, double=True)
+                after = record(exact, inputs, record_values=True, double=True)
                 if before.error or after.error:
                     return fault
                 if fault := value_mismatch(before, after, evaluation, growth, _DOUBLE_TOLERANCE):

@@ -24,7 +24,7 @@ from torchvision import transforms
 from hatchrun import metrics
 from hatchrun.data.batches import ArraySource, Batch, in_order
 from hatchrun.data.images.decode import to_pillow
-from hatchrun.experiment.runs import plan_runs
+from hatchrun.experiment.planning import plan_runs
 from hatchrun.settings import Settings, preset, validate
 from hatchrun.train.job import Job
 from hatchrun.train.optim import DROPS

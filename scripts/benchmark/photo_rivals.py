@@ -129,6 +129,6 @@ def _size(model: nn.Module) -> int:
 
 if __name__ == "__main__":
     name, listing, device = sys.argv[1:]
-    machine.keep_freed_memory()
+    machine.retain_freed_memory()
     run, size = {"probe": (probe, PROBE_SIZE), "resnets": (resnets, RESNET_SIZE)}[name]
     print(json.dumps(run(Rival(json.loads(Path(listing).read_text()), size, device))))

@@ -20,7 +20,7 @@ type Row = tuple[str, dict[str, float]]
 
 
 def main(options: Namespace) -> None:
-    machine.keep_freed_memory()  # as `hatchrun predict` does
+    machine.retain_freed_memory()  # as `hatchrun predict` does
     for folder in options.photos:
         with tempfile.TemporaryDirectory() as name:
             root = Path(name)

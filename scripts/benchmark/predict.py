@@ -17,7 +17,7 @@ BATCH_SIZES = (32, 256)  # the bare passes get the better one
 
 
 def main(options: Namespace) -> None:
-    machine.keep_freed_memory()  # as the command does
+    machine.retain_freed_memory()  # as the command does
     rows = []
     for name, (channels, side, count) in MODELS.items():
         x = torch.randn(round(count * options.scale), channels, side, side)

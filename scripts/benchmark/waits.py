@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from hatchrun.inference.ensembles import Ensemble
 from PIL import Image
 
 import hatchrun
 from benchmark.measure import measure, show
 from hatchrun.data import load_dataset
-from hatchrun.inference.ensembles import Ensemble
 from hatchrun.models.builtin import cifar_resnet18
 from hatchrun.utils import machine
 from hatchrun.widening import Channels
@@ -24,7 +24,7 @@ type Rows = Iterator[tuple[str, str]]
 
 
 def main(options: Namespace) -> None:
-    machine.keep_freed_memory()  # as the command does
+    machine.retain_freed_memory()  # as the command does
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         parts = [

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from hatchrun.inference.pooling import pool
 from scipy.spatial.distance import jensenshannon
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 from support import Guarded, image_folder, manifest, predictions, stored, table
 
 import hatchrun
 from hatchrun.data import load_dataset
-from hatchrun.inference.pooling import pool
 
 QUICK = ("train.epochs=3", "ensemble_size=2")
 

@@ -11,8 +11,7 @@ from scipy.special import log_softmax
 from hatchrun import metrics
 from hatchrun.calibration.classes import (
     Calibration,
-    HeldOut,
-    HeldOutValues,
+    Outputs,
     RegressionCalibration,
 )
 from hatchrun.utils.errors import HatchrunError
@@ -62,7 +61,7 @@ def imbalanced(rng, images, shares):
     """A weak classifier's true posteriors, which seldom favour a rare class."""
     labels = rng.choice(len(shares), images, p=shares)
     logits = 1.5 * (1.5 * np.eye(len(shares))[labels] + rng.normal(size=(images, len(shares))))
-    return HeldOut(log_softmax(logits + np.log(shares), axis=1), labels)
+    return Outputs(log_softmax(logits + np.log(shares), axis=1), labels)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +139,7 @@ def values(rng, count, shape=(2,)):
     units = np.logspace(-3, 3, np.prod(shape, dtype=int)).reshape(shape)
     disagreement = rng.uniform(0, 1, (count, *shape)) * units**2
     errors = rng.normal(size=disagreement.shape) * np.sqrt(disagreement + 2 * units**2)
-    return HeldOutValues(np.ones_like(errors), disagreement, 1 + errors, rng.random(count))
+    return Outputs(np.ones_like(errors), disagreement, 1 + errors, rng.random(count))
 
 
 @pytest.mark.parametrize("shape", [(), (2,), (8, 8)])
@@ -169,7 +168,7 @@ def test_intervals_are_those_of_crepes(seed, count):
 
 def test_a_regression_with_few_or_perfect_predictions():
     assert RegressionCalibration.fit(None, None).noise == 0
-    exact = HeldOutValues(np.ones((8, 1)), np.zeros((8, 1)), np.ones(8))
+    exact = Outputs(np.ones((8, 1)), np.zeros((8, 1)), np.ones(8))
     fitted = RegressionCalibration.fit(exact, exact)
     assert fitted.half_width(0.8).tolist() == [0] and fitted.unfamiliar_above is None
     with pytest.raises(HatchrunError, match=r"at least 9 .* there are 8"):

@@ -1,12 +1,12 @@
 import numpy as np
 
-from hatchrun.inference.columns import prediction_columns
+from hatchrun.targets import Classes
 
 ARRAYS = ["=a.png", "b.png"], ["@x", "é"], np.array([[1.0, 0.0], [0.25, 0.75]]), np.full(2, 0.1)
 
 
 def test_worked_example():
-    assert prediction_columns(
+    assert Classes.columns(
         *ARRAYS,
         sets=np.array([[True, False], [True, True]]),
         unfamiliar=np.array([False, True]),
@@ -27,6 +27,4 @@ def test_worked_example():
 
 
 def test_only_what_is_given_has_a_column():
-    assert (
-        " ".join(prediction_columns(*ARRAYS)) == "path label confidence entropy mutual_information"
-    )
+    assert " ".join(Classes.columns(*ARRAYS)) == "path label confidence entropy mutual_information"

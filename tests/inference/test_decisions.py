@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 from scipy.stats import beta
 
-from hatchrun.calibration.classes import Calibration, HeldOut
+from hatchrun.calibration.classes import Calibration, Outputs
 from hatchrun.calibration.thresholds import most_accepted
 from hatchrun.utils.errors import HatchrunError
 
@@ -18,7 +18,7 @@ def ranked(count, mistakes=()):
     """Held-out images of falling confidence, wrong at these positions."""
     confidence = np.linspace(0.999, 0.99, count)
     labels = np.isin(np.arange(count), mistakes).astype(int)
-    return Calibration.fit(None, HeldOut(np.log(np.c_[confidence, 1 - confidence]), labels))
+    return Calibration.fit(None, Outputs(np.log(np.c_[confidence, 1 - confidence]), labels))
 
 
 def simulated(rng, count):
@@ -26,7 +26,7 @@ def simulated(rng, count):
     logits = 4 * rng.normal(size=(count, 4))
     truth = 0.98 * np.exp(log_softmax(logits, axis=1)) + 0.02 / 4
     labels = (np.log(truth) + rng.gumbel(size=truth.shape)).argmax(1)
-    return HeldOut(log_softmax(2 * logits, axis=1), labels, rng.random(count)), 1 - truth.max(1)
+    return Outputs(log_softmax(2 * logits, axis=1), labels, rng.random(count)), 1 - truth.max(1)
 
 
 @pytest.mark.parametrize(("count", "least_accepted"), [(200, 0.1), (2000, 0.38)])
@@ -94,7 +94,7 @@ def test_max_error_is_a_share(max_error):
 def test_unfamiliar_inputs_are_never_accepted_and_do_not_count_against_the_rule():
     distances = np.arange(199.0)
     log_probs = np.log(np.tile([0.9, 0.1], (199, 1)))
-    fitted = Calibration.fit(None, HeldOut(log_probs, (distances >= 190).astype(int), distances))
+    fitted = Calibration.fit(None, Outputs(log_probs, (distances >= 190).astype(int), distances))
     assert fitted.unfamiliar_above == 189
     found = fitted.decide(np.array([0.9, 0.89, 1, 1]), np.array([189, 0, 190, np.nan]), 0.02)
     assert found.tolist() == ["accept", "review", "unfamiliar", "unfamiliar"]

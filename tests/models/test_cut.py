@@ -67,7 +67,7 @@ def test_no_cut_crosses_a_skip_connection(start, length):
     model, x = Skips(start, min(5, start + length)), torch.randn(3, 4)
     cuts = find_cuts(model, x[:1])
     assert list(cuts) == [f"layers.{i}" for i in range(5) if not start < i < model.end]
-    assert all(cut.keeps_function(model, x) for cut in cuts.values())
+    assert all(cut.preserves_function(model, x) for cut in cuts.values())
 
 
 def test_weights_on_both_sides_or_a_branch_on_values_allow_no_cut():
@@ -92,7 +92,7 @@ def test_a_top_that_reads_round_an_identity_is_noticed():
             return self.last(self.skip(x)) + x
 
     model, x = Residual(), torch.ones(1, 4)
-    assert {k: cut.keeps_function(model, x) for k, cut in find_cuts(model, x).items()} == {
+    assert {k: cut.preserves_function(model, x) for k, cut in find_cuts(model, x).items()} == {
         "first": True,
         "skip": False,
     }

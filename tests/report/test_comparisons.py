@@ -15,7 +15,7 @@ from torch import nn
 
 from hatchrun import report
 from hatchrun.cli.compose import compose
-from hatchrun.experiment.runs import plan_runs
+from hatchrun.experiment.planning import plan_runs
 from hatchrun.models.inspection import inspect_model
 from hatchrun.report import setups
 from hatchrun.report.differences import Difference, Interval, interval

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import finish, image_folder, planned, predictions, start, stored
 from training_support import trained
 
-from hatchrun.experiment.runs import plan_runs
+from hatchrun.experiment.planning import plan_runs
 from hatchrun.settings import Settings, flatten, validate
 from hatchrun.train.parallel import scheduler
 from hatchrun.train.plan_jobs import jobs_of

@@ -38,11 +38,11 @@ class ColumnScaler:
     layer: str | None  # the Linear layer that the scaling is folded into. Otherwise a hook does it.
 
     @classmethod
-    def of(cls, model: nn.Module, source: BatchSource, own: list[str]) -> Self | None:
+    def of(cls, model: nn.Module, source: BatchSource, initialised: list[str]) -> Self | None:
         """The scaler for this model and data, or None if the columns should be left as they are.
 
-        The inputs must be rows, or sequences of rows, that only trainable layers read. `own`
-        names the parameters that the model initialised itself.
+        The inputs must be rows, or sequences of rows, that only trainable layers read.
+        `initialised` names the parameters that the model initialised itself.
         """
         first = next(source.batches(torch.arange(2), 2))[0]
         if first.ndim not in (2, 3) or not first.is_floating_point():
@@ -66,7 +66,7 @@ class ColumnScaler:
                 )
             return None
         usual = USUAL_SIZE[0] < scale.min() and size.max() < USUAL_SIZE[1]
-        if usual and any(name.rpartition(".")[0] in names for name in own):
+        if usual and any(name.rpartition(".")[0] in names for name in initialised):
             return None
         if readers != every:  # some columns are indices, and those have no gradient
             values = _has_gradient(model, x[:64]).movedim(axis, -1).flatten(0, -2).any(0)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.methods.base import Loss
+from hatchrun.targets import Regression
 from hatchrun.utils.errors import HatchrunError
 
 TARGET_RANGE = 0.02, 100.0  # the sizes that an untrained network learns to put out unaided
@@ -47,7 +48,7 @@ class ScaledLoss(nn.Module):
     def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         outputs, targets = outputs * self.scale + self.shift, targets.reshape(outputs.shape)
         if self.loss is None:
-            return ((outputs - targets) / self.std).square().mean()
+            return Regression.loss(outputs, targets, self.std)
         return self.loss(outputs, targets) / self.baseline
 
     @torch.no_grad()

@@ -28,7 +28,7 @@ class StartingWeights:
     model: nn.Module  # with the weights as they were given
     example: Tensor
     kind: Weights  # as `TaskInfo.weights`
-    own: list[str]  # the parameters that do not have PyTorch's default initialisation
+    initialised: list[str]  # the parameters that do not have PyTorch's default initialisation
     builder: Callable[[], nn.Module] | None = None
 
     @classmethod
@@ -46,8 +46,8 @@ class StartingWeights:
                 )
             return cls(template, example, Weights.CHECKPOINT, [])
         start = cls(clone(template), example, Weights.SCRATCH, initialised_by_model(template))
-        pretrained = looks_trained(template, start.own)
-        if start.own and start._knows_the_data(skill, pretrained):
+        pretrained = looks_trained(template, start.initialised)
+        if start.initialised and start._knows_the_data(skill, pretrained):
             log.warning(
                 "The model is already trained for this data, so its weights are kept, as by "
                 "hatchrun.hatch. To train from scratch, pass a new model."
@@ -58,7 +58,7 @@ class StartingWeights:
             return replace(start, kind=Weights.PRETRAINED)
         if isinstance(given, nn.Module):
             return start
-        built = replace(start, builder=given, own=[])
+        built = replace(start, builder=given, initialised=[])
         draws = {tensors_digest(built.build(seed).state_dict()) for seed in (0, 1)}
         return built if len(draws) > 1 else start  # the function may always return one model
 
@@ -76,7 +76,7 @@ class StartingWeights:
 
     def _untrained_last_layer(self) -> str | None:
         last = inspect_model(self.model, self.example).layers[-1:]
-        return last[0] if last and f"{last[0]}.weight".lstrip(".") not in self.own else None
+        return last[0] if last and f"{last[0]}.weight".lstrip(".") not in self.initialised else None
 
     def first(self, standardised_head: str | None) -> nn.Module:
         """The weights that stand for the model. They follow from it alone, unless they are its own.
@@ -87,7 +87,8 @@ class StartingWeights:
             bias = head_of(self.model, standardised_head).bias
             if bias is not None and bias.abs().max() > 3:  # it was set to the targets' mean
                 nn.init.zeros_(bias)
-        return clone(self.model) if self.own and self.kind == Weights.SCRATCH else self.build(0)
+        as_given = self.initialised and self.kind == Weights.SCRATCH
+        return clone(self.model) if as_given else self.build(0)
 
     def build(self, seed: int) -> nn.Module:
         """A new network. Of a pretrained model, only a last layer that is untrained is redrawn."""
@@ -98,7 +99,7 @@ class StartingWeights:
                 user_model.shape_lazy_layers(model, self.example)
             return model
         if self.kind == Weights.SCRATCH:
-            return redraw(self.model, seed, self.own)
+            return redraw(self.model, seed, self.initialised)
         model = clone(self.model)
         if self.kind == Weights.PRETRAINED and (last := self._untrained_last_layer()):
             layer = model.get_submodule(last)

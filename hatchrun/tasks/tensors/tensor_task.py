@@ -91,7 +91,8 @@ def tensor_task(
         start.kind != Weights.CHECKPOINT
     ):  # a new last layer is drawn for standardised targets already
         template = start.first(measured.head if objective.rescales else None)
-    scaler = ColumnScaler.of(template, train, start.own) if start.kind == Weights.SCRATCH else None
+    initialised, from_scratch = start.initialised, start.kind == Weights.SCRATCH
+    scaler = ColumnScaler.of(template, train, initialised) if from_scratch else None
     if scaler and (not folds or (scaler.layer == measured.head and method.overrides("body"))):
         scaler = replace(scaler, layer=None)  # a `body` may end before the only layer
     seen = [scaler.source(x) if scaler else x for x in (train, tuning)]
@@ -113,7 +114,7 @@ def tensor_task(
         loss,
         classifies,
         groups=clusters,
-        initialised_by_model=tuple(start.own) if start.kind == Weights.SCRATCH else (),
+        initialised_by_model=tuple(initialised) if from_scratch else (),
     )
 
     def restore_units(member: nn.Module) -> None:
@@ -235,5 +236,6 @@ def _key(model: nn.Module, loss: Loss, train: BatchSource, start: StartingWeight
 
     both = WithLoss([model, loss] if isinstance(loss, nn.Module) else [model])
     calls = trace_digest(both, *next(train.batches(torch.arange(2), 2)))
-    weights = [tensors_digest(both.state_dict()), start.kind, start.own, bool(start.builder)]
+    origin = start.kind, start.initialised, bool(start.builder)
+    weights = [tensors_digest(both.state_dict()), *origin]
     return digest([source_digest(model), calls, weights, train.digest])

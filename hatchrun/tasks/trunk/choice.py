@@ -60,7 +60,7 @@ def top_task(task: Task, settings: Settings) -> Task | None:
     named = [*(settings.task.layers or ()), *(settings.widening.widths or ())]
 
     def works(cut: Cut) -> bool:
-        return cut.keeps_function(problem.template, problem.example)
+        return cut.preserves_function(problem.template, problem.example)
 
     def in_trunk(cut: Cut) -> list[str]:
         return [name for name in named if f"{name}.weight" in cut.frozen]

@@ -62,7 +62,7 @@ class Sharing:
         info = replace(task.info, fine_tuning=key, layers=layers, common_batches=per_batch)
         info = replace(info, model=top.model_info, parameters=top.trained_parameters)
         how = "for each batch" if per_batch else "once for each input"
-        changes = {"problem": top, "info": info, "sharing": self}
+        changes: dict[str, Any] = {"problem": top, "info": info, "sharing": self}
         changes["manifest"] = task.manifest.model_copy(update={"share": self.cut.name})
         changes["remarks"] = [f"{'trunk':<11}up to {self.cut.name}, shared and run {how}"]
         return TopTask(**vars(task) | changes)

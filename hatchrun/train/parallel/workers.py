@@ -16,7 +16,7 @@ from hatchrun.train.parallel.device_worker import DeviceWorker, JobStatus
 from hatchrun.train.problem import Problem
 from hatchrun.utils import processes
 from hatchrun.utils.errors import warn_once
-from hatchrun.utils.machine import free_memory, keep_freed_memory
+from hatchrun.utils.machine import free_memory, retain_freed_memory
 
 log = logging.getLogger("hatchrun")
 
@@ -105,7 +105,7 @@ def workers_can_train(problems: Collection[Problem], count: int) -> bool:
 
 
 def _serve(connection: Connection, device: torch.device, requests: list[JobRequest] | None) -> None:
-    keep_freed_memory()
+    retain_freed_memory()
     worker, unsent = DeviceWorker(device), BufferingHandler(sys.maxsize)
     log.handlers, log.propagate = [unsent], False  # the parent tells the user
     requests = connection.recv() if requests is None else requests
