@@ -7,20 +7,21 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from hatchrun import metrics
-from hatchrun.calibration.classes import Outputs
-from hatchrun.runfolder import write_run
-from hatchrun.runfolder.result import NetworkSummary, Outputs, Result, Suspect
+from hatchrun.calibration.classes import Calibration
+from hatchrun.calibration.outputs import Outputs
+from hatchrun.runfolder import scores, write_run
+from hatchrun.runfolder.result import NetworkSummary, Result, Suspect
 
 
 def outputs(labels, classes, size, stream, skill=3.0):
     """Members share some errors and have some of their own. Member i does not depend on `size`."""
     shape = len(labels), classes
     shared = skill * np.eye(classes)[labels] + np.random.default_rng(0).normal(size=shape)
-    own = [np.random.default_rng([*stream, i]).normal(size=shape) for i in range(size)]
-    members = log_softmax(2 * (shared + 0.7 * np.stack(own)), axis=2).astype("float32")
+    errors = [np.random.default_rng([*stream, i]).normal(size=shape) for i in range(size)]
+    members = log_softmax(2 * (shared + 0.7 * np.stack(errors)), axis=2).astype("float32")
     pooled = (logsumexp(members, axis=0) - np.log(size)).astype("float32")
     information = metrics.entropy(np.exp(pooled)) - metrics.entropy(np.exp(members)).mean(0)
-    return Outputs(pooled, members, information)
+    return Outputs(pooled, labels, disagreement=information, members=members)
 
 
 def network(name, epochs, **changes):
@@ -38,6 +39,10 @@ def network(name, epochs, **changes):
     return replace(summary, **changes)
 
 
+def calibrated(result):
+    return replace(result, calibration=Calibration.fit(result.tuning, result.conformal))
+
+
 def make_result(
     method="hatch_b",
     size=3,
@@ -53,7 +58,7 @@ def make_result(
     labels = np.arange(images) % k
     stream = zlib.crc32(method.encode()), seed
     test = outputs(labels, k, size, stream, skill)
-    held_out = outputs(labels[:80], k, size, (*stream, 1), skill).log_probs
+    held_out = outputs(labels[:80], k, size, (*stream, 1), skill).pooled
     hatched = method.startswith("hatch")
     networks = [network("SeedNet", 10, is_member=False)] * hatched
     networks += [network(f"member {i + 1}", 6 if hatched else 10) for i in range(size)]
@@ -67,9 +72,8 @@ def make_result(
         changed=[],
         shortened=False,
         classes=[f"class {i}" for i in range(k)],
-        labels=labels,
         test=test,
-        single_log_probs=test.member_log_probs[0],
+        single_log_probs=test.members[0],
         networks=networks,
         unit_epochs=10,
         unit_multiply_adds=1000,
@@ -79,12 +83,13 @@ def make_result(
         coverage=0.9,
         tuning=Outputs(held_out[:40], labels[:40]),
         conformal=Outputs(held_out[40:], labels[40:80]),
+        calibration=Calibration(),
     )
     if extras:
         shift = [
             {"corruption": name, "severity": severity, "source": "generated"}
             | metrics.summary(
-                outputs(labels, k, size, stream, skill - harm * severity).log_probs, labels
+                outputs(labels, k, size, stream, skill - harm * severity).pooled, labels
             )
             for name, harm in [("contrast", 0.1), ("pixelate", 0.2), ("shot_noise", 0.4)]
             for severity in range(1, 6)
@@ -92,7 +97,7 @@ def make_result(
         pictures = np.random.default_rng(0).integers(256, size=(images, 8, 8, 1), dtype="uint8")
         ood = "mnist", outputs(labels, k, size, stream, skill=0)
         result = replace(result, shift=shift, ood=ood, test_images=pictures)
-    return replace(result, **changes)
+    return calibrated(replace(result, **changes))
 
 
 def own_result(k=4, images=200, held_out=300, skill=3.0, pictures=False, **changes):
@@ -107,16 +112,16 @@ def own_result(k=4, images=200, held_out=300, skill=3.0, pictures=False, **chang
     fields = {
         "task": "folder",
         "classes": classes,
-        "labels": labels[test],
         "test": Outputs(
-            found.log_probs[test],
-            found.member_log_probs[:, test],
-            found.mutual_information[test],
-            distances[test],
+            pooled=found.pooled[test],
+            targets=labels[test],
+            distances=distances[test],
+            disagreement=found.disagreement[test],
+            members=found.members[:, test],
         ),
-        "single_log_probs": found.member_log_probs[0, test],
-        "tuning": Outputs(found.log_probs[tuning], labels[tuning], distances[tuning]),
-        "conformal": Outputs(found.log_probs[conformal], labels[conformal], distances[conformal]),
+        "single_log_probs": found.members[0, test],
+        "tuning": Outputs(found.pooled[tuning], labels[tuning], distances[tuning]),
+        "conformal": Outputs(found.pooled[conformal], labels[conformal], distances[conformal]),
         "own_images": True,
         "test_paths": [f"{classes[label]}/test{i}.png" for i, label in enumerate(labels[test])],
         "train_counts": 5 * np.bincount(labels, minlength=k),
@@ -126,12 +131,16 @@ def own_result(k=4, images=200, held_out=300, skill=3.0, pictures=False, **chang
         "test_images": pixels,
         "suspect_images": None if pixels is None else pixels[::-1],
     }
-    return replace(make_result(), **fields | changes)
+    return calibrated(replace(make_result(), **fields | changes))
+
+
+def write(folder, result):
+    write_run(folder, result, scores.evaluate(result))
 
 
 def write_runs(directory, *results):
     folders = [directory / f"run{i}" for i in range(len(results))]
     for folder, result in zip(folders, results, strict=True):
         folder.mkdir(parents=True)
-        write_run(folder, result)
+        write(folder, result)
     return folders

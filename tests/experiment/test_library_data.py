@@ -1,6 +1,5 @@
 """The library's data as users have it, and splits that do not leak."""
 
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +9,7 @@ import scipy.sparse
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from library_support import accuracy, blobs, fit, mlp, task_of
+from library_support import Then, accuracy, blobs, fit, mlp
 from PIL import Image
 from torch import nn
 from torch.utils import data as D
@@ -21,9 +20,10 @@ import hatchrun
 from hatchrun import HatchrunError
 from hatchrun.data import Geometry, list_images, load_folder
 from hatchrun.data.tensors import holdout, samples
+from hatchrun.runfolder import read_run
 
 X, Y = blobs()
-OTHER = blobs(60, seed=1)
+OTHER, TEST = blobs(60, seed=1), blobs(30, seed=2)
 WORDS = np.array(["a", "b", "c"])
 
 
@@ -46,6 +46,20 @@ def pictures(count=60):
 
 def image_net(classes=3):
     return nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), *mlp(classes, inputs=12))
+
+
+@pytest.fixture
+def run_of(tmp_path_factory, no_figures):
+    """Trains a classifier, and reads the run's record, which says how large each split was."""
+
+    def run_of(model, data, train=hatchrun.fit, test_data=TEST, **options):
+        folder = tmp_path_factory.mktemp("output")
+        options |= {"method": "deep_ens", "ensemble_size": 1, "epochs": 1, "device": "cpu"}
+        train(model, data, test_data=test_data, output_dir=folder, **options)
+        (record,) = folder.glob("*/run.json")
+        return read_run(record.parent)
+
+    return run_of
 
 
 FORMS = {
@@ -83,7 +97,7 @@ def test_pil_images_are_read_as_to_tensor_would(as_dataset):
     torch.testing.assert_close(ensemble.predict(images[0]).probs, probs[:1])
 
 
-def test_a_loaders_sampler_and_collate_function_are_followed():
+def test_a_loaders_sampler_and_collate_function_are_followed(run_of):
     def collate(items):
         return torch.stack([x for x, _, _ in items]), torch.stack([y for _, _, y in items])
 
@@ -92,8 +106,8 @@ def test_a_loaders_sampler_and_collate_function_are_followed():
         D.DataLoader(dataset, 8, sampler=D.SubsetRandomSampler(rows), collate_fn=collate)
         for rows in (range(150), range(150, 200))
     )
-    task = task_of(mlp(), train, validation_data=held)
-    assert (task.info.train_size, len(task.tuning) + len(task.conformal)) == (150, 50)
+    run = run_of(mlp(), train, validation_data=held)
+    assert (run.train_images, run.held_out_images) == (150, 50)
 
 
 class TwoInputs(nn.Module):
@@ -157,7 +171,7 @@ def test_lazy_layers():
 )
 def test_bad_validation_data_is_refused(data, expected):
     with pytest.raises(HatchrunError, match=expected):
-        task_of(mlp(), (X, Y), validation_data=data)
+        fit(mlp(), (X, Y), validation_data=data)
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: D.Subset(x, range(len(x)))])
@@ -168,14 +182,14 @@ def test_folders_classes_are_matched_by_name(tmp_path, wrap):
             folder.mkdir(parents=True, exist_ok=True)
             image.save(folder / f"{index}.png")
     train, val = (wrap(ImageFolder(tmp_path / split, ToTensor())) for split in ("train", "val"))
-    task = task_of(image_net(), train, validation_data=val)
-    assert task.classes == ["a", "b", "c"]
-    x, y = next(task.tuning.batches(torch.arange(len(task.tuning)), 100))
-    assert torch.equal(x.mean((2, 3)).argmax(1), y) and torch.equal(y, task.tuning.targets)
+    ensemble = fit(image_net(), train, epochs=20, validation_data=val)
+    assert ensemble.classes == ["a", "b", "c"]
+    assert set(ensemble.calibration.labels) == {1, 2}  # which `val` numbers 0 and 1
+    assert ensemble.calibration.confidences and not ensemble.calibration.mistakes
     with pytest.raises(HatchrunError, match="classes that train_data lacks: a"):
-        task_of(image_net(2), val, validation_data=train)
+        fit(image_net(2), val, validation_data=train)
     with pytest.raises(HatchrunError, match="different classes"):
-        task_of(image_net(), D.ConcatDataset([train, val]))
+        fit(image_net(), D.ConcatDataset([train, val]))
 
 
 class Skip(nn.Module):
@@ -243,14 +257,16 @@ def test_scaling_and_one_logit_with_a_shared_trunk(first, tmp_path):
 
 
 def test_columns_that_cannot_be_scaled_are_said(caplog):
-    task_of(nn.Sequential(nn.Tanh(), *mlp()), (SMALL, Y))
+    fit(nn.Sequential(nn.Tanh(), *mlp()), (SMALL, Y))
     assert "standardise them" in caplog.text
 
 
 def test_target_columns_are_matched_by_name():
     y = pd.get_dummies(WORDS[Y])
-    task = task_of(mlp(), (X[:150], y[:150]), test_data=(X[150:], y[150:][["c", "a", "b"]]))
-    assert task.classes == ["a", "b", "c"] and torch.equal(task.test.targets, Y[150:])
+    ensemble = fit(mlp(), (X[:150], y[:150]), test_data=(X[150:], y[150:][["c", "a", "b"]]))
+    assert ensemble.classes == ["a", "b", "c"]
+    assert ensemble.scores["acc"] == pytest.approx(accuracy(ensemble, X[150:], Y[150:]))
+    assert ensemble.scores["acc"] > 0.9
 
 
 def test_targets_with_a_large_offset():
@@ -275,28 +291,31 @@ def test_copies_and_groups_stay_on_one_side(copies, group, seed):
 
 @pytest.mark.parametrize("targets", [Y, X[:, 0]])
 def test_repeated_rows_are_never_held_out_and_trained_on(targets):
-    model = nn.Sequential(nn.Tanh(), *mlp(3 if targets is Y else 1))  # which leaves x unscaled
-    task = task_of(model, (X.repeat(3, 1), targets.repeat(3)))
-    assert task.tuning and task.conformal
-    assert not rows_of(task.problem.train) & (rows_of(task.tuning) | rows_of(task.conformal))
+    data = {"train_data": samples.read((X.repeat(3, 1), targets.repeat(3)), "train_data", 1)}
+    (train, tuning, conformal, _), _ = holdout.divide(data, None, None, 0, targets is Y)
+    assert tuning and conformal
+    assert not rows_of(train) & (rows_of(tuning) | rows_of(conformal))
 
 
-def test_edited_copies_of_images_are_left_out(caplog):
+def test_edited_copies_of_images_are_left_out(run_of):
     patches = torch.rand(60, 3, 5, 5, generator=torch.Generator().manual_seed(0))
     x = nn.functional.interpolate(patches, 32, mode="bicubic")
     model = nn.Sequential(nn.AdaptiveAvgPool2d(4), *image_net())
     data = {"data": (x[:40], Y[:40]), "test_data": (1.1 * x[30:].flip(3), Y[30:60])}
-    assert len(task_of(model, **data).test) == 20
-    assert len(task_of(model, **data, settings={"task.near_duplicates": False}).test) == 30
+    assert run_of(model, **data).test_images == 20
+    assert run_of(model, **data, settings={"task.near_duplicates": False}).test_images == 30
 
 
-def test_the_hold_out_is_stratified():
-    task = task_of(mlp(2), (X, torch.arange(200) < 20))
-    assert task.tuning.targets.sum() + task.conformal.targets.sum() == 4
+@pytest.mark.parametrize("seed", range(3))
+def test_the_hold_out_is_stratified(seed):
+    always_0 = Then(2, lambda z, _: z.tanh() + torch.tensor([3, 0]))
+    options = {"test_data": blobs(30, 2, seed=2), "settings": {"task.split_seed": seed}}
+    ensemble = fit(always_0, (X, torch.arange(200) < 20), epochs=1, **options)
+    assert ensemble.scores["val_acc"] == pytest.approx(36 / 40)
 
 
 @pytest.mark.parametrize(("count", "expected"), [(60, 12), (700, 100), (1200, 120)])
-def test_a_folder_and_tensors_hold_out_as_many(tmp_path, count, expected):
+def test_a_folder_and_tensors_hold_out_as_many(tmp_path, run_of, count, expected):
     images, y = pictures(count + 6)[0], torch.arange(count + 6) % 3
     for index, (image, label) in enumerate(zip(images, y, strict=True)):
         folder = tmp_path / "photos" / ("train" if index < count else "test") / WORDS[label]
@@ -304,11 +323,11 @@ def test_a_folder_and_tensors_hold_out_as_many(tmp_path, count, expected):
         image.save(folder / f"{index}.png")
     listing = list_images(tmp_path / "photos")
     splits = load_folder(listing, Geometry(4), tmp_path / "cache", near_duplicates=False)
-    task = task_of(image_net(), (images[:count], y[:count]))
-    assert [len(x.tuning) + len(x.conformal) for x in (splits, task)] == [expected] * 2
+    run = run_of(image_net(), (images[:count], y[:count]), test_data=(images[count:], y[count:]))
+    assert len(splits.tuning) + len(splits.conformal) == run.held_out_images == expected
 
 
-def test_only_pictures_under_two_classes_are_never_held_out(caplog):
+def test_only_pictures_under_two_classes_are_never_held_out(run_of, caplog):
     x = torch.rand(40, 3, 4, 4, generator=torch.Generator().manual_seed(0))
     x, y = torch.cat([x, x[:20]]), torch.cat([Y[:40], (Y[:20] + 1) % 3])
 
@@ -319,65 +338,77 @@ def test_only_pictures_under_two_classes_are_never_held_out(caplog):
         return len(rows) - len(rows.unique(dim=0))
 
     assert held_out_copies(x) == 0 < held_out_copies(x.flatten(1))
-    assert len(task_of(image_net(), (x[20:40], y[20:40]), test_data=(x[:45], y[:45])).test) == 15
+    assert run_of(image_net(), (x[20:40], y[20:40]), test_data=(x[:45], y[:45])).test_images == 15
     assert "copies of a picture in another class" in caplog.text
 
 
 def test_validation_leaves_a_sample_of_each_class():
     with pytest.raises(HatchrunError, match="validation=197 or less"):
-        task_of(mlp(), (X, Y), validation=198)
+        fit(mlp(), (X, Y), validation=198)
 
 
-def test_rows_that_repeat_by_chance_are_no_copies():
+def test_rows_that_repeat_by_chance_are_no_copies(run_of):
     flags = X > 0
-    task = task_of(mlp(), (flags[:150], Y[:150]), validation_data=(flags[150:], Y[150:]))
-    assert len(task.tuning) + len(task.conformal) == 50
+    run = run_of(mlp(), (flags[:150], Y[:150]), validation_data=(flags[150:], Y[150:]))
+    assert run.held_out_images == 50
     with pytest.raises(HatchrunError, match="All samples"):
-        task_of(mlp(), (flags, Y), validation_data=(flags, Y))
+        fit(mlp(), (flags, Y), validation_data=(flags, Y))
 
 
-def test_overlap_is_left_out_and_said(caplog):
+def test_overlap_is_left_out_and_said(run_of, caplog):
     data = [(X[rows], Y[rows]) for rows in (slice(100), slice(90, 150), slice(130, 200))]
-    task = task_of(mlp(), data[0], validation_data=data[1], test_data=data[2])
-    assert (len(task.tuning) + len(task.conformal), len(task.test)) == (50, 50)
+    run = run_of(mlp(), data[0], validation_data=data[1], test_data=data[2])
+    assert (run.held_out_images, run.test_images) == (50, 50)
     assert "10 of 60 samples of validation_data" in caplog.text
     assert "20 of 70 samples of test_data" in caplog.text
 
 
-def test_groups_across_the_splits_and_their_faults():
+def test_groups_across_the_splits_and_their_faults(run_of):
     groups = {"train_data": ["a", "b"] * 100, "validation_data": ["b", "c", "d"] * 20}
-    task = task_of(mlp(), (X, Y), hatchrun.hatch, validation_data=OTHER, groups=groups)
-    assert (len(task.tuning), len(task.conformal)) == (20, 20)
+    options = {"validation_data": OTHER, "groups": groups}
+    assert run_of(mlp(), (X, Y), hatchrun.hatch, **options).held_out_images == 40
+    assert len(fit(mlp(), (X, Y), epochs=1, **options).calibration.scores) == 20  # one whole group
     with pytest.raises(HatchrunError, match="Every group of the val samples"):
-        task_of(
-            mlp(), (X, Y), validation_data=OTHER, groups=groups | {"validation_data": ["a"] * 60}
-        )
+        fit(mlp(), (X, Y), validation_data=OTHER, groups=groups | {"validation_data": ["a"] * 60})
     for wrong, expected in ([1, 2], "one value"), ([1] * 200, "too few"), ([None] * 200, "missing"):
         with pytest.raises(HatchrunError, match=expected):
-            task_of(mlp(), (X, Y), groups=wrong)
+            fit(mlp(), (X, Y), groups=wrong)
 
 
 def test_random_transforms_are_said_and_hide_no_overlap(caplog):
     noisy = Items(lambda i: (X[i] + torch.randn(4), Y[i]))
-    task_of(mlp(), noisy, validation_data=OTHER)
+    fit(mlp(), noisy, validation_data=OTHER)
     assert not caplog.text
-    task_of(mlp(), noisy)
+    fit(mlp(), noisy)
     assert "Pass validation_data with no random transforms" in caplog.text
     with pytest.raises(HatchrunError, match="All samples"):
-        task_of(mlp(), noisy, validation_data=D.Subset(noisy, range(50, 90)))
+        fit(mlp(), noisy, validation_data=D.Subset(noisy, range(50, 90)))
 
 
-def test_a_dataset_reaches_a_worker_with_its_conversions():
-    noisy = Items(lambda i: (1e3 * (X[i] + torch.randn(4)), str(WORDS[Y[i]])))
-    problem = task_of(mlp(), noisy).problem
-    x, y = next(pickle.loads(pickle.dumps(problem)).train.batches(torch.arange(64), 64))
-    assert x.abs().max() < 5 and torch.equal(y, problem.train.targets[:64])
+@pytest.mark.parametrize("start_method", ["spawn"], indirect=True)
+def test_a_dataset_reaches_a_worker_with_its_conversions(start_method, in_one_process, request):
+    noisy, calls = Items(lambda i: (1e3 * (X[i] + torch.randn(4)), str(WORDS[Y[i]]))), []
+
+    def loss(outputs, targets):
+        calls.append(None)  # a worker has a copy of the list
+        return nn.functional.cross_entropy(outputs, targets)
+
+    def trained():
+        calls.clear()
+        return fit(mlp(), noisy, loss=loss).predict(1e3 * X).probs, len(calls)
+
+    expected, calls_alone = trained()
+    request.getfixturevalue("in_workers")
+    probs, calls_with_a_worker = trained()
+    assert calls_with_a_worker < calls_alone
+    assert hatchrun.metrics.accuracy(probs, Y) > 0.9
+    torch.testing.assert_close(probs, expected)
 
 
 def test_hatch_says_when_it_is_uncalibrated(caplog):
-    task_of(mlp(), (X, Y), hatchrun.hatch, validation_data=OTHER)
+    hatchrun.hatch(mlp(), (X, Y), 1, 1, device="cpu", validation_data=OTHER)
     assert "uncalibrated" not in caplog.text
-    task_of(mlp(), (X, Y), hatchrun.hatch)
+    hatchrun.hatch(mlp(), (X, Y), 1, 1, device="cpu")
     assert "uncalibrated" in caplog.text
 
 

@@ -1,5 +1,6 @@
 """Differences with their intervals, and labels and costs that do not mislead."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from support import image_folder, planned, predictions, table
-from synthetic_results import make_result, write_runs
+from support import ROOT, image_folder, planned, predictions, table
+from synthetic_results import make_result, write, write_runs
 from torch import nn
 
 from hatchrun import report
@@ -22,7 +23,6 @@ from hatchrun.report.differences import Difference, Interval, interval
 from hatchrun.report.figures import canvas, charts
 from hatchrun.report.setups import ranked
 from hatchrun.report.summary import answer
-from hatchrun.runfolder import write_run
 
 
 @given(st.integers(0, 1000), st.integers(2, 50))
@@ -96,6 +96,31 @@ def test_labels_say_what_was_done_and_multiply_adds_lead(cli, no_figures):
     assert heading.index("mult-adds") < heading.index("Seconds") < heading.index("Epochs")
 
 
+@pytest.mark.parametrize(
+    ("method", "recipe", "settings", "label"),
+    [
+        ("mc_dropout", "paper", {}, "MC-Dropout, 256 samples"),
+        ("mc_dropout", "paper", {"method.samples": 64}, "MC-Dropout, 64 samples"),
+        ("hatch_b", "paper", {}, "Hatch Ens B ×5"),
+        ("hatch_b", "fast", {}, "Hatch Ens B ×5 (recipe=fast, partly re-initialised)"),
+        ("hatch_b", "fast", {"method.keep": 1}, "Hatch Ens B ×5 (recipe=fast)"),
+        ("hatch_b", "fast", {"task.checkpoint": "best.pt"}, "Hatch Ens B ×5 (recipe=fast)"),
+        ("hatch_b", "fast", {"task.model": "timm/resnet18.a1"}, "Hatch Ens B ×5 (recipe=fast)"),
+        ("deep_ens", "fast", {}, "Deep Ens ×5 (recipe=fast)"),
+    ],
+)
+def test_a_format_1_run_keeps_its_label(tmp_path, no_figures, method, recipe, settings, label):
+    """That format left out `method.samples` and `method.keep` where they had their defaults."""
+    record = json.loads((ROOT / "tests/fixtures/format-1/run/run.json").read_text())
+    record |= {"method": method, "recipe": recipe, "ensemble_size": 5, "shortened": False}
+    record["settings"] |= settings
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    assert [setup.label() for setup in setups.load(tmp_path, None)[0]] == [label]
+    report.build(tmp_path)
+    assert label in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
 def test_one_network_stops_before_it_overfits_unless_told_otherwise():
     def epochs(*typed):
         return planned("method=vanilla", "recipe=fast", *typed).plan.members[0].training.epochs
@@ -141,7 +166,7 @@ def test_attention_counts_in_the_multiply_adds():
 def test_tiny_imagenet_c_is_not_passed_off_as_the_test_images_corrupted(tmp_path, no_figures):
     result = make_result(extras=True)
     shift = [row | {"source": "TinyImageNet-C"} for row in result.shift]
-    write_run(tmp_path / "run", replace(result, shift=shift))
+    write(tmp_path / "run", replace(result, shift=shift))
     report.build(tmp_path)
     assert "other images than the clean test set" in (tmp_path / "report.html").read_text()
 

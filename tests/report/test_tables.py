@@ -44,7 +44,7 @@ def test_rows_average_over_seeds_only(tabulate):
     seeds = [make_result("mc_dropout", 2, seed, {"method.dropout": 0.1}) for seed in range(3)]
     other = make_result("mc_dropout", 2, 0, {"method.dropout": 0.5})
     table = tabulate(*seeds, other, make_result(settings={"method.noise": 1}))["table1"]
-    nlls = [-r.test.log_probs[np.arange(200), r.labels].mean() for r in seeds]
+    nlls = [-r.test.pooled[np.arange(200), r.labels].mean() for r in seeds]
     assert table["seeds"].tolist() == [3, 1, 1]
     assert table["method.dropout"].tolist()[:2] == [0.1, 0.5]
     assert table["nll"][0] == pytest.approx(np.mean(nlls))

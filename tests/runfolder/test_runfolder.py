@@ -7,17 +7,18 @@ import pandas as pd
 import pytest
 from scipy.special import log_softmax
 from sklearn.metrics import confusion_matrix, log_loss, precision_score, recall_score, roc_auc_score
-from synthetic_results import make_result, own_result, write_runs
+from synthetic_results import make_result, own_result, write, write_runs
 
 from hatchrun import metrics
 from hatchrun.calibration.classes import Calibration
-from hatchrun.runfolder import RUN_FILE, read_pictures, read_run, scores, write_run
-from hatchrun.runfolder.result import Outputs, Suspect
+from hatchrun.calibration.outputs import Outputs
+from hatchrun.runfolder import RUN_FILE, read_pictures, read_run, scores
+from hatchrun.runfolder.result import Suspect
 from hatchrun.utils.errors import HatchrunError
 
 
 def written(folder, result):
-    write_run(folder, result)
+    write(folder, result)
     return read_run(folder)
 
 
@@ -35,7 +36,7 @@ def test_scores_can_be_recomputed_from_the_predictions(tmp_path):
 
 def test_first_members_average_probabilities_in_log_space(tmp_path):
     members = log_softmax(np.array([[[0, 200]], [[0, 300]]], dtype="float32"), axis=2)
-    test = Outputs(members[0], members, np.zeros(1))
+    test = Outputs(members[0], np.zeros(1, int), disagreement=np.zeros(1), members=members)
     run = written(tmp_path, make_result(size=2, images=1, k=2, test=test, conformal=None))
     assert [row["nll"] for row in run.by_size] == pytest.approx([200, 200 + np.log(2)])
 
@@ -43,7 +44,9 @@ def test_first_members_average_probabilities_in_log_space(tmp_path):
 def test_calibration_never_sees_the_test_labels(tmp_path):
     result = make_result()
     first = written(tmp_path, result).scores
-    second = written(tmp_path, replace(result, labels=result.labels[::-1])).scores
+    relabelled = result.test._replace(targets=result.labels[::-1])
+    second = written(tmp_path, replace(result, test=relabelled)).scores
+    assert first["nll"] != second["nll"]
     for name in ("temperature", "conformal_set_size", "val_nll"):
         assert first[name] == second[name]
     log_probs, labels = (np.r_[result.tuning[i], result.conformal[i]] for i in (0, 1))
@@ -53,7 +56,7 @@ def test_calibration_never_sees_the_test_labels(tmp_path):
 def test_out_of_distribution_images_are_the_positives(tmp_path):
     result = make_result(extras=True)
     rows = {row["score"]: row for row in written(tmp_path, result).ood["mnist"]["scores"]}
-    confidence = np.r_[result.test.log_probs.max(1), result.ood[1].log_probs.max(1)]
+    confidence = np.r_[result.test.pooled.max(1), result.ood[1].pooled.max(1)]
     expected = roc_auc_score(np.repeat([0, 1], 200), -confidence)
     assert rows["max_probability"]["auroc"] == pytest.approx(expected)
     assert set(rows) == {"max_probability", "entropy", "mutual_information"}
@@ -62,7 +65,7 @@ def test_out_of_distribution_images_are_the_positives(tmp_path):
 
 def test_the_distance_is_a_score_for_out_of_distribution_images():
     result = own_result()
-    far = replace(result.test, distances=result.test.distances + 0.5)
+    far = result.test._replace(distances=result.test.distances + 0.5)
     row = scores.evaluate(replace(result, ood=("far", far)))["ood"]["far"]["scores"][-1]
     expected = roc_auc_score(np.repeat([0, 1], 200), np.r_[result.test.distances, far.distances])
     assert (row["score"], row["auroc"]) == ("distance", pytest.approx(expected))
@@ -99,7 +102,7 @@ def test_the_csv_files_agree_with_scikit_learn_and_each_other(tmp_path):
         pd.Series(covered).groupby(result.labels).mean().tolist()
     )
 
-    calibrated = np.exp(log_softmax(result.test.log_probs / run.scores["temperature"], axis=1))
+    calibrated = np.exp(log_softmax(result.test.pooled / run.scores["temperature"], axis=1))
     assert rows.confidence.tolist() == pytest.approx(calibrated.max(1), rel=1e-5)
     wrong = rows[rows.label != rows.true_label]
     assert [m["index"] for m in run.mistakes] == wrong.confidence.nlargest(20).index.tolist()
@@ -121,8 +124,8 @@ def test_guessing_is_told_from_learning(share, signal, prior, beaten):
     labels = (rng.random(2000) < share).astype(int)
     odds = max(signal, 0.2) * (signal * (labels - 0.5) + rng.normal(size=2000))
     log_probs = log_softmax(np.c_[0 * odds, odds + np.log(prior / (1 - prior))], axis=1)
-    test = Outputs(log_probs, [log_probs], np.zeros(2000))
-    result = make_result(size=1, images=2000, k=2, labels=labels, test=test, tuning=None)
+    test = Outputs(log_probs, labels, disagreement=np.zeros(2000), members=[log_probs])
+    result = make_result(size=1, images=2000, k=2, test=test, tuning=None)
     found = scores.evaluate(result)["guessing"]
     assert found["beaten"] == beaten
     assert found["nll"] == pytest.approx(log_loss(labels, np.full(2000, labels.mean())))
@@ -131,10 +134,10 @@ def test_guessing_is_told_from_learning(share, signal, prior, beaten):
 def test_chunks_change_nothing_and_bound_the_memory(tmp_path, monkeypatch):
     result = own_result(k=200, images=2000, held_out=60)
     whole = written(tmp_path / "whole", result)
-    listed = replace(result.test, member_log_probs=list(result.test.member_log_probs))
+    listed = result.test._replace(members=list(result.test.members))
     monkeypatch.setattr("hatchrun.runfolder.chunks._VALUES_AT_ONCE", 30_000)
     tracemalloc.start()
-    write_run(tmp_path, replace(result, test=listed))
+    write(tmp_path, replace(result, test=listed))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2000 * 200 * 8  # one copy of the probabilities
@@ -144,15 +147,15 @@ def test_chunks_change_nothing_and_bound_the_memory(tmp_path, monkeypatch):
     for name in ("predictions.csv", "classes.csv"):
         assert (tmp_path / name).read_bytes() == (whole.folder / name).read_bytes()
     with np.load(tmp_path / "predictions.npz") as arrays:
-        assert np.array_equal(arrays["member_probs"], np.exp(result.test.member_log_probs))
+        assert np.array_equal(arrays["member_probs"], np.exp(result.test.members))
 
 
 def test_writing_again_clears_old_files_and_drafts_but_not_the_users(tmp_path):
-    write_run(tmp_path, own_result(pictures=True))
+    write(tmp_path, own_result(pictures=True))
     mine = {"predictions.csv": "path,label\n", ".notes.draft": ""}
     for name, text in (mine | {".predictions.npz.0123abcd.draft": ""}).items():
         (tmp_path / name).write_text(text)
-    write_run(tmp_path, make_result())
+    write(tmp_path, make_result())
     ours = {RUN_FILE, "history.csv", "classes.csv", "predictions.npz"}
     assert {path.name for path in tmp_path.iterdir()} == ours | set(mine)
 
@@ -164,7 +167,7 @@ def test_a_path_that_is_not_unicode_keeps_its_bytes(tmp_path):
 
 
 def test_history_has_a_row_for_each_epoch(tmp_path):
-    write_run(tmp_path, make_result(size=1))
+    write(tmp_path, make_result(size=1))
     history = pd.read_csv(tmp_path / "history.csv")
     assert history.groupby("network")["epoch"].max().to_dict() == {"SeedNet": 10, "member 1": 6}
 
@@ -172,7 +175,7 @@ def test_history_has_a_row_for_each_epoch(tmp_path):
 def test_pictures_are_kept_only_when_given(tmp_path):
     result = make_result(size=2, extras=True, features=[np.eye(8), np.eye(8)[:, :3]])
     pictures = read_pictures(written(tmp_path, result))
-    most_uncertain = metrics.entropy(np.exp(result.test.log_probs)).argmax()
+    most_uncertain = metrics.entropy(np.exp(result.test.pooled)).argmax()
     assert np.array_equal(pictures["images"][0], result.test_images[most_uncertain])
     assert pictures["tsne"].shape == (2, 8, 2)
     result = own_result(pictures=True, skill=2)
@@ -191,10 +194,10 @@ def test_a_failed_write_leaves_no_finished_run(tmp_path, monkeypatch):
     def full_disk(*_, **__):
         raise OSError("No space left on device")
 
-    write_run(tmp_path, make_result())
+    write(tmp_path, make_result())
     monkeypatch.setattr(np, "save", full_disk)
     with pytest.raises(OSError, match="No space"):
-        write_run(tmp_path, make_result(seed=1))
+        write(tmp_path, make_result(seed=1))
     assert {path.name for path in tmp_path.iterdir()} == {
         "history.csv",
         "classes.csv",

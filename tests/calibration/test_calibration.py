@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import crepes
 import numpy as np
@@ -7,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
+from support import ROOT, manifest
 
+import hatchrun
 from hatchrun import metrics
-from hatchrun.calibration.classes import (
-    Calibration,
-    Outputs,
-    RegressionCalibration,
-)
+from hatchrun.calibration.classes import Calibration
+from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration.thresholds import is_beyond
+from hatchrun.calibration.values import RegressionCalibration
 from hatchrun.utils.errors import HatchrunError
 
 
@@ -22,17 +24,17 @@ def held_out(images, temperature=1.0, seed=0):
     rng = np.random.default_rng(seed)
     logits = 2 * rng.normal(size=(images, 5))
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-    return log_softmax(logits * temperature, axis=1), labels.astype("uint8")
+    return Outputs(log_softmax(logits * temperature, axis=1), labels.astype("uint8"))
 
 
 @pytest.mark.parametrize("temperature", [0.4, 1.0, 3.0])
 def test_with_many_images_the_temperature_minimises_nll(temperature):
-    log_probs, labels = held_out(5000, temperature)
+    log_probs, labels, *_ = held_out(5000, temperature)
     best = minimize_scalar(
         lambda t: metrics.summary(log_softmax(log_probs / t, axis=1), labels)["nll"],
         bounds=(0.1, 10),
     )
-    fitted = Calibration.fit((log_probs, labels), None)
+    fitted = Calibration.fit(Outputs(log_probs, labels), None)
     assert fitted.temperature == pytest.approx(best.x, rel=0.01)
     assert fitted.temperature == pytest.approx(temperature, rel=0.05)
     assert fitted.apply(log_probs) == pytest.approx(log_softmax(log_probs / fitted.temperature, 1))
@@ -40,15 +42,22 @@ def test_with_many_images_the_temperature_minimises_nll(temperature):
 
 @pytest.mark.parametrize(("label", "low", "high"), [(0, 0.5, 1), (1, 1, 10)])
 def test_ten_images_all_right_or_all_wrong_give_a_moderate_temperature(label, low, high):
-    tuning = np.log(np.tile([0.9, 0.1], (10, 1))), np.full(10, label)
+    tuning = Outputs(np.log(np.tile([0.9, 0.1], (10, 1))), np.full(10, label))
     assert low < Calibration.fit(tuning, None).temperature < high
 
 
+def test_the_usual_temperature_holds_until_the_images_say_otherwise():
+    no_evidence = Outputs(np.log(np.full((2, 2), 0.5)), np.arange(2))
+    for tuning, expected in (no_evidence, 2), (held_out(5000), 1):
+        fitted = Calibration.fit(tuning, None, usual_temperature=2.0)
+        assert fitted.temperature == pytest.approx(expected, rel=0.05)
+
+
 def test_a_class_of_probability_zero_changes_nothing():
-    log_probs, labels = held_out(200, 2.0)
+    log_probs, labels, *_ = held_out(200, 2.0)
     padded = np.c_[log_probs, np.full(200, -np.inf)]
-    expected = Calibration.fit((log_probs, labels), None).temperature
-    assert Calibration.fit((padded, labels), None).temperature == pytest.approx(expected)
+    expected = Calibration.fit(Outputs(log_probs, labels), None).temperature
+    assert Calibration.fit(Outputs(padded, labels), None).temperature == pytest.approx(expected)
 
 
 def test_the_conformal_images_do_not_set_the_temperature():
@@ -73,9 +82,9 @@ def test_the_level_holds_for_rare_classes(shares, images, pooled):
     test, covered, named = imbalanced(rng, 4000, shares), [], []
     for _ in range(100):
         fitted = Calibration.fit(None, imbalanced(rng, images, shares))
-        sets = fitted.sets(np.exp(test.log_probs), 0.9)
+        sets = fitted.sets(np.exp(test.pooled), 0.9)
         assert sets.any(1).all()
-        covered.append([sets[test.labels == k, k].mean() for k in range(len(shares))])
+        covered.append([sets[test.targets == k, k].mean() for k in range(len(shares))])
         named.append(fitted.pooled_classes(0.9) == pooled)
     usual, *rare = np.mean(covered, axis=0)
     assert np.mean(named) > 0.9 and usual > 0.9
@@ -85,7 +94,7 @@ def test_the_level_holds_for_rare_classes(shares, images, pooled):
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([0.55, 0.8, 0.9]))
 def test_sets_are_those_of_crepes_and_the_predicted_class(seed, coverage):
-    log_probs, labels = held_out(300, seed=seed)
+    log_probs, labels, *_ = held_out(300, seed=seed)
     probs = np.exp(held_out(20, seed=seed + 1)[0])
     reference = crepes.ConformalClassifier().fit(-log_probs[range(300), labels], bins=labels)
     p_values = [
@@ -95,43 +104,91 @@ def test_sets_are_those_of_crepes_and_the_predicted_class(seed, coverage):
     expected = (np.transpose(p_values) > 1 - coverage + 1e-9) | np.eye(5, dtype=bool)[
         probs.argmax(1)
     ]
-    assert (Calibration.fit(None, (log_probs, labels)).sets(probs, coverage) == expected).all()
+    assert (
+        Calibration.fit(None, Outputs(log_probs, labels)).sets(probs, coverage) == expected
+    ).all()
 
 
-def test_format_1_gives_sets_from_one_threshold_but_no_decisions():
-    old = Calibration.from_json({"temperature": 1.0, "scores": [0.1, 0.3, 0.5, 0.9]})
+@pytest.fixture
+def load_with(tmp_path):
+    """Opens an ensemble of format 1, which has no checksum, with other fields in its manifest."""
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-1/run/ensemble", tmp_path / "saved")
+
+    def load(**fields):
+        (folder / "manifest.json").write_text(json.dumps(manifest(folder) | fields))
+        return hatchrun.load(folder)
+
+    return load
+
+
+def test_format_1_gives_sets_from_one_threshold_but_no_decisions(load_with, tmp_path):
+    ensemble = load_with(calibration={"temperature": 1.0, "scores": [0.1, 0.3, 0.5, 0.9]})
+    old = ensemble.calibration
     probs = np.array([[0.6, 0.3, 0.1], [0.35, 0.45, 0.2]])
     assert old.sets(probs, 0.6).tolist() == [[True, True, False], [True, True, False]]
     assert old.sets(probs, 0.4).tolist() == [[True, False, False], [False, True, False]]
     assert old.sets(probs, 0.8).all()
     assert old.unfamiliar(np.ones(2)) is None
+    ensemble.save(tmp_path / "again")
+    saved_again = hatchrun.load(tmp_path / "again").calibration
+    assert saved_again == old
     with pytest.raises(HatchrunError, match="format 1"):
-        Calibration.from_json(old.to_json()).accept_from(0.5)
+        saved_again.accept_from(0.5)
 
 
 @pytest.mark.parametrize(("coverage", "needed"), [(0.5, 1), (0.9, 9), (0.95, 19), (0.999, 999)])
 def test_too_few_images_says_how_many_are_needed(coverage, needed):
-    Calibration(scores=(0.5,) * needed).check(coverage)
+    def of(count):
+        return Calibration(scores=(0.5,) * count, labels=(0,) * count, class_count=1)
+
+    of(needed).check(coverage)
     with pytest.raises(HatchrunError, match=f"at least {needed} .* there are {needed - 1}"):
-        Calibration(scores=(0.5,) * (needed - 1)).sets(np.ones((1, 1)), coverage)
+        of(needed - 1).sets(np.ones((1, 1)), coverage)
 
 
 @pytest.mark.parametrize("coverage", [0, 1, 90, float("nan")])
-def test_coverage_is_a_share(coverage):
+def test_coverage_is_a_fraction(coverage):
     with pytest.raises(HatchrunError, match="between 0 and 1"):
         Calibration().check(coverage)
 
 
 def test_json_round_trip():
-    fitted = Calibration.fit((*held_out(50), np.ones(50)), (*held_out(50, seed=1), np.arange(50)))
-    assert Calibration.from_json(json.loads(json.dumps(fitted.to_json()))) == fitted
+    tuning = held_out(50)._replace(distances=np.ones(50))
+    fitted = Calibration.fit(tuning, held_out(50, seed=1)._replace(distances=np.arange(50)))
+    assert Calibration.model_validate_json(fitted.model_dump_json()) == fitted
 
 
-@pytest.mark.parametrize("value", [{}, None, {"temperature": 0, "scores": []}])
-def test_damaged_json_is_refused(value):
-    for kind in (Calibration, RegressionCalibration):
-        with pytest.raises(HatchrunError, match="damaged"):
-            kind.from_json(value)
+@pytest.mark.parametrize(
+    "value",
+    [
+        {},
+        "text",
+        {"scores": [0.5]},
+        {"temperature": 1},
+        {"temperature": 0, "scores": []},
+        {"temperature": 1, "scores": [0.5], "labels": [0, 1]},
+    ],
+)
+def test_a_damaged_calibration_is_refused(load_with, value):
+    with pytest.raises(HatchrunError, match="damaged"):
+        load_with(calibration=value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {},
+        "text",
+        {"temperature": 0, "scores": []},
+        {"noise": -1, "scores": [1], "unfamiliar_above": None},
+        {"noise": {}, "scores": [1], "unfamiliar_above": None},
+        {"noise": 1, "scores": 1, "unfamiliar_above": None},
+    ],
+)
+def test_a_regressions_damaged_calibration_is_refused(load_with, value):
+    load_with(calibration=None, regression={"noise": 1, "scores": [1], "unfamiliar_above": None})
+    with pytest.raises(HatchrunError, match="damaged"):
+        load_with(calibration=None, regression=value)
 
 
 def values(rng, count, shape=(2,)):
@@ -139,19 +196,20 @@ def values(rng, count, shape=(2,)):
     units = np.logspace(-3, 3, np.prod(shape, dtype=int)).reshape(shape)
     disagreement = rng.uniform(0, 1, (count, *shape)) * units**2
     errors = rng.normal(size=disagreement.shape) * np.sqrt(disagreement + 2 * units**2)
-    return Outputs(np.ones_like(errors), disagreement, 1 + errors, rng.random(count))
+    return Outputs(np.ones_like(errors), 1 + errors, rng.random(count), disagreement)
 
 
 @pytest.mark.parametrize("shape", [(), (2,), (8, 8)])
 def test_a_regression_finds_its_noise_and_covers_each_output(shape):
     rng = np.random.default_rng(0)
     tuning, conformal, test = (values(rng, 4000, shape) for _ in range(3))
-    saved = json.dumps(RegressionCalibration.fit(tuning, conformal).to_json())
-    fitted = RegressionCalibration.from_json(json.loads(saved))
+    saved = json.dumps(RegressionCalibration.fit(tuning, conformal).model_dump(mode="json"))
+    fitted = RegressionCalibration.model_validate_json(saved)
     assert fitted.noise == pytest.approx(4 * tuning.disagreement.mean(0), rel=0.15)
     reach = fitted.half_width(0.9) * np.sqrt(test.disagreement + fitted.noise)
-    assert (abs(test.targets - test.mean) <= reach).mean(0) == pytest.approx(0.9, abs=0.03)
-    assert fitted.unfamiliar(test.distances).mean() == pytest.approx(0.05, abs=0.015)
+    assert (abs(test.targets - test.pooled) <= reach).mean(0) == pytest.approx(0.9, abs=0.03)
+    unfamiliar = is_beyond(test.distances, fitted.unfamiliar_above)
+    assert unfamiliar.mean() == pytest.approx(0.05, abs=0.015)
     assert len(saved) < 200_000
 
 
@@ -161,14 +219,14 @@ def test_intervals_are_those_of_crepes(seed, count):
     conformal = values(rng, 10 * count + 5, ())
     fitted = RegressionCalibration.fit(values(rng, 20, ()), conformal)
     sigmas = np.sqrt(conformal.disagreement + fitted.noise)
-    reference = crepes.ConformalRegressor().fit(conformal.targets - conformal.mean, sigmas=sigmas)
+    reference = crepes.ConformalRegressor().fit(conformal.targets - conformal.pooled, sigmas=sigmas)
     ((_, upper),) = reference.predict_int(np.zeros(1), sigmas=np.ones(1), confidence=0.9)
     assert fitted.half_width(0.9) == pytest.approx(upper)
 
 
 def test_a_regression_with_few_or_perfect_predictions():
     assert RegressionCalibration.fit(None, None).noise == 0
-    exact = Outputs(np.ones((8, 1)), np.zeros((8, 1)), np.ones(8))
+    exact = Outputs(np.ones((8, 1)), np.ones(8), disagreement=np.zeros((8, 1)))
     fitted = RegressionCalibration.fit(exact, exact)
     assert fitted.half_width(0.8).tolist() == [0] and fitted.unfamiliar_above is None
     with pytest.raises(HatchrunError, match=r"at least 9 .* there are 8"):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 from scipy.stats import beta
 
-from hatchrun.calibration.classes import Calibration, Outputs
+from hatchrun.calibration.classes import Calibration
+from hatchrun.calibration.outputs import Outputs
 from hatchrun.calibration.thresholds import most_accepted
 from hatchrun.utils.errors import HatchrunError
 
@@ -36,7 +37,7 @@ def test_the_guarantee_holds_with_the_temperature_fitted_on_the_same_images(coun
     (test, risk), broken, shares = simulated(rng, 3000), [], []
     for _ in range(100):
         fitted = Calibration.fit(*(simulated(rng, count // 2)[0] for _ in range(2)))
-        confidence = np.exp(fitted.apply(test.log_probs).max(1))
+        confidence = np.exp(fitted.apply(test.pooled).max(1))
         chosen = fitted.decide(confidence, test.distances, 0.05) == "accept"
         broken.append(risk[chosen].sum() > 0.05 * chosen.sum())
         shares.append(chosen.mean())
@@ -86,7 +87,7 @@ def test_too_few_images_says_how_many_are_needed(calibration):
 
 
 @pytest.mark.parametrize("max_error", [0, 1, 2, math.nan])
-def test_max_error_is_a_share(max_error):
+def test_max_error_is_a_fraction(max_error):
     with pytest.raises(HatchrunError, match="between 0 and 1"):
         ranked(200).accept_from(max_error)
 
