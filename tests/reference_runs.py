@@ -58,8 +58,6 @@ def from_library(entry, method, recipe, folder):
     options |= {"share": "3"} if entry == "shared" else {}
     train = hatchrun.hatch if entry in ("hatch", "shared") else hatchrun.fit
     options |= {"validation": 10} if train is hatchrun.fit else {}
-    if method == "swag":  # its members are not trained, so its length is given as the unit of cost
-        options |= {"epochs": None, "settings": {"train.epochs": 1.5}}
     with torch.no_grad():
         return train(model, (x, y), **options)(x[:2])[0].numpy()
 

@@ -33,6 +33,7 @@ class Method:
     # method gives a dict, with each setting's default.
     settings: ClassVar[Collection[str]] = ()
     collections: ClassVar[int] = 0  # if set, `collect` is called this often, at even intervals
+    min_steps: ClassVar[int] = 1  # however few its epochs are
     # True if `build` leaves the first and last layers as plain layers. Scaling of the inputs and
     # outputs can then be folded into their weights.
     keeps_layers: ClassVar[bool] = False

@@ -29,7 +29,7 @@ class Swag(Method):
         first = planner.single(fraction=2 / 3)
         assert first.training
         batches = math.ceil(planner.info.train_size / first.training.batch_size)
-        epochs = max(first.training.epochs / 2, 2 / batches)  # a variance needs two steps
+        epochs = first.training.epochs / 2
         rate = first.training.lr * self.options["swa_rate"]
         constant = replace(first.training, epochs=epochs, lr=rate, schedule="constant", warmup=0.0)
         parent = planner.given or first
@@ -68,6 +68,7 @@ class _Collect(Method):
     """
 
     collections = SNAPSHOTS
+    min_steps = 2  # for a variance
 
     def build(self, model: nn.Module, head: str | None) -> nn.Module:
         start = _vector(model)

@@ -52,8 +52,8 @@ def redraw(
     """A copy with fresh weights, in which the `initialised` parameters have their original scale.
 
     `initialised` names the parameters that the model initialises itself. Their matrices are
-    shuffled, which preserves the distribution of the values. Their vectors and embeddings stay as they are,
-    since each entry may have a meaning, such as a class's prior.
+    shuffled, which preserves the distribution of the values. Their vectors and embeddings stay as
+    they are, since each entry may have a meaning, such as a class's prior.
     """
     fresh = reinitialise(model, seed, strict=strict)
     with seeded(seed), torch.no_grad():

@@ -42,7 +42,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        return max(1, round(self.training.epochs * self.epoch_steps))
+        return max(self.network.method.min_steps, round(self.training.epochs * self.epoch_steps))
 
     @property
     def only_collects(self) -> bool:

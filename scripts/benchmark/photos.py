@@ -12,7 +12,7 @@ import pandas as pd
 
 import hatchrun
 from benchmark.measure import measure, show
-from hatchrun.data import Geometry, load_folder
+from hatchrun.data import Geometry, list_images, load_folder
 from hatchrun.utils import machine
 
 RIVALS = ("probe", "convnet", "resnets")
@@ -32,7 +32,7 @@ def main(options: Namespace) -> None:
 
 def _split(folder: Path, root: Path, seed: int) -> dict[str, list[tuple[str, int]]]:
     """hatchrun's split, which does not depend on the input size."""
-    splits = load_folder(folder, Geometry(8), root / "split", split_seed=seed)
+    splits = load_folder(list_images(folder), Geometry(8), root / "split", split_seed=seed)
     parts = {
         "train": [splits.train],
         "val": [splits.tuning, splits.conformal],

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from hatchrun.inference.ensembles import Ensemble
 from PIL import Image
 
 import hatchrun
 from benchmark.measure import measure, show
 from hatchrun.data import load_dataset
+from hatchrun.inference.parts import Part
+from hatchrun.methods.mc_dropout import MCDropout
 from hatchrun.models.builtin import cifar_resnet18
 from hatchrun.utils import machine
 from hatchrun.widening import Channels
@@ -97,13 +98,10 @@ def _using(root: Path, options: Namespace) -> Rows:
         return min(_seconds(passes) for _ in range(2)) / len(x)
 
     first = ensemble.members[0].cpu()
-    manifest = ensemble.manifest.model_copy(
-        update={"method": "mc_dropout", "sampled_head": "head", "feature_layers": []}
-    )
+    manifest = ensemble.manifest.model_copy(update={"sampled_head": "head", "feature_layers": []})
     for samples in (256, 2560):
-        dropout = Ensemble([first], manifest, {"masks": torch.rand(samples, 512).round()}).to(
-            options.device
-        )
+        part = Part([first], manifest, MCDropout(), {"masks": torch.rand(samples, 512).round()})
+        dropout = hatchrun.Ensemble([part], ensemble.target).to(options.device)
         sampled = min(_seconds(lambda d=dropout: d.predict(x)) for _ in range(2)) / len(x)
         yield f"MC-Dropout, {samples} samples", f"{sampled / bare([first]):.2f}× one forward pass"
         first.cpu()

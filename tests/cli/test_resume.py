@@ -18,7 +18,8 @@ from hatchrun.utils import checksummed
 JOB = ("method=mc_dropout", "recipe=fast", "task.model=convnet", "task.flip=true", "task.crop=0.2")
 JOB += ("train.epochs=8", "method.samples=8", "output_dir=o")
 EAGER = """
-import hatchrun.cli, hatchrun.report.figures.charts, hatchrun.train.trainer, torch
+import hatchrun.cli, hatchrun.report.figures.charts, hatchrun.train.trainer, signal, torch
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 torch.set_num_threads(1)  # as in the tests' own process, since threads change how scoring rounds
 hatchrun.train.trainer.SAVE_EVERY = 0
 hatchrun.report.figures.charts.draw = lambda *_: []
