@@ -12,7 +12,9 @@ def manifest(values: Json) -> Json:
     if values["method"] == "mc_dropout" and not values.get("method_options"):
         # Format 1 did not store the rate. Prediction does not need it, since the masks are saved.
         values["method_options"] = {"dropout": 0.0}
-    if calibration := values["calibration"]:
+    if (calibration := values["calibration"]) is not None:
+        if not {"temperature", "scores"} <= calibration.keys():
+            raise ValueError("its calibration is incomplete")
         calibration["confidences"] = calibration.get("confidences") or []
         if calibration["scores"] and not calibration.get("labels"):
             # Format 1 had one conformal threshold for all classes, as if they were one class.
@@ -27,7 +29,7 @@ def has_checksum(manifest: Json) -> bool:
 def run(values: Json) -> Json:
     """A run folder's `run.json`, of any format."""
     if values["format_version"] > 1:
-        return values
+        return {"defaults": {}} | values
     # Format 1 left out these two settings where they had their defaults.
     method, settings, defaults = values["method"], values["settings"], dict[str, float]()
     if method == "mc_dropout":

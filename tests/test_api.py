@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import hatchrun
 from hatchrun import HatchrunError, metrics
-from hatchrun.inference import pooling
 from hatchrun.models.builtin import digitnet
+from hatchrun.models.forward import prediction_batch_size
 from hatchrun.models.inspection import inspect_model
 
 DIGITS = load_digits()
@@ -459,7 +459,7 @@ print(torch.backends.cudnn.conv.fp32_precision)
 def test_large_inputs_are_predicted_in_small_batches_however_small_the_model():
     model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
     measured = inspect_model(model, torch.zeros(1, 3, 1024, 1024))
-    assert pooling.batch_size(measured, torch.device("cpu")) <= 16
+    assert prediction_batch_size(measured, torch.device("cpu")) <= 16
 
 
 @pytest.mark.parametrize("method", ["hatch_b", "mc_dropout"])

@@ -85,3 +85,13 @@ def test_a_format_2_run_folder_gives_its_report_and_its_store_is_listed(cli, sec
     listing = cli("store", "--store-dir", second / "store").out
     assert [f"{file.parent.name} " in listing for file in stored(second / "store")] == [True] * 3
     assert "damaged" not in listing
+
+
+def test_a_format_2_store_is_used_with_its_shared_trunk(cli, second, no_figures):
+    before = stored(second / "store")
+    typed = "task=folder", f"task.path={second}/photos", "task.model=digitnet", "method.share=relu1"
+    typed += "ensemble_size=2", "budget=0.3", "validation=60", f"store_dir={second}/store"
+    assert "0 to train, 3 stored" in cli(*typed, "output_dir=o").out
+    assert stored(second / "store") == before
+    expected = predictions(second, "run")["probs"]
+    np.testing.assert_allclose(predictions("o")["probs"], expected, atol=1e-6)

@@ -67,14 +67,10 @@ def _tensor_task(request: Request, settings: Settings, stored: bool) -> Task | N
         return tensor_task(
             settings, request.model, data, loss, request.trained, key, stored, groups
         )
-    if len(data) > 1 or loss or key:
-        raise HatchrunError(
-            "A folder takes no validation_data, test_data, data_key or loss. Give it train/, val/ "
-            "and test/."
-        )
-    if groups is not None:
-        raise HatchrunError(
-            "A folder takes no groups. Put each group's images in a subfolder of their class, or "
-            "set group_pattern."
-        )
+    for name in ("validation_data", "test_data", "groups", "data_key", "loss"):
+        if options.get(name) is not None:
+            raise HatchrunError(
+                f"A folder takes no {name}. Its subfolders or its sheet give the splits, such as "
+                "val/ and test/, and the groups, unless you set task.group_pattern."
+            )
     return None

@@ -1,12 +1,10 @@
 """A classifier's calibration: its temperature, its conformal sets and its rule for accepting."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-import torch
 from pydantic import BaseModel, ConfigDict, Field, model_validator
-from torch import Tensor
 
 from hatchrun.calibration import thresholds
 from hatchrun.calibration.outputs import Outputs
@@ -141,16 +139,17 @@ class Calibration(BaseModel):
         self, confidence: np.ndarray, distances: np.ndarray | None, max_error: float
     ) -> np.ndarray:
         """[N] of "accept", "review" or "unfamiliar", from calibrated confidences."""
-        flags = self.unfamiliar(distances)
-        unfamiliar = None if flags is None else torch.tensor(flags)
-        codes = decision_codes(torch.tensor(confidence), unfamiliar, self.accept_from(max_error))
-        return np.array(DECISIONS)[codes.numpy()]
+        flags, threshold = self.unfamiliar(distances), self.accept_from(max_error)
+        return np.array(DECISIONS)[decision_codes(_as_predicted(confidence), flags, threshold)]
 
 
-def decision_codes(confidence: Tensor, unfamiliar: Tensor | None, accept_from: float) -> Tensor:
-    """[N] of indices into `DECISIONS`. `predict`, the report and ONNX files all decide by this."""
-    codes = (~(confidence.float() >= min(accept_from, 2.0))).long()  # a threshold may be infinite
-    return codes if unfamiliar is None else codes.masked_fill(unfamiliar, 2)
+def decision_codes(confidence: Any, unfamiliar: Any, accept_from: float) -> Any:
+    """[N] of indices into `DECISIONS`, from float32 confidences in an array or in a tensor.
+
+    `predict`, the report and ONNX files all decide by this.
+    """
+    codes = ~(confidence >= min(accept_from, 2.0)) * 1  # a threshold may be infinite
+    return codes if unfamiliar is None else codes + (2 - codes) * (unfamiliar * 1)
 
 
 def _as_predicted(probs: np.ndarray) -> np.ndarray:

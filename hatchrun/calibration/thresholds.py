@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from hatchrun.utils.errors import HatchrunError
 
@@ -47,10 +47,8 @@ def distance_limit(halves: Iterable[np.ndarray | None]) -> float | None:
     return float(conformal_quantile(np.concatenate(distances), 1 - UNFAMILIAR_FRACTION))
 
 
-def is_beyond[Array: (np.ndarray, Tensor)](
-    distances: Array | None, limit: float | None
-) -> Array | None:
-    """Whether each input is unfamiliar. A distance that is NaN is beyond any limit."""
+def is_beyond(distances: Any, limit: float | None) -> Any:
+    """Whether each input is unfamiliar, for an array or a tensor. NaN is beyond any limit."""
     return None if distances is None or limit is None else ~(distances <= limit)
 
 

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, model_validator
 
 from hatchrun.calibration import thresholds
 from hatchrun.calibration.outputs import Outputs
@@ -29,6 +29,12 @@ class RegressionCalibration(BaseModel):
     noise: Sizes  # the variance of the data's noise, shaped like one output; 0 if unknown
     scores: Sizes  # [N, ...]: each conformal input's errors, in standard deviations
     unfamiliar_above: float | None = None
+
+    @model_validator(mode="after")
+    def _has_a_row_for_each_input(self) -> Self:
+        if not self.scores.ndim:
+            raise ValueError("its scores are not a list")
+        return self
 
     @classmethod
     def fit(cls, tuning: Outputs | None, conformal: Outputs | None) -> Self:

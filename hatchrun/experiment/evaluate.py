@@ -28,12 +28,12 @@ from hatchrun.methods import NetworkSpec, Plan
 from hatchrun.models.forward import over_batches, prediction_batch_size
 from hatchrun.models.inspection import fastest_memory_format, without_head
 from hatchrun.models.reinit import seeded
-from hatchrun.targets import Target
 from hatchrun.tasks.task import Task
 from hatchrun.train.initial import load_network
 from hatchrun.train.store import MemoryStore
 from hatchrun.utils.checksummed import Tensors, detached
 from hatchrun.utils.errors import HatchrunError, setting
+from hatchrun.utils.lazy import Lazy
 
 type Step = Callable[[Tensor], list[Tensor]]
 
@@ -62,7 +62,7 @@ def pooled_outputs(
         shown = members[: first.size if first.plan.samples else 0].transpose(0, 1)
         chunks.append((*target.pool(members.double()), shown.to(torch.float32, copy=True)))
     pooled, disagreement, sampled = map(torch.cat, zip(*chunks, strict=True))
-    each = _Members(target, sampled.unbind(1) or stored)
+    each = Lazy(lambda x: target.member(x).numpy(), sampled.unbind(1) or stored)
     return Outputs(
         pooled.numpy(), sources[0].targets.numpy(), distances, disagreement.numpy(), each
     )
@@ -211,17 +211,3 @@ class TrainedPart:
                 f"A network's outputs are NaN or infinite. Lower {setting('train.lr')}."
             )
         return results
-
-
-@dataclass(frozen=True)
-class _Members(Sequence[np.ndarray]):
-    """Each member's outputs, converted by the target only when they are read, to save memory."""
-
-    target: Target
-    outputs: Sequence[Tensor]
-
-    def __len__(self) -> int:
-        return len(self.outputs)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.target.member(self.outputs[index]).numpy()

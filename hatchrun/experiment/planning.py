@@ -27,7 +27,7 @@ def plan_runs(
     make_task = make_task or partial(image_task, listings=cache(listing_of))
     tasks: dict[str, Task | HatchrunError] = {}
     derived: dict[object, Task | None] = {}
-    other_images = cache(_other_images)
+    others: dict[object, tuple[list[Shift], Images | None]] = {}
 
     def planned(settings: Settings) -> PlannedPart:
         if (key := task_key(settings)) not in tasks:
@@ -50,9 +50,10 @@ def plan_runs(
         try:
             settings = methods.with_defaults(settings)
             parts = _mixed(settings, planned) if settings.method.models else (planned(settings),)
-            source, task = settings.shift_source if settings.shift else None, settings.task
-            wanted = source, settings.ood, task.dataset, task.subset, Path(settings.data_dir)
-            run = Run(settings, parts, *other_images(parts[0].task.whole, *wanted))
+            task, shift = parts[0].task.whole, settings.shift and settings.shift_source
+            if (key := (task, shift, settings.ood)) not in others:
+                others[key] = _other_images(task, settings)
+            run = Run(settings, parts, *others[key])
             runs.setdefault(run.name, run)
         except HatchrunError as error:
             named = settings.task.layers and isinstance(error, WideningError)
@@ -68,21 +69,16 @@ def task_key(settings: Settings) -> str:
     return f"{key} {settings.recipe.trained.optimizer}" if settings.task.model == "auto" else key
 
 
-def _other_images(
-    task: Task,
-    source: str | None,
-    ood: str | None,
-    dataset: str | None,
-    subset: int | None,
-    data_dir: Path,
-) -> tuple[list[Shift], Images | None]:
-    """The corrupted images from `source`, and the out-of-distribution ones."""
+def _other_images(task: Task, settings: Settings) -> tuple[list[Shift], Images | None]:
+    """The corrupted test images, and the out-of-distribution ones."""
+    chosen, data_dir, ood = settings.task, Path(settings.data_dir), settings.ood
+    source = settings.shift_source if settings.shift else None
     if not (source or ood):
         return [], None
     if not task.splits:
         raise HatchrunError("shift and ood need a folder of images or a built-in data set.")
-    shifts = shifted(dataset, task.splits, data_dir, source) if source else []
-    return shifts, load_ood(ood, task.splits.geometry, data_dir, subset) if ood else None
+    shifts = shifted(chosen.dataset, task.splits, data_dir, source) if source else []
+    return shifts, load_ood(ood, task.splits.geometry, data_dir, chosen.subset) if ood else None
 
 
 def _with_safe_precision(settings: Settings, task: Task) -> Settings:

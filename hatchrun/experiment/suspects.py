@@ -1,9 +1,7 @@
 """The images whose labels are likely wrong."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from hatchrun.data import Images, Splits
@@ -12,18 +10,7 @@ from hatchrun.runfolder.result import Result, Suspect
 from hatchrun.train.margins import MARGINS, margins
 from hatchrun.train.store import MemoryStore
 from hatchrun.utils.checksummed import Tensors
-
-
-@dataclass(frozen=True)
-class _Pictures:
-    places: list[tuple[Images, int]]
-
-    def __len__(self) -> int:
-        return len(self.places)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        images, row = self.places[index]
-        return images[row]
+from hatchrun.utils.lazy import Lazy
 
 
 def find_suspects(
@@ -54,7 +41,7 @@ def find_suspects(
             label, other = int(images.labels[row]), int(found["other"][row])
             ranked.append((Suspect(paths[row], label, other, scores[row]), images, row))
     ranked.sort(key=lambda each: (-each[0].score, each[0].path))
-    return [each[0] for each in ranked], _Pictures([each[1:] for each in ranked])
+    return [each[0] for each in ranked], Lazy(lambda each: each[1][each[2]], ranked)
 
 
 def _training_margins(run: Run, store: MemoryStore) -> Tensors | None:

@@ -41,7 +41,6 @@ def with_defaults(settings: Settings) -> Settings:
 
 def plan(planner: Planner) -> Plan:
     kind = find(name := planner.settings.method.name)
-    planner.settings = with_defaults(planner.settings)
     options = {key: planner.use(f"method.{key}") for key in kind.settings}
     # What it is tuned on determines the network too, so that goes into its key.
     method = kind(options | ({"held_out": planner.info.tuning} if kind.overrides("tune") else {}))

@@ -29,7 +29,6 @@ class ModelInfo:
     kernel_weights: int  # those of them that are in convolutions
     layers: list[str]  # the convolutions and linear layers, in the order they run
     head: str | None  # the linear layer whose output is the network's
-    gives_probabilities: bool
     batch_norms: int
     normalised: bool  # a BatchNorm follows every layer but the last, so their scale has no effect
     attention: set[str]  # the kinds that it calls: see `AttentionCalls`
@@ -110,7 +109,6 @@ def inspect_model(model: nn.Module, example: Tensor) -> ModelInfo:
         kernel_weights=sum(m.weight.numel() for m in names if isinstance(m, CONVOLUTIONS)),
         layers=list(dict.fromkeys(names[module] for module, _ in weighted)),
         head=head[0] if head else None,
-        gives_probabilities=bool(output.min() >= 0 and (output.sum(-1) - 1).abs().max() < 1e-5),
         batch_norms=sum(isinstance(module, BATCH_NORMS) for module in names),
         normalised=0 < norms == len(weighted) - 1,
         attention=attention.kinds,

@@ -178,7 +178,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, record_values: bool, double: bool) -> None:
         super().__init__()
         self.trace = Trace()
-        self._model, self._keep_values, self._double = model, record_values, double
+        self._model, self._record_values, self._double = model, record_values, double
         self._keys = {id(tensor): key for key, tensor in state(model).items()}
         self._nodes = WeakIdKeyDictionary()
         self._path = [""]
@@ -262,7 +262,7 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _record_value(self, tensor: Tensor) -> None:
-        if self._keep_values:
+        if self._record_values:
             self.trace.values.append((self._node(tensor), tensor.clone()))
 
     def _node(self, value: Any) -> Any:

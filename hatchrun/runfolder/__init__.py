@@ -14,7 +14,7 @@ from hatchrun import migrations
 from hatchrun.metrics import METRICS
 from hatchrun.runfolder import writers
 from hatchrun.runfolder.pictures import pictures_of
-from hatchrun.runfolder.result import Result
+from hatchrun.runfolder.result import Result, RunInfo
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic, remove, write_json
 
@@ -25,26 +25,12 @@ _PICTURES_FILE = "pictures.npz"
 
 
 @dataclass(frozen=True)
-class FinishedRun:
-    """The contents of `run.json`. A field with the name of one of `Result`'s is a copy of it."""
+class FinishedRun(RunInfo):
+    """The contents of `run.json`: the fields of `RunInfo`, and these."""
 
     folder: Path  # where it was read from; not stored
     finished: float  # Unix time
-    task: str
-    method: str
-    recipe: str
-    ensemble_size: int
-    seed: int
-    settings: dict[str, Any]
-    changed: list[str]
-    defaults: dict[str, Any]
-    shortened: bool
-    classes: list[str]
-    train_images: int
     held_out_images: int
-    unit_epochs: float
-    ece_bins: int
-    coverage: float
     networks: list[dict[str, Any]]  # each a `NetworkSummary`
     scores: dict[str, float]  # Table 1's columns, without those that could not be measured
     conformal_note: str  # why there are no conformal scores, if there are none
@@ -53,10 +39,7 @@ class FinishedRun:
     jsd: list[list[float]]
     reliability: dict[str, dict[str, list[float]]]  # "raw", "calibrated": `metrics.Reliability`
     risk_coverage: dict[str, list[float]]
-    shift: list[dict[str, Any]]
     ood: dict[str, dict[str, Any]]  # by out-of-distribution set
-    own_images: bool
-    notes: list[str]
     left_out_images: int
     guessing: dict[str, Any]  # `acc` and `nll` of the class shares, and whether they were `beaten`
     per_class: list[dict[str, Any]]  # classes.csv's columns, `right` and `train_images`

@@ -39,8 +39,10 @@ class NetworkSummary:
     is_single: bool = False  # what the ensemble is compared with; if none is, the first
 
 
-@dataclass(frozen=True)
-class Result:
+@dataclass(frozen=True, kw_only=True)
+class RunInfo:
+    """What `run.json` takes from a `Result` as it is."""
+
     task: str
     method: str
     recipe: str
@@ -54,30 +56,34 @@ class Result:
     changed: list[str]
     shortened: bool  # fewer epochs or images than the task has
     classes: list[str]
+    train_images: int
+    unit_epochs: float  # `train.epochs`, the unit of cost
+    ece_bins: int
+    coverage: float  # the level at which conformal sets are reported
+    # The other settings that matter, for the tables' columns. They do not tell runs apart.
+    defaults: dict[str, Any] = field(default_factory=dict)
+    own_images: bool = False  # the user's, as opposed to a built-in data set
+    notes: list[str] = field(default_factory=list)  # what the split grouped or left out
+    # Rows of: corruption, severity, source ("CIFAR-10-C" or "generated"), acc, nll, brier, ece.
+    shift: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Result(RunInfo):
     test: Outputs
     single_log_probs: np.ndarray  # [N, K], of the network that the ensemble is compared with
     networks: list[NetworkSummary]  # each comes after its parent, and a trunk last
-    unit_epochs: float  # `train.epochs`, the unit of cost
     unit_multiply_adds: int  # of one forward pass of the task's own, unwidened network
-    train_images: int
     prediction_multiply_adds: int  # of the whole ensemble on one image
-    ece_bins: int
-    coverage: float  # the level at which conformal sets are reported
     # The two halves of the held-out images, each None if it is empty, and what they gave.
     tuning: Outputs | None
     conformal: Outputs | None
     calibration: Calibration
     test_images: Any = None  # indexable like uint8 [N, H, W, C]; None keeps them out of the report
-    # Rows of: corruption, severity, source ("CIFAR-10-C" or "generated"), acc, nll, brier, ece.
-    shift: list[dict[str, Any]] = field(default_factory=list)
     ood: tuple[str, Outputs] | None = None  # an out-of-distribution set's name and outputs
     features: list[np.ndarray] | None = None  # each member's [n, D] on the first n test images
-    # The other settings that matter, for the tables' columns. They do not tell runs apart.
-    defaults: dict[str, Any] = field(default_factory=dict)
-    own_images: bool = False  # the user's, as opposed to a built-in data set
     test_paths: list[str] | None = None
     train_counts: Sequence[int] | np.ndarray | None = None  # [K]: training images of each class
-    notes: list[str] = field(default_factory=list)  # what the split grouped or left out
     left_out: list[tuple[str, str]] = field(default_factory=list)  # path, reason
     suspects: list[Suspect] = field(default_factory=list)  # the likeliest first
     suspect_images: Any = None  # like `test_images`, in the order of `suspects`

@@ -11,7 +11,6 @@ import numpy as np
 
 from hatchrun.runfolder.chunks import chunks
 from hatchrun.runfolder.result import Result, Suspect
-from hatchrun.targets import Classes
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import DRAFT_SUFFIX, atomic, escape_formula, remove
 
@@ -76,6 +75,8 @@ def _is_from_a_run(path: Path) -> bool:
 
 def _predictions(result: Result) -> Iterator[Sequence[str]]:
     """The heading, then a row for each test image."""
+    from hatchrun.targets import Classes  # it loads PyTorch, which `hatchrun report` does without
+
     test, paths, calibration = result.test, result.test_paths or [], result.calibration
     unfamiliar = calibration.unfamiliar(test.distances)
     for rows in chunks(test.pooled):

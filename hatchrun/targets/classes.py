@@ -74,7 +74,7 @@ class Classes(Target):
         return None if max_error is None else self.calibration.accept_from(max_error)
 
     def decisions(self, found: dict[str, Tensor], accept_from: float) -> Tensor:
-        return decision_codes(found["probs"].amax(1), found.get("unfamiliar"), accept_from)
+        return decision_codes(found["probs"].amax(1).float(), found.get("unfamiliar"), accept_from)
 
     def prediction(self, found: dict[str, Any], coverage: float | None) -> Prediction:
         if coverage is not None:

@@ -24,8 +24,6 @@ from hatchrun.utils.errors import HatchrunError
 
 def check_plan(plan: Plan, problem: Problem) -> None:
     """Refuse now what would otherwise fail only after the SeedNet has been trained."""
-    if problem.classifies and problem.model_info.gives_probabilities:
-        raise HatchrunError("The model gives probabilities, not logits. Remove its last softmax.")
     by_method = {repr(spec.method): spec for spec in plan.networks.values()}
     for spec in (spec for spec in by_method.values() if spec.method != Method()):
         with (

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from hatchrun.inference.pooling import pool
 from scipy.spatial.distance import jensenshannon
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 from support import Guarded, image_folder, manifest, predictions, stored, table
 
 import hatchrun
 from hatchrun.data import load_dataset
+from hatchrun.targets import Classes
 
 QUICK = ("train.epochs=3", "ensemble_size=2")
 
@@ -197,11 +197,11 @@ def test_tsne_is_drawn_on_request(cli):
 
 def test_pooling_averages_probabilities_in_log_space():
     logits = torch.tensor([[[200.0, 0.0]], [[0.0, -400.0]], [[0.0, 0.0]]], dtype=torch.float64)
-    pooled, information = pool(logits)
+    pooled, information = Classes().pool(logits)
     assert pooled.exp()[0].tolist() == pytest.approx([5 / 6, 1 / 6])
     entropy = -(5 / 6 * np.log(5 / 6) + 1 / 6 * np.log(1 / 6))
     assert information.item() == pytest.approx(entropy - np.log(2) / 3)
-    assert pool(logits[:2])[0][0, 1].item() == pytest.approx(-200 - np.log(2))
+    assert Classes().pool(logits[:2])[0][0, 1].item() == pytest.approx(-200 - np.log(2))
 
 
 def test_hydras_own_output_folders_are_refused(cli):

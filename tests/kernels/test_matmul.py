@@ -55,7 +55,7 @@ class Attending(nn.Linear):
     ],
 )
 def test_onednn_is_not_used_for_attention_that_stays_fused(model, kinds, monkeypatch):
-    for name, value in (("has_bf16", True), ("has_amx", False), ("_onednn_keeps_float32", True)):
+    for name, value in (("has_bf16", True), ("has_amx", False), ("_onednn_stays_in_float32", True)):
         monkeypatch.setattr(matmul, name, lambda *_, value=value: value)
     info = inspect_model(nn.Sequential(model, nn.Linear(128, 128)), torch.randn(1, 20, 128))
     assert info.attention == kinds

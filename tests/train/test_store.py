@@ -12,7 +12,7 @@ from support import finish, image_folder, planned, predictions, start, stored
 from training_support import trained
 
 from hatchrun.experiment.planning import plan_runs
-from hatchrun.settings import Settings, flatten, validate
+from hatchrun.settings import Columns, Settings, flatten, validate
 from hatchrun.train.parallel import scheduler
 from hatchrun.train.plan_jobs import jobs_of
 from hatchrun.train.store import Store
@@ -45,8 +45,7 @@ RETRAINS = {
 KEEPS = {
     "ensemble_size": 9, "budget": 3, "shift": True, "shift_source": "generated", "ood": "digits",
     "data_dir": "x", "store_dir": "y", "output_dir": "z", "device": "cpu", "workers": 7,
-    "method.share": "none", "task.near_duplicates": False, "task.columns.file": "a",
-    "task.columns.label": "a", "task.columns.group": "a", "task.columns.split": "a",
+    "method.share": "none",
     "recipe.trained.share": True, "recipe.trained.optimizer": "adamw", "recipe.trained.clip": 0.7,
     "recipe.trained.batch_size": 9, "recipe.trained.warmup": 0.7, "recipe.scratch.share": False,
     "task.name": "other", "task.budget": 3, "task.pretrained": False,
@@ -63,6 +62,8 @@ KEEPS = {
 }  # fmt: skip
 NAME_FILES = {"task.dataset", "task.path", "task.checkpoint", "task.image_size"}
 NAME_FILES |= {"task.labels", "task.group_pattern", "task.resize"}  # tested on folders
+NAME_FILES |= {"task.near_duplicates", *(f"task.columns.{x}" for x in Columns.model_fields)}
+NAME_FILES |= {"train.member_epochs"}  # it excludes other settings, so test_settings.py has it
 
 
 def first_key(changes, base=()):

@@ -105,8 +105,8 @@ def test_networks_on_one_device_divide_its_time_by_their_work():
             job=SimpleNamespace(step_work=work), runner=SimpleNamespace(warming_up=warming_up)
         )
 
-    assert device_worker._shares([trainer(1), trainer(3)]) == [0.25, 0.75]
-    assert device_worker._shares([trainer(1, warming_up=True), trainer(3)]) == [1, 0]
+    assert device_worker._fractions([trainer(1), trainer(3)]) == [0.25, 0.75]
+    assert device_worker._fractions([trainer(1, warming_up=True), trainer(3)]) == [1, 0]
 
 
 def test_padding_stays_zero_under_muon():
