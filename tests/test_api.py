@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import hatchrun
 from hatchrun import HatchrunError, metrics
+from hatchrun.api.options import FitOptions
 from hatchrun.models.builtin import digitnet
 from hatchrun.models.forward import prediction_batch_size
 from hatchrun.models.inspection import inspect_model
@@ -486,9 +487,10 @@ def test_a_model_that_scales_its_own_columns_gets_them_as_they_are():
 @pytest.mark.parametrize("name", ["fit", "hatch", "ensemble", "widen", "load"])
 def test_a_public_function_explains_each_argument_and_has_an_example_that_runs(name):
     function = getattr(hatchrun, name)
-    assert [
-        x for x in inspect.signature(function).parameters if f" {x}: " not in function.__doc__
-    ] == []
+    names = set(inspect.signature(function).parameters)
+    if name == "fit":  # `hatch` refers to it for the options
+        names = names - {"options"} | FitOptions.__optional_keys__
+    assert [x for x in names if f" {x}: " not in function.__doc__] == []
     (test,) = doctest.DocTestFinder().find(function)
     assert test.examples
     assert not doctest.DocTestRunner().run(test).failed
