@@ -15,3 +15,4 @@ class Outputs(NamedTuple):
     # The variance between the members. For classes, their mutual information in nats.
     disagreement: np.ndarray = np.zeros(0)
     members: Sequence[np.ndarray] | np.ndarray = ()  # [M, N, ...], each like `pooled`
+    clusters: np.ndarray | None = None  # [N]: equal for copies and within a group

@@ -33,7 +33,7 @@ def finish_run(
         source, size = getattr(task, split), task.problem.model_info.output_size
         if not source or not (task.target.classifies or source.targets[0].numel() == size):
             return None
-        return pooled_outputs(parts, attrgetter(split))
+        return pooled_outputs(parts, attrgetter(split))._replace(clusters=task.clusters[split])
 
     tuning, conformal, test = map(outputs, ("tuning", "conformal", "test"))
     usual = fmean(_usual_temperature(part.plan.members[0]) for part in parts)

@@ -1,8 +1,9 @@
 """A task: the model, the data and the loss. The command line and the library each make one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -31,6 +32,8 @@ class Task:
     tuning: BatchSource  # held out: may stop training, and sets the temperature
     conformal: BatchSource  # held out: sets conformal thresholds and nothing else
     test: BatchSource
+    # By the name of the split: a number for each sample, equal for copies and within a group.
+    clusters: Mapping[str, np.ndarray | None]
     splits: Splits | None = None  # the images, if the data is a folder or a built-in set
     # Rewrites a trained network in place, if it was trained in other units than the user's.
     restore_units: Callable[[nn.Module], None] | None = None

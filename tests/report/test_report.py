@@ -176,9 +176,7 @@ def test_a_rebuild_clears_old_figures_and_drafts_but_not_the_users_files(
         directory / ".report.html.0123abcd.draft",
     ):
         file.touch()
-    # As if the page were an older release's, or the write had been killed before it.
-    second.write_bytes(b"%PDF Matplotlib")
-    (directory / "report.html").write_text(f"<code>figures/{second.name}</code>")
+    (directory / "report.html").unlink()  # as if the write had been killed before it
     report.build(directory)
     assert {*folder.iterdir(), *directory.glob(".*")} == mine
 

@@ -36,8 +36,8 @@ def divide(
     seed: int,
     stratify: bool,
     near_duplicates: bool = True,
-) -> tuple[list[BatchSource], np.ndarray]:
-    """The training, tuning, conformal and test samples, and each training sample's cluster.
+) -> tuple[list[BatchSource], dict[str, np.ndarray]]:
+    """The training, tuning, conformal and test samples, and their clusters by split.
 
     Args:
         data: The splits that the user gave, by the names in `SPLITS`.
@@ -85,7 +85,7 @@ def divide(
             )
     located = (division.locate(sources, rows) for rows in splits)
     taken = [x if len(rows) == len(x) else take(x, torch.from_numpy(rows)) for x, rows in located]
-    return taken, found.clusters[splits.train]
+    return taken, {name: found.clusters[rows] for name, rows in splits._asdict().items()}
 
 
 def _warn_of_left_out(found: Separation, given: np.ndarray) -> None:

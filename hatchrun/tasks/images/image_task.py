@@ -13,6 +13,7 @@ from hatchrun.data import Geometry, Splits, describe_folder, list_images, load_d
 from hatchrun.data.batches import ArraySource
 from hatchrun.data.folder.listing import Listing
 from hatchrun.data.images.scaling import Scaling, unit_range
+from hatchrun.data.splitting.division import Division
 from hatchrun.inference.manifest import TaskManifest
 from hatchrun.methods.planner import Weights
 from hatchrun.models import catalog, describe
@@ -64,7 +65,8 @@ def image_task(settings: Settings, listings: Callable[..., Listing] = listing_of
     fields |= {"architecture": named, "adapter": adapter_of(problem.template)}
     manifest = TaskManifest.of(problem.example, problem.model_info.output_shape, **fields)
     data = problem.train, tuning, conformal, test
-    return Task(problem, info, manifest, Classes(), *data, splits, model_name=task.model)
+    clusters = {name: getattr(splits, name).groups for name in Division._fields}
+    return Task(problem, info, manifest, Classes(), *data, clusters, splits, model_name=task.model)
 
 
 def _images(

@@ -113,7 +113,7 @@ def tensor_task(
         seen[1] or None,
         loss,
         classifies,
-        groups=clusters,
+        groups=clusters["train"],
         initialised_by_model=tuple(initialised) if from_scratch else (),
     )
 
@@ -136,7 +136,7 @@ def tensor_task(
         reshapes=bool(settings.task.layers),
         has_head=problem.has_head and not objective.soft,  # a linear probe needs labels
     )
-    splits = train, tuning, conformal, test
+    splits = train, tuning, conformal, test, clusters
     return Task(problem, info, manifest, objective.target, *splits, restore_units=restore_units)
 
 

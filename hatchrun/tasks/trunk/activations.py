@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +16,6 @@ from hatchrun.data.batches import Batch, BatchSource, in_order
 from hatchrun.data.disk import writing
 from hatchrun.utils import checksummed
 from hatchrun.utils.bars import Bar
-from hatchrun.utils.files import digest
 
 FILE_BYTES = 2**25  # an interrupted pass loses at most one file
 
@@ -48,10 +48,9 @@ class ActivationCache:
 
     def add(self, outputs: dict[str, Tensor], seconds: float) -> None:
         names = list(outputs)
-        file, stacked = (
-            self.folder / f"{digest(names)}.safetensors",
-            torch.stack([*outputs.values()]),
-        )
+        # No name is used twice, so no command replaces a file that another is reading.
+        file = self.folder / f"{uuid.uuid4().hex}.safetensors"
+        stacked = torch.stack([*outputs.values()])
         with writing(self.folder):
             checksummed.write(file, {"outputs": stacked}, {"inputs": names, "seconds": seconds})
         self.seconds[file] = seconds / len(names)
