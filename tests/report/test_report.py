@@ -164,7 +164,7 @@ def test_a_rebuild_clears_old_figures_and_drafts_but_not_the_users_files(
 ):
     directory = shutil.copytree(built[0], tmp_path / "copy")
     folder = directory / "figures"
-    first, second, *_ = sorted(folder.iterdir())
+    first, *_ = sorted(folder.iterdir())
     mine = {
         shutil.copy(first, folder / "digits-cost.pdf"),
         folder / "notes.pdf",
