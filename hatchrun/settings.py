@@ -65,7 +65,7 @@ class Group(BaseModel):
 
 class Columns(Group):
     file: Name | None = None
-    label: Name | None = None
+    label: Annotated[tuple[Name, ...], Field(min_length=1)] | Name | None = None
     group: Name | None = None
     split: Name | None = None
 

@@ -1,6 +1,7 @@
 """`key=value` arguments in Hydra's grammar, except that paths are taken as they are typed."""
 
 import itertools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,9 @@ def parse(argument: str, sweeping: bool) -> tuple[str, list[Any]]:
         hint = hint or "Quote a value that has spaces."
         raise HatchrunError(f"Expected KEY=VALUE, not {argument}. {hint}")
     key = key.lstrip("+")
-    if key in AS_TYPED and not text.startswith(("'", '"')):
+    if key == "task.columns.label" and re.fullmatch(r"\[.*\]", text):
+        values = _lists_of_headers(text)
+    elif key in AS_TYPED and not text.startswith(("'", '"')):
         whole = (
             not sweeping
             or key in (*FOLDERS, "task.group_pattern")
@@ -53,6 +56,12 @@ def parse(argument: str, sweeping: bool) -> tuple[str, list[Any]]:
     if len(values) > 1 and not sweeping:
         raise HatchrunError(f"{argument} lists several values. Add -m to run them all.")
     return key, values
+
+
+def _lists_of_headers(text: str) -> list[Any]:
+    """`[a,b]` or `[a,b],[c,d]`. A header may have spaces, and needs quotes only around a comma."""
+    header = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+?))\s*(?:,|$)""")
+    return [["".join(x) for x in header.findall(each)] for each in text[1:-1].split("],[")]
 
 
 def _in_hydras_grammar(key: str, text: str) -> list[Any]:

@@ -6,6 +6,7 @@ import unicodedata
 
 import numpy as np
 import pytest
+from pictures import scene, write
 from PIL import Image
 
 from hatchrun.data import (
@@ -287,3 +288,45 @@ def test_any_folder_can_be_out_of_distribution(tmp_path, root):
         load_ood(root / "empty", GEOMETRY, tmp_path, None)
     with pytest.raises(HatchrunError, match=r"ood=mnst .* Did you mean mnist"):
         load_ood("mnst", GEOMETRY, tmp_path, None)
+
+
+def outline(number):
+    y, x = np.mgrid[:32, :32]
+    return (255 * (np.hypot(x - 8 - number % 13, y - 12) < number % 11)).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{c}/{c} ({n}).png", "{c}/{c} ({n})_mask.png"),
+        ("{c}/{n}.png", "{c}/{n}_gt_1.jpg"),
+        ("{c}/img_{n}.png", "{c}/seg_{n}.png"),
+        ("{c}/exp{n}.jpg", "{c}/exp{n}.png"),
+        ("{c}/images/{n}.png", "{c}/labels/{n}.png"),
+        ("{c}/{n}.png", "outlines/{n}.png"),
+    ],
+)
+def test_masks_are_left_out_and_named(root, load, image, mask):
+    images, masks = ([x.format(c="ab"[n % 2], n=n) for n in range(40)] for x in (image, mask))
+    write(root, {name: scene(n, 32) for n, name in enumerate(images)})
+    splits = load(write(root, {name: outline(n) for n, name in enumerate(masks[:30])}))
+    assert splits.classes == ["a", "b"]
+    assert dict(splits.left_out) == {
+        masks[n]: f"which are segmentation masks (of {images[n]})" for n in range(30)
+    }
+
+
+@pytest.mark.parametrize(
+    ("photo", "other", "is_flat"),
+    [
+        ("{c}/{n}.png", "{c}/{n}_mask.png", False),
+        ("photo/{n}.png", "drawing/{n}.png", True),
+        ("{c}/photo{n}.png", "{c}/drawing10{n}.png", True),
+    ],
+)
+def test_a_name_or_flat_colours_alone_make_no_mask(root, photo, other, is_flat):
+    for n in range(20):
+        second = outline(n) if is_flat else scene(100 + n, 32)
+        names = (x.format(c="ab"[n % 2], n=n) for x in (photo, other))
+        write(root, dict(zip(names, [scene(n, 32), second], strict=True)))
+    assert len(list_images(root).paths) == 40

@@ -1,5 +1,7 @@
 """Labels from a sheet give what class folders give."""
 
+import json
+
 import openpyxl
 import pytest
 from pictures import digests, each_split, kept_apart, load, write_scenes
@@ -36,6 +38,11 @@ def sheet(root, head="file,label\n", row="img/{n}.png,{y}\n", tail="", rows=ROWS
         (",notes,category,path\n", '{i},"a, b",{y}.0,C:\\Users\\me\\flat\\img\\{n}.png\n'),
         ("label\tid\n", "{y}\t{i}\n"),
         ("", "{n}.png,{y}\n"),
+        (",label\n", "{n}.png,{y}\n"),
+        ("file,label,notes\n", '{n}.png,{y},"two lines,\nlike 000.png"\n'),
+        ("file,label,notes\n", '{n}.png,{y},5" wide\n'),
+        ("", '{{"file_name": "img/{n}.png", "label": {y}, "box": [1, 2]}}\n'),
+        ("", '{{"labels": ["{y}"], "image": "{n}.png"}}\n\n'),
     ],
 )
 def test_sheets_as_people_save_them(root, expected, head, row):
@@ -82,11 +89,12 @@ def test_numbered_patients_are_not_mistaken_for_numbered_classes(tmp_path):
 
 def test_columns_are_named_or_found_by_their_headers(root):
     labels = sheet(root, "file,verdict,by,Patient ID\n", "{n}.png,{y},me,{p}\n")
-    with pytest.raises(HatchrunError, match=r"verdict, by, Patient ID.*task\.columns\.label"):
-        load(root, labels=labels)
-    splits = load(root, labels=labels, columns={"label": "verdict", "group": None})
+    splits = load(root, labels=labels)
     assert kept_apart(splits, lambda path: int(path[4:7]) // 3)
-    assert 'group from "Patient ID"' in splits.notes[0]
+    assert splits.notes[0] == (
+        'Read labels.csv: file from "file"; label from "verdict"; group from "Patient ID"; '
+        'unused: "by".'
+    )
     assert len(load(root, labels=labels, columns={"label": "verdict", "group": "none"}).notes) == 1
     with pytest.raises(HatchrunError, match="Did you mean verdict"):
         load(root, labels=labels, columns={"label": "verdikt"})
@@ -154,3 +162,62 @@ def test_a_file_that_cannot_be_read_says_why(root, name, message):
     (root / name).write_bytes("file,label\n000.png,café".encode("cp1252"))
     with pytest.raises(HatchrunError, match=message):
         load(root, labels=root / name)
+
+
+@pytest.mark.parametrize("later", ["", '5"', '"fine"', "x" * 140_000], ids=len)
+def test_an_unclosed_quote_is_refused_with_its_line(root, later):
+    remarks = {19: '"blurred', 25: later}
+    rows = [(n, f"{y},{remarks.get(int(n), '')}") for n, y in ROWS]
+    with pytest.raises(HatchrunError, match=r"Line 21 of .* opens a quote"):
+        load(root, labels=sheet(root, "file,label,notes\n", rows=rows))
+
+
+@pytest.mark.parametrize("row", ["{n}.png,{y}\n", "{n},{y}\n"])
+def test_a_long_sheet_says_that_most_files_are_missing(root, row):
+    others = [(f"{n}", n % 2) for n in range(1000, 21_000)]
+    rows = [*others[:10_001], *ROWS, *others[10_001:]]
+    with pytest.raises(HatchrunError, match=r"Most files are missing: 20,000 .* and 30 are"):
+        load(root, labels=sheet(root, row=row, rows=rows))
+
+
+def test_json_as_one_list_and_with_a_broken_line(root, expected):
+    records = [{"file_name": f"{n}.png", "label": y} for n, y in ROWS]
+    (root / "all.json").write_text(json.dumps(records, indent=1))
+    assert digests(load(root, labels="all.json")) == expected
+    (root / "cut.jsonl").write_text("\n".join(map(json.dumps, records))[:-5])
+    with pytest.raises(HatchrunError, match=r"Line 30 of .* JSON"):
+        load(root, labels="cut.jsonl")
+
+
+def test_a_sheet_in_each_split_names_the_files_beside_it(tmp_path):
+    names = [f"{split}/{n}.png" for split in ("train", "test") for n in range(30)]
+    root = write_scenes(tmp_path / "photos", names)
+    (root / "train/7.png").unlink()
+    with pytest.raises(HatchrunError, match=r"task\.labels=train/metadata\.csv"):
+        (root / "train/metadata.csv").write_text(
+            "file_name,label\n" + "".join(f"{n}.png,{'ab'[n % 2]}\n" for n in range(30))
+        )
+        load(root)
+    alone = load(root, labels="train/metadata.csv")
+    assert all(path.startswith("train/") for split in each_split(alone) for path in split.paths)
+    (root / "test/metadata.csv").write_text(
+        "label,file_name\n" + "".join(f"{'ba'[n % 2]},{n}.png\n" for n in range(30))
+    )
+    splits = load(root, labels="train/metadata.csv")
+    tested = dict(zip(splits.test.paths, splits.test.labels.tolist(), strict=True))
+    assert tested == {f"test/{n}.png": 1 - n % 2 for n in range(30)}
+    assert [path for path, _ in splits.left_out] == ["7.png"]
+
+
+def test_other_cells_tell_images_of_one_name_apart(tmp_path):
+    root = write_scenes(tmp_path / "photos", [f"{y}/{n}.png" for y in "ab" for n in range(15)])
+    labels = sheet(root, row="{n}.png,{y}\n", rows=[(n, y) for y in "ab" for n in range(15)])
+    assert digests(load(root, labels=labels)) == digests(load(root))
+
+
+def test_two_columns_of_different_images_are_refused(root):
+    rows = [(n, f"{y},{int(n) + 15:03}.png") for n, y in ROWS[:15]]
+    labels = sheet(root, "left,label,right\n", rows=rows)
+    with pytest.raises(HatchrunError, match=r"left and right .* task\.columns\.file"):
+        load(root, labels=labels)
+    assert min(load(root, labels=labels, columns={"file": "right"}).train.paths) >= "img/015"

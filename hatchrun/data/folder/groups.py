@@ -1,104 +1,93 @@
 """Which patient, site or video each image belongs to. A group stays on one side of every split."""
 
 import re
-import statistics
+from functools import reduce
 
-from hatchrun.data.folder.layout import SPLIT_NAMES
+import numpy as np
+
+from hatchrun.data.folder.evidence import Evidence, merge, sizes_of
+from hatchrun.data.folder.group_columns import (
+    Names,
+    as_numbers,
+    declared_columns,
+    revealed_columns,
+)
+from hatchrun.data.folder.group_folders import by_subfolder
 from hatchrun.data.folder.listing import Listing
 from hatchrun.data.images import scan
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.text import abbreviate, counted
 
-# A typical class needs two groups to train on, one to hold out and one to test on.
-FEWEST_SUBFOLDERS = 4
 
+def find_groups(listing: Listing, pattern: str | None, prints: np.ndarray) -> dict[str, str]:
+    """The name of each grouped file's group, from `pattern`, or else the sheet and the subfolders.
 
-def find_groups(listing: Listing, pattern: str | None) -> dict[str, str]:
-    """The name of each grouped file's group, from `pattern`, the sheet or else the subfolders."""
+    `prints` has the fingerprint of each of `listing.paths`.
+    """
+    files, notes, sheet = listing.paths, listing.notes, listing.contents
+    labels = np.array([label for labelled in listing.files.values() for _, label in labelled])
+    evidence = Evidence(labels, prints)
+    sources: dict[str, Names] = {}
+    columns: dict[str, Names] = {}
+    too_few: list[str] = []
     if pattern:
-        groups, source = _by_pattern(listing, pattern), "task.group_pattern"
-    elif listing.sheet_groups:
-        groups, source = listing.sheet_groups, "the sheet"
+        sources["task.group_pattern"] = _by_pattern(listing, pattern)
     else:
-        groups, source = _by_subfolder(listing), "the subfolders"
-    files = [file for labelled in listing.files.values() for file, _ in labelled]
-    names = [groups[file] for file in files if file in groups]
-    if len(distinct := sorted(set(names))) == len(names):
+        columns = declared_columns(sheet, files, evidence) if sheet else {}
+        if not columns:
+            sources["the subfolders"], too_few = by_subfolder(listing, evidence)
+        if sheet:
+            known = _merged([*sources.values(), *columns.values()])
+            columns |= revealed_columns(sheet, files, evidence, known, list(columns))
+    if sheet:  # only now is every column's role known
+        notes.sentences[0] = sheet.describe(list(columns))
+    if too_few and not columns:
+        notes.add(
+            f"The {len(too_few):,} subfolders are too few to be split as groups, so their images "
+            "were mixed. If they are patients, sites or videos, the scores are too good for new "
+            "ones"
+        )
+        notes.add_private("The subfolders are", too_few)
+
+    candidates = [*sources.values(), *columns.values()]
+    ids = _merged(candidates)
+    if (sizes := sizes_of(ids)).max(initial=0) < 2:
         return {}
-    listing.notes.add(
-        f"Kept each group on one side of every split. From {source}, {counted(len(names))} "
-        f"are in {counted(len(distinct), 'group')}",
-        distinct,
+    # A group that several columns join is called by the lowest name in it, from the first column.
+    names: dict[int, str] = {}
+    for each in candidates:
+        for name, number in sorted(set(zip(each, ids.tolist(), strict=True))):
+            if name:
+                names.setdefault(number, name)
+    origins = [source for source, each in sources.items() if any(each)]
+    origins += ["the sheet"] * bool(columns)
+    notes.add(
+        f"Kept each group on one side of every split. From {' and '.join(origins)}, "
+        f"{counted(sizes.sum())} are in {counted(len(sizes), 'group')}"
     )
-    return groups
+    notes.add_private("The groups are", sorted(names.values()))
+    if len(set(names.values())) < len(names):  # two columns use one name for different groups
+        names = {number: f"{name} ({number})" for number, name in names.items()}
+    return {file: names[number] for file, number in zip(files, ids, strict=True) if number >= 0}
 
 
-def _by_pattern(listing: Listing, pattern: str) -> dict[str, str]:
+def _merged(candidates: list[Names]) -> np.ndarray:
+    return reduce(merge, map(as_numbers, candidates))
+
+
+def _by_pattern(listing: Listing, pattern: str) -> Names:
     try:
         regex = re.compile(pattern)
     except re.error as error:
         raise HatchrunError(
             f"task.group_pattern={pattern} is not a regular expression: {error}."
         ) from error
-    paths = {f: listing.notes.relative(f) for files in listing.files.values() for f, _ in files}
-    matches = {file: regex.search(scan.normalise(path)) for file, path in paths.items()}
-    if unmatched := [paths[file] for file, match in matches.items() if not match]:
+    paths = list(map(listing.notes.relative, listing.paths))
+    matches = [regex.search(scan.normalise(path)) for path in paths]
+    if unmatched := [path for path, match in zip(paths, matches, strict=True) if not match]:
         raise HatchrunError(
             f"task.group_pattern={pattern} is not found in {counted(len(unmatched), 'path')}: "
             f"{abbreviate(unmatched, 3)}. Correct it, or end it with |$ if those images are in "
             "no group."
         )
-    names = {file: match[min(regex.groups, 1)] for file, match in matches.items() if match}
-    return {file: name for file, name in names.items() if name}
-
-
-def _by_subfolder(listing: Listing) -> dict[str, str]:
-    """Take the first level of folders that divides a class as groups, if there are enough."""
-    labels = {file: label for labelled in listing.files.values() for file, label in labelled}
-    below = _subfolders(listing)
-    for level in range(max(map(len, below.values()))):
-        groups = {file: steps[level] for file, steps in below.items() if len(steps) > level}
-        names: list[set[str]] = [set() for _ in listing.classes]
-        for file, name in groups.items():
-            names[labels[file]].add(name)
-        if counts := [len(each) for each in names if len(each) > 1]:
-            break
-    else:  # no level divides a class, as with CLASS/images/
-        return {}
-
-    common = sorted(set.intersection(*names))
-    if len(common) > 1 and not listing.sheet:
-        raise HatchrunError(
-            f"Each of {abbreviate(listing.classes, 3)} in {listing.folders['train']} has the "
-            f"subfolders {abbreviate(common, 3)}, so it is not clear which are the classes. If "
-            "the subfolders are, as in fold_0/CLASS/, move them to the top or give task.labels. "
-            "If they are groups, such as patients, use task.group_pattern='([^/]+)/[^/]+$'. "
-            "If they mean nothing, use task.group_pattern='(.*)'."
-        )
-    if statistics.median_high(counts) >= FEWEST_SUBFOLDERS:
-        return groups
-    listing.notes.add(
-        "The subfolders are too few to be split as groups, so their images were mixed. If they are "
-        "patients, sites or videos, the scores are too good for new ones",
-        sorted(set.union(*names)),
-    )
-    return {}
-
-
-def _subfolders(listing: Listing) -> dict[str, list[str]]:
-    """The folders in each file's path that name neither its split nor its class."""
-    below, in_class_folder = {}, 0
-    for split, labelled in listing.files.items():
-        above = 0 if listing.sheet else 1 if listing.folders[split] == listing.notes.root else 2
-        for file, label in labelled:
-            below[file] = scan.normalise(listing.notes.relative(file)).split("/")[above:-1]
-            in_class_folder += listing.classes[label] in below[file]
-    if not listing.sheet:
-        return below
-    # A sheet's images may lie in class folders too. A folder counts as one only if most images are
-    # in a folder named after their class, since the folder 1/ could also be patient 1.
-    classes = set(listing.classes if 2 * in_class_folder > len(below) else ())
-    return {
-        file: [step for step in steps if step not in classes and step.lower() not in SPLIT_NAMES]
-        for file, steps in below.items()
-    }
+    return [match[min(regex.groups, 1)] or "" for match in matches if match]

@@ -1,17 +1,19 @@
 """The labelled image files of a user's folder, before any of them is decoded."""
 
 import statistics
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from hatchrun.data.folder import sheet
 from hatchrun.data.folder.layout import SPLIT_NAMES, split_folders
+from hatchrun.data.folder.masks import find_masks
 from hatchrun.data.folder.notes import Notes
+from hatchrun.data.folder.sheet.cells import SUFFIXES
+from hatchrun.data.folder.sheet.roles import Columns
+from hatchrun.data.folder.sheet.rows import Row, Sheet, group_name, read_sheet
 from hatchrun.data.images import scan
 from hatchrun.data.images.decode import FORMATS
 from hatchrun.utils.errors import HatchrunError
@@ -19,7 +21,6 @@ from hatchrun.utils.text import abbreviate
 
 SMALL_SIDE = 32  # only images up to this size are decoded to look for colour
 
-type Columns = Mapping[str, str | None]
 type Found = dict[str, dict[str, list[str]]]  # the files of each class, in each split
 
 
@@ -31,7 +32,20 @@ class Listing:
     folders: dict[str, Path]  # where each split's files are
     notes: Notes
     sheet: Path | None = None
-    sheet_groups: dict[str, str] = field(default_factory=dict)  # each file's group in the sheet
+    contents: Sheet | None = None  # what the sheet holds
+
+    @property
+    def paths(self) -> list[str]:
+        """The files of all the splits, in turn."""
+        return [file for labelled in self.files.values() for file, _ in labelled]
+
+    @property
+    def sheet_groups(self) -> dict[str, str]:
+        """Each file's group as the sheet gives it, before the pictures are consulted."""
+        if not (sheet := self.contents) or not sheet.named_groups:
+            return {}
+        cells = sheet.table.columns[sheet.named_groups[0]]
+        return {row.file: name for row in sheet.rows if (name := group_name(cells[row.place]))}
 
 
 @dataclass(frozen=True)
@@ -76,11 +90,10 @@ def list_images(path: Path, labels: Path | None = None, columns: Columns | None 
     labels = Path(labels)
     if not labels.exists() and (path / labels).exists():
         labels = path / labels
-    rows = sheet.read_labels(labels, path, columns or {}, notes)
-    found = _from_rows(rows, labels, notes)
+    sheet = read_sheet(labels, columns or {}, notes)
+    found = _from_rows(sheet.rows, labels, notes)
     folders = dict.fromkeys(found, path)
-    groups = {row.file: row.group for row in rows if row.group}
-    return Listing(*_number_classes(found, folders, notes), folders, notes, labels, groups)
+    return Listing(*_number_classes(found, folders, notes), folders, notes, labels, sheet)
 
 
 def _from_folders(path: Path, folders: dict[str, Path], notes: Notes) -> Found:
@@ -90,12 +103,15 @@ def _from_folders(path: Path, folders: dict[str, Path], notes: Notes) -> Found:
     found = {split: scan.files_by_class(folder) for split, folder in folders.items()}
     for by_class in found.values():
         notes.leave_out(by_class.pop(scan.NO_CLASS, []), "in no class folder")
+    _leave_out_masks(found, notes)
     classes = found["train"].keys()
+    sheets = (x for x in sorted(folders["train"].glob("[!.]*")) if x.suffix.lower() in SUFFIXES)
+    example = next((f"={notes.relative(sheet)}" for sheet in sheets), "")
     _require_two(
         sorted(classes),
         folders["train"],
         "task.path must hold two or more folders of images, each named after its class. "
-        "Or give the labels in a sheet, with task.labels.",
+        f"Or give the labels in a sheet, with task.labels{example}.",
     )
     if garbled := [name for name in classes if name.encode(errors="replace").decode() != name]:
         raise HatchrunError(
@@ -109,7 +125,17 @@ def _from_folders(path: Path, folders: dict[str, Path], notes: Notes) -> Found:
     return found
 
 
-def _from_rows(rows: list[sheet.Row], labels: Path, notes: Notes) -> Found:
+def _leave_out_masks(found: Found, notes: Notes) -> None:
+    masks: dict[str, str] = {}
+    for split, by_class in found.items():
+        masks |= find_masks(by_class, notes)
+        kept = {name: [x for x in files if x not in masks] for name, files in by_class.items()}
+        found[split] = {name: files for name, files in kept.items() if files}
+    details = [f"of {notes.relative(image)}" for image in masks.values()]
+    notes.leave_out(list(masks), "which are segmentation masks", details)
+
+
+def _from_rows(rows: list[Row], labels: Path, notes: Notes) -> Found:
     """Sort the rows into splits, by their split column or else by train/, val/ and test/."""
     splits = [row.split or "train" for row in rows]
     if not any(row.split for row in rows):

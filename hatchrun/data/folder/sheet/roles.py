@@ -1,0 +1,119 @@
+"""What each column is for. Its contents decide, and its header only breaks a tie."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from hatchrun.data.folder.sheet.cells import value, whole_number
+from hatchrun.data.folder.sheet.flags import Flags, exclusive_runs, marked_classes
+from hatchrun.data.folder.sheet.headers import find_header, suggests
+from hatchrun.data.folder.sheet.splits import find_split_columns
+from hatchrun.data.folder.sheet.table import Table
+from hatchrun.utils.errors import HatchrunError, suggest
+from hatchrun.utils.text import abbreviate
+
+type Columns = Mapping[str, str | Sequence[str] | None]  # `task.columns`
+type Reading = tuple[str, ...]  # a column of labels, or a yes-or-no column for each class
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The headers that have each role. Unless a group is given, the pictures decide it later."""
+
+    label: list[str]
+    split: list[str]
+    group: list[str] | None
+
+
+def choose_roles(table: Table, flags: Flags, columns: Columns) -> Roles:
+    label, split, group = (_given(table, x, columns.get(x)) for x in ("label", "split", "group"))
+    taken = {table.file_header, *(label or ()), *(split or ()), *(group or ())}
+    free = [header for header in table.columns if header not in taken]
+    runs = [run for run in exclusive_runs(table, flags) if taken.isdisjoint(run)]
+    if split is None:
+        # A class may be called train, and then its column is one of a run with other classes.
+        in_runs = [run for run in runs if not _are_splits(table, run, flags)]
+        outside = [header for header in free if not any(header in run for run in in_runs)]
+        split = find_split_columns(table, outside, flags) if label or len(free) > 1 else []
+    if label is None:
+        free = [header for header in free if header not in split]
+        label = _find_label(table, free, [run for run in runs if set(run) <= set(free)], flags)
+    return Roles(label, split, group)
+
+
+def same_division(a: Sequence[str], b: Sequence[str]) -> bool:
+    """Whether two columns divide the rows in the same way, as a class's name and its number do."""
+    return len(set(a)) == len(set(b)) == len(set(zip(a, b, strict=True)))
+
+
+def _given(table: Table, role: str, names: str | Sequence[str] | None) -> list[str] | None:
+    if not names:
+        return None
+    headers = []
+    for name in [names] if isinstance(names, str) else names:
+        if header := find_header(name, list(table.columns)):
+            headers.append(header)
+        elif role == "label" or name != "none":
+            raise HatchrunError(
+                f"task.columns.{role}={name} is not a column of {table.sheets[0]}. "
+                + suggest(name, table.columns)
+            )
+    return list(dict.fromkeys(headers))
+
+
+def _are_splits(table: Table, run: list[str], flags: Flags) -> bool:
+    try:
+        return find_split_columns(table, run, flags) == [x for x in run if flags[x].any()]
+    except HatchrunError:
+        return False
+
+
+def _find_label(table: Table, free: list[str], runs: list[list[str]], flags: Flags) -> list[str]:
+    named = [header for header in free if suggests(header, "label")]
+    # In a pair such as target and benign, each column is also a label by itself.
+    runs = [run for run in runs if len(run) > 2 or not set(run) & set(named)]
+    single = [header for header in free if not any(header in run for run in runs)]
+    named = [header for header in named if header in single]
+    readings: dict[Reading, list[str]] = {
+        (header,): table.columns[header] for header in single if _repeats(table.columns[header])
+    }
+    readings |= {tuple(run): marked_classes(table, run, flags) for run in runs}
+
+    if fitting := [(header,) for header in named if (header,) in readings]:
+        choices: list[Reading] = [*fitting]
+    else:
+        # A label column that is empty or has one value is not silently replaced by another.
+        choices = [x for x in readings if len(x) > 1 or not suggests(x[0], "group")]
+        choices = [*((header,) for header in named), *choices] or list(readings)
+        if not choices and len(free) == 1 and len(set(table.columns[free[0]])) == 1:
+            choices = [(free[0],)]  # it is refused later, for having only one class
+    cells = [readings.get(choice) or table.columns[choice[0]] for choice in choices]
+    if choices and all(same_division(cells[0], other) for other in cells):
+        # Of a class's number and its name, the name is of more use.
+        worded = (x for x, each in zip(choices, cells, strict=True) if not _are_numbers(each))
+        return list(next(worded, choices[0]))
+
+    problem = f"Cannot tell which column of {table.sheets[0]} is the label."
+    if not choices:
+        raise HatchrunError(
+            f"{problem} Its columns are {abbreviate(list(table.columns), 20)}, and none has "
+            "values that repeat as classes do. Name it with task.columns.label."
+        )
+    if all(len(x) == 1 and x[0] in flags for x in choices):  # they are classes that overlap
+        marked_classes(table, [choice[0] for choice in choices], flags)
+        return [choice[0] for choice in choices]
+    names = [x[0] if len(x) == 1 else f"[{','.join(x)}]" for x in choices]
+    raise HatchrunError(
+        f"{problem} It could be {abbreviate(names, 20, ' or ')}. Choose one, as in "
+        f"'task.columns.label={names[0]}'."
+    )
+
+
+def _repeats(cells: list[str]) -> bool:
+    """Whether it could hold classes. Values that hardly repeat are ids, dates or remarks."""
+    counts = Counter(cell for cell in cells if cell)
+    return 1 < len(counts) <= counts.total() / 2
+
+
+def _are_numbers(cells: list[str]) -> bool:
+    return all(whole_number(cell).lstrip("-").isdigit() for cell in set(cells) if value(cell))
