@@ -68,7 +68,7 @@ def result_of(
         result,
         test_paths=splits.test.paths,
         train_counts=np.bincount(splits.train.labels, minlength=len(result.classes)),
-        notes=splits.notes,
+        notes=splits.notes + (splits.private_notes if show_images else []),
         left_out=splits.left_out,
         suspects=suspects,
         suspect_images=pictures if show_images else None,

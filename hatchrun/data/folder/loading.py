@@ -63,7 +63,6 @@ def load_folder(
     notes, classes = listing.notes, listing.classes
     check_cache_is_outside(notes.root, data_dir)
     files = [file for labelled in listing.files.values() for file, _ in labelled]
-    groups = separation.numbered(map(find_groups(listing, group_pattern).get, files))
     if presplit_only:
         _check_for_checkpoint(listing, listing.files, validation)
     value_range = geometry.value_range or find_value_range(files, notes, data_dir)
@@ -73,6 +72,7 @@ def load_folder(
     given = np.repeat([*map(SPLITS.index, listing.files)], [*map(len, pools)])
     labels = np.concatenate([pool.labels for pool in pools])
     prints = np.concatenate([pool.summaries["fingerprint"] for pool in pools])
+    groups = separation.numbered(map(find_groups(listing, group_pattern, prints).get, files))
     paths = np.array([*map(notes.relative, files)], object)
     exact, near = _find_copies(prints, data_dir, near_duplicates)
     try:
@@ -115,6 +115,7 @@ def load_folder(
         for name, rows in division._asdict().items()
     }
     splits = replace(splits, **described, pictures=_pictures_digest(prints, labels, division))
+    splits = replace(splits, private_notes=notes.private)
     return replace(splits, notes=notes.sentences, left_out=notes.left_out, decoded_with=geometry)
 
 

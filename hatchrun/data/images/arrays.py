@@ -83,6 +83,7 @@ class Splits:
     left_out: list[tuple[str, str]] = field(default_factory=list)  # each path, with the reason
     decoded_with: Geometry | None = None  # None for a built-in set, whose pixels are as published
     pictures: str | None = None  # a digest of a folder's splits that is equal at any input size
+    private_notes: list[str] = field(default_factory=list)  # sentences that name the groups
 
     @property
     def geometry(self) -> Geometry:
