@@ -65,6 +65,7 @@ class Group(BaseModel):
 
 class Columns(Group):
     file: Name | None = None
+    # Several columns are one for each class. It is a tuple because listings are cached by it.
     label: Annotated[tuple[Name, ...], Field(min_length=1)] | Name | None = None
     group: Name | None = None
     split: Name | None = None

@@ -1,6 +1,7 @@
 """The pictures show which column or level of folders names the groups."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -155,3 +156,14 @@ def test_two_possible_levels_are_refused_with_a_pattern_for_each(tmp_path, layou
     for pattern, count in zip(patterns, [8, 40], strict=True):
         splits = load(root, group_pattern=pattern)
         assert len({x for split in each_split(splits) for x in split.groups}) == count
+
+
+@pytest.mark.parametrize("shown", [False, True])
+def test_a_run_names_groups_only_if_it_shows_images(cli, no_figures, unrelated, shown):
+    read(unrelated, patient=lambda n: f"smith{n // FRAMES}")
+    data = f"task.path={unrelated}", f"task.labels={unrelated.parent / 'labels.csv'}"
+    quick = "task.model=lenet", "train.epochs=1", "ensemble_size=2", "output_dir=o"
+    cli("task=folder", *data, *quick, *["report.images=true"] * shown)
+    for file in Path("o/report.html"), next(Path("o").glob("*/run.json")):
+        text = file.read_text(encoding="utf-8")
+        assert "in 40 groups" in text and ("smith" in text) == shown

@@ -140,6 +140,10 @@ def test_labels_stay_text(root):
         ({"row": "{n}.png,{y}\n", "tail": "000.png,1,5"}, "Row 32 .* more cells"),
         ({"row": "{n}.png,1\n"}, "only one class"),
         ({"head": "file,taken\n", "row": "{n}.png,May {i}\n"}, "which column .* is the label"),
+        (
+            {"head": "file,part\n", "row": "{n}.png,train\n", "tail": "0,test"},
+            "which column .* is the label",
+        ),
         ({"head": "file\n", "row": "{n}.png\n"}, "which column .* is the label"),
         ({"head": "file,label,split\n", "row": "{n}.png,{y},{p}\n"}, "Row 2 .* split .0."),
     ],

@@ -77,6 +77,13 @@ def test_several_marks_or_none_are_refused(read, columns):
         read({"rust": [1, 0, 0], "miner": [0, 1, 0]}, **columns)
 
 
+@pytest.mark.parametrize(("slip", "message"), [("1*", r"has '1\*' under a"), (1, "marks a and b")])
+def test_a_slip_does_not_hide_a_column_for_each_class(read, slip, message):
+    contents = one_hot("abc") | {"a": lambda n: slip if n == 1 else int(n % 3 == 0), "sex": "mf"}
+    with pytest.raises(HatchrunError, match=f"Row 3 .* {message}"):
+        read(contents)
+
+
 def test_a_stray_row_with_no_mark_is_left_out(read):
     splits = read({"a": lambda n: int(n % 2 == 0 and n > 0), "b": [0, 1]})
     assert splits.left_out == [("im0.png", "with no label in the sheet")]

@@ -1,7 +1,6 @@
 """Which columns of a sheet name groups."""
 
 import re
-from itertools import accumulate
 
 import numpy as np
 
@@ -73,7 +72,8 @@ def _names(sheet: Sheet, header: str, files: list[str], evidence: Evidence) -> N
     written = [cell for cell in cells if cell]
     if not cells[0] or len(written) == len(cells) or 2 * len(set(written)) <= len(written):
         return names
-    filled = list(accumulate(cells, lambda above, cell: cell or above))
+    above = ""
+    filled = [above := cell or above for cell in cells]
     guess = [spelling[filled[places[file]]] for file in files]
     ids = as_numbers(guess)
     plausible = 4 * sizes_of(ids).max(initial=0) <= len(files)

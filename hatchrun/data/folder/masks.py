@@ -4,7 +4,6 @@ A mask is a picture of a few flat areas that has the name and the shape of a det
 share a word in their paths, such as mask, gt or only png, which decides what files are opened.
 """
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -27,6 +26,7 @@ SIDE = 128  # pictures are judged at about this size
 class Entry(NamedTuple):
     file: str
     label: str
+    folder: str
     name: tuple[str, ...]  # the words and numbers of the file's name, without its extension
     words: frozenset[str]  # of its whole path
 
@@ -38,8 +38,9 @@ def find_masks(by_class: dict[str, list[str]], notes: Notes) -> dict[str, str]:
     for label, files in by_class.items():
         for file in files:
             path = notes.relative(file).lower()
-            name = _tokens(os.path.splitext(path.rpartition("/")[2])[0])  # noqa: PTH122 (speed)
-            entry = Entry(file, label, name, frozenset(re.findall(r"[^\W\d_]+", path)))
+            folder, _, last = path.rpartition("/")
+            name = _tokens(last.rpartition(".")[0] or last)
+            entry = Entry(file, label, folder, name, frozenset(re.findall(r"[^\W\d_]+", path)))
             for word in entry.words:
                 with_word[word].append(entry)
             for key in {name, _numbers(name)} - {()}:
@@ -74,8 +75,9 @@ def _pairs(
     """Each entry that has a namesake without the word, with that namesake."""
 
     @cache
-    def others(key: tuple[str, ...]) -> list[Entry]:
-        return [entry for entry in with_key.get(key, []) if word not in entry.words]
+    def others(key: tuple[str, ...]) -> dict[str, Entry]:
+        """One from each folder."""
+        return {x.folder: x for x in with_key.get(key, []) if word not in x.words}
 
     elsewhere = []
     for entry in entries:
@@ -83,13 +85,9 @@ def _pairs(
         keys = tuple(x for x in entry.name if x != word), before, _numbers(entry.name)
         if found := next(filter(None, (others(("/", entry.label, *key)) for key in keys)), None):
             # Folders may reuse names, so prefer the namesake in the same folder.
-            folder = entry.file.rpartition(os.sep)[0]
-            yield (
-                entry,
-                next((x for x in found if x.file.rpartition(os.sep)[0] == folder), found[0]),
-            )
+            yield entry, found.get(entry.folder) or next(iter(found.values()))
         elif len(found := others(keys[0])) == 1:
-            elsewhere.append((entry, found[0]))
+            elsewhere += [(entry, image) for image in found.values()]
     # A folder of masks beside the class folders has namesakes in several classes. A class of
     # drawings that is numbered like another class does not.
     if len({image.label for _, image in elsewhere}) > 1:

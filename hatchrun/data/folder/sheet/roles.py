@@ -34,7 +34,8 @@ def choose_roles(table: Table, flags: Flags, columns: Columns) -> Roles:
         # A class may be called train, and then its column is one of a run with other classes.
         in_runs = [run for run in runs if not _are_splits(table, run, flags)]
         outside = [header for header in free if not any(header in run for run in in_runs)]
-        split = find_split_columns(table, outside, flags) if label or len(free) > 1 else []
+        # If a yes-or-no column such as valid is the only one, it is the label.
+        split = find_split_columns(table, outside, flags if label or len(free) > 1 else {})
     if label is None:
         free = [header for header in free if header not in split]
         label = _find_label(table, free, [run for run in runs if set(run) <= set(free)], flags)
@@ -77,16 +78,16 @@ def _find_label(table: Table, free: list[str], runs: list[list[str]], flags: Fla
     readings: dict[Reading, list[str]] = {
         (header,): table.columns[header] for header in single if _repeats(table.columns[header])
     }
-    readings |= {tuple(run): marked_classes(table, run, flags) for run in runs}
 
     if fitting := [(header,) for header in named if (header,) in readings]:
         choices: list[Reading] = [*fitting]
     else:
+        readings |= {tuple(run): marked_classes(table, run) for run in runs}
         # A label column that is empty or has one value is not silently replaced by another.
         choices = [x for x in readings if len(x) > 1 or not suggests(x[0], "group")]
-        choices = [*((header,) for header in named), *choices] or list(readings)
-        if not choices and len(free) == 1 and len(set(table.columns[free[0]])) == 1:
-            choices = [(free[0],)]  # it is refused later, for having only one class
+        choices = [*((header,) for header in named), *choices]
+        if len(free) == 1 and (readings or len(set(table.columns[free[0]])) == 1):
+            choices = [(free[0],)]  # even under a header such as group, or with one class
     cells = [readings.get(choice) or table.columns[choice[0]] for choice in choices]
     if choices and all(same_division(cells[0], other) for other in cells):
         # Of a class's number and its name, the name is of more use.
@@ -96,11 +97,10 @@ def _find_label(table: Table, free: list[str], runs: list[list[str]], flags: Fla
     problem = f"Cannot tell which column of {table.sheets[0]} is the label."
     if not choices:
         raise HatchrunError(
-            f"{problem} Its columns are {abbreviate(list(table.columns), 20)}, and none has "
-            "values that repeat as classes do. Name it with task.columns.label."
+            f"{problem} Its columns are {abbreviate(list(table.columns), 20)}, and none "
+            "looks like classes. Name it with task.columns.label."
         )
-    if all(len(x) == 1 and x[0] in flags for x in choices):  # they are classes that overlap
-        marked_classes(table, [choice[0] for choice in choices], flags)
+    if all(len(x) == 1 and x[0] in flags for x in choices):  # `marked_classes` says what is wrong
         return [choice[0] for choice in choices]
     names = [x[0] if len(x) == 1 else f"[{','.join(x)}]" for x in choices]
     raise HatchrunError(

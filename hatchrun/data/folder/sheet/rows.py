@@ -59,7 +59,7 @@ def read_sheet(sheet: Path, columns: Columns, notes: Notes) -> Sheet:
     flags = find_flags(table)
     roles = choose_roles(table, flags, columns)
     if len(roles.label) > 1:
-        labels = marked_classes(table, roles.label, flags)
+        labels = marked_classes(table, roles.label)
     else:
         labels = read_classes(table, roles.label[0], notes)
     splits = read_splits(table, roles.split, flags)

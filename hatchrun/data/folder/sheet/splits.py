@@ -5,7 +5,7 @@ from collections import Counter
 
 from hatchrun.data.folder.layout import SPLIT_NAMES
 from hatchrun.data.folder.sheet.cells import value
-from hatchrun.data.folder.sheet.flags import Flags
+from hatchrun.data.folder.sheet.flags import Flags, require_answers
 from hatchrun.data.folder.sheet.headers import plain, suggests
 from hatchrun.data.folder.sheet.table import Table
 from hatchrun.utils.errors import HatchrunError
@@ -45,6 +45,7 @@ def read_splits(table: Table, headers: list[str], flags: Flags) -> list[str]:
     if not headers:
         return [""] * len(table.files)
     if headers[0] in flags:
+        require_answers(table, headers)
         return _from_flags(table, {header: flags[header] for header in headers})
     cells = table.columns[headers[0]]
     splits = {cell: _split_of(cell) for cell in set(cells)}
