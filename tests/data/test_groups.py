@@ -83,6 +83,11 @@ def test_several_group_columns_are_all_kept(unrelated):
     assert "in 40 groups" in splits.notes[1]
 
 
+def test_too_few_patients_are_not_silently_mixed(unrelated):
+    with pytest.raises(HatchrunError, match="too few groups"):
+        read(unrelated, patient=lambda n: ["ann", "bob"][n % 2])
+
+
 def test_merged_cells_hold_for_all_their_rows(unrelated):
     book = openpyxl.Workbook()
     book.active.append(["patient", "label", "file"])

@@ -140,6 +140,7 @@ def test_a_split_is_found_by_its_contents(read, header, rest, held_out, given):
         {"covid_test": [0, 0, 0, 1]},
         {"is_valid": [True]},
         {"group": ["treated", "control"]},
+        {"lesion": ["mole", "mole", "wart"]},
     ],
     ids=" ".join,
 )

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from hatchrun.data.folder.evidence import FEWEST_GROUPS, Evidence, merge, sizes_of
+from hatchrun.data.folder.sheet.headers import TWO_MEANINGS, plain
 from hatchrun.data.folder.sheet.rows import Sheet, group_name
 from hatchrun.data.splitting.separation import numbered
 from hatchrun.utils.errors import HatchrunError
@@ -20,7 +21,7 @@ def declared_columns(sheet: Sheet, files: list[str], evidence: Evidence) -> dict
     columns = {}
     for header in sheet.named_groups:
         names = _names(sheet, header, files, evidence)
-        if sheet.roles.group or (any(names) and not _are_kinds(names, evidence)):
+        if sheet.roles.group or (any(names) and not _are_kinds(header, names, evidence)):
             columns[header] = names
     ungrouped = sum(not any(names) for names in zip(*columns.values(), strict=True))
     if 2 * ungrouped > len(files):
@@ -82,11 +83,13 @@ def _names(sheet: Sheet, header: str, files: list[str], evidence: Evidence) -> N
     return guess if shown else names
 
 
-def _are_kinds(names: Names, evidence: Evidence) -> bool:
-    """Whether it has a few words, such as treated and control, that the pictures do not follow."""
-    distinct = set(names) - {""}
-    few_words = len(distinct) < FEWEST_GROUPS and not re.search(r"\d", "".join(distinct))
-    return few_words and not evidence.look_alike(as_numbers(names))
+def _are_kinds(header: str, names: Names, evidence: Evidence) -> bool:
+    """Whether a header with two meanings is over kinds, as group is over treated and control."""
+    distinct, ids = set(names) - {""}, as_numbers(names)
+    if plain(header) not in TWO_MEANINGS or re.search(r"\d", "".join(distinct)):
+        return False
+    follows_class = evidence.per_class(ids) == 1
+    return follows_class or (len(distinct) < FEWEST_GROUPS and not evidence.look_alike(ids))
 
 
 def _ranks(names: Names) -> np.ndarray | None:

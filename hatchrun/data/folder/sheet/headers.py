@@ -9,6 +9,7 @@ USUAL = {
     "group": r"(group|patient|subject|participant|person|case|lesion|video)(id|name|no|number)?",
     "split": r"(data)?(split|partition)",
 }
+TWO_MEANINGS = {"group", "subject", "case", "lesion"}  # each may be an individual, or a kind
 
 
 def plain(header: str) -> str:
