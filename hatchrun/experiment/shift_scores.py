@@ -10,9 +10,9 @@ from hatchrun.data import Images, Shift
 from hatchrun.experiment.evaluate import TrainedPart, pooled_outputs
 from hatchrun.experiment.runs import Run
 from hatchrun.metrics import METRICS
+from hatchrun.train.failure import explain
 from hatchrun.train.store import MemoryStore
 from hatchrun.utils.bars import Bar
-from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 
 type Row = dict[str, object]
@@ -34,8 +34,8 @@ def shift_rows(
             if run.name not in failures and any(x.digest == shift.digest for x in run.shifts):
                 try:
                     rows[run].append(_row(runs[run], run, shift, load, outputs))
-                except HatchrunError as error:
-                    failures[run.name] = str(error)
+                except Exception as error:  # it fails this run alone
+                    failures[run.name] = explain(error)
     return rows, failures
 
 
