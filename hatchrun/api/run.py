@@ -25,7 +25,8 @@ TRAINING_LOCK = threading.RLock()
 
 
 def train(request: Request) -> Ensemble:
-    with TRAINING_LOCK, TemporaryDirectory() as temporary, restoring_process_state():
+    folder = TemporaryDirectory(ignore_cleanup_errors=True)  # such an error would lose the ensemble
+    with folder as temporary, TRAINING_LOCK, restoring_process_state():
         # In a separate context, so that only this call's messages name arguments.
         return copy_context().run(_train, request, Path(temporary))
 
@@ -46,9 +47,12 @@ def _train(request: Request, temporary: Path) -> Ensemble:
     folder = Path(settings.output_dir) if settings.output_dir else None
     outcome = pipeline.run_all(runs, store, folder, execute)
     ensemble = Ensemble.of(*outcome.ensembles[0]) if outcome.ensembles else None
-    for failure in outcome.failures.values():
-        rest = " This error's `ensemble` has the members that did finish." if ensemble else ""
-        raise TrainingError(failure + rest, ensemble)
+    if failure := outcome.failures.get(runs[0].name, outcome.report_failure):
+        if ensemble:
+            whole = all(map(store.record, runs[0].plan.members))
+            members = "all the members" if whole else "the members that did finish"
+            failure += f" This error's `ensemble` has {members}."
+        raise TrainingError(failure, ensemble)
     assert ensemble
     return ensemble
 

@@ -21,14 +21,16 @@ from hatchrun.cli import logs
 from hatchrun.experiment import pipeline
 from hatchrun.experiment.planning import plan_runs, task_key
 from hatchrun.experiment.runs import Run
-from hatchrun.runfolder import RUN_FILE
 from hatchrun.settings import Settings
+from hatchrun.train.failure import explain
 from hatchrun.train.store import Store
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import remove
 
 REQUEUES = 1000  # the plugin's own default, 0, gives a job up at its first time limit
+# A launcher hands nothing back once any job has died, so each run's folder has this file until its
+# job has succeeded. It is empty unless the job could say why it failed.
 FAILURE_FILE = "failure.txt"
 
 
@@ -52,10 +54,12 @@ class _Job:
             store = Store(Path(settings.store_dir))
             outcome = pipeline.execute(runs[:1], store, self.folder, optional=runs[1:])
             failure = outcome.failures.get(name)
-        except (HatchrunError, OSError) as error:
-            failure = str(error)
-        if failure:  # left in a file, since a launcher hands nothing back once any job has died
+        except Exception as error:
+            failure = explain(error)
+        if failure:
             (self.folder / name / FAILURE_FILE).write_text(failure, encoding="utf-8")
+        else:
+            remove(self.folder / name / FAILURE_FILE)
 
 
 def launch(launcher: DictConfig, runs: Sequence[Run], _: object, folder: Any) -> pipeline.Outcome:
@@ -68,8 +72,7 @@ def launch(launcher: DictConfig, runs: Sequence[Run], _: object, folder: Any) ->
         raise HatchrunError("hydra/launcher=submitit_slurm needs Slurm, and sbatch is not here.")
     for run in runs:
         (folder / run.name).mkdir(exist_ok=True)
-        remove(folder / run.name / FAILURE_FILE)
-        remove(folder / run.name / RUN_FILE)
+        (folder / run.name / FAILURE_FILE).write_bytes(b"")
     job = _Job(sweep, [run.name for run in runs], folder.resolve())
     print(f"Launching {len(runs)} jobs. Each run's run.log under {folder} follows it.", flush=True)
     with hydra.initialize_config_module("hatchrun.conf", version_base="1.3"):
@@ -92,9 +95,9 @@ def launch(launcher: DictConfig, runs: Sequence[Run], _: object, folder: Any) ->
     logging.getLogger("hatchrun").disabled = False  # by Hydra, as it set up its own logging
     failures = {}
     for run in runs:
-        if not (folder / run.name / RUN_FILE).exists():
-            file = folder / run.name / FAILURE_FILE
-            failures[run.name] = file.read_text(encoding="utf-8") if file.exists() else trouble
+        with suppress(FileNotFoundError):
+            said = (folder / run.name / FAILURE_FILE).read_text(encoding="utf-8")
+            failures[run.name] = said or trouble
     return pipeline.Outcome(failures)
 
 

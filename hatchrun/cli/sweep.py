@@ -47,6 +47,7 @@ def run_sweep(sweep: Sweep, plan_only: bool) -> int:
             models = ", ".join(str(part.task.model_name) for part in run.parts)
             print(f"Ensemble: {folder / run.name / 'ensemble'} ({models})")
     failures += [f"{name}: {message}" for name, message in outcome.failures.items()]
+    failures += filter(None, [outcome.report_failure])
     for failure in failures:
         print(f"hatchrun: {failure}", file=sys.stderr)
     return int(bool(failures))

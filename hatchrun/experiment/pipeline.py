@@ -3,7 +3,9 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +15,19 @@ from hatchrun import runfolder
 from hatchrun.experiment.evaluate import TrainedPart
 from hatchrun.experiment.finish import finish_run
 from hatchrun.experiment.output import output_dir
-from hatchrun.experiment.output.run_log import logging_to
+from hatchrun.experiment.output.run_log import describe_run, logging_to
 from hatchrun.experiment.output.tensorboard import TensorBoard
 from hatchrun.experiment.runs import PlannedPart, Run
 from hatchrun.experiment.shift_scores import shift_rows
 from hatchrun.inference.predictor import Predictor
 from hatchrun.tasks.task import Task
+from hatchrun.train.failure import explain
 from hatchrun.train.job import Job
 from hatchrun.train.parallel.device_worker import restoring_process_state
 from hatchrun.train.parallel.scheduler import train
 from hatchrun.train.plan_jobs import jobs_of
 from hatchrun.train.store import MemoryStore
 from hatchrun.utils import machine
-from hatchrun.utils.errors import HatchrunError, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ class Outcome:
     # an ensemble of the members that did finish, if there are any.
     ensembles: list[tuple[Predictor, dict[str, float]]] = field(default_factory=list)
     summary: str = ""  # the report's main tables, as text
+    report_failure: str = ""  # why there is no report, if it failed
 
 
 def execute(
@@ -86,7 +89,10 @@ def run_all(
         if scored := [path for path in finished if (path / runfolder.RUN_FILE).exists()]:
             from hatchrun import report  # late, so that no worker carries pandas and matplotlib
 
-            outcome.summary = report.build(folder, scored)
+            try:
+                outcome.summary = report.build(folder, scored)
+            except Exception as error:  # the caller still gets the ensembles
+                outcome.report_failure = f"Writing the report failed: {explain(error)}"
     return outcome
 
 
@@ -116,8 +122,8 @@ class _Execution:
         for (task, _), group in derived.items():
             try:
                 task = task.prepared([part.plan for part in group], self.store, self.devices[0])
-            except HatchrunError as error:
-                self.failed |= {part.plan.members[0].key: str(error) for part in group}
+            except Exception as error:
+                self.failed |= {part.plan.members[0].key: explain(error) for part in group}
                 self._finish_ready(set(), {})
             else:
                 self.ready |= dict.fromkeys(group, task)
@@ -181,13 +187,26 @@ class _Execution:
             {run: x for run, x in trained.items() if run.name not in failures}
         )
         failures |= unscored
-        for run in [run for run in trained if run.name not in unscored]:
-            try:
-                folder = None if run.name in failures else self.folder
-                finished = finish_run(run, trained[run], shift.get(run, []), folder)
-                self.outcome.ensembles += [finished] if self.returns_ensembles else []
-            except (HatchrunError, MemoryError, RuntimeError) as error:
-                if not (isinstance(error, HatchrunError) or is_out_of_memory(error)):
-                    raise
-                failures.setdefault(run.name, f"Scoring it failed: {error}")
+        for run in trained:
+            finish = partial(self._finish_one, run, trained[run], shift.get(run, []))
+            done = run.name not in failures and finish(self.folder)
+            if not done and self.returns_ensembles:
+                finish(None)  # the caller still gets what was trained, if that can be calibrated
             models.clear()  # a long sweep would pile them up
+
+    def _finish_one(
+        self, run: Run, parts: list[TrainedPart], shift: list[dict[str, Any]], folder: Path | None
+    ) -> bool:
+        """Whether it succeeded. Any error fails this run alone."""
+        try:
+            with output_dir.preserving(folder / run.name) if folder else nullcontext():
+                finished = finish_run(run, parts, shift, folder)
+                if folder:
+                    describe_run(folder, run, self.devices)
+        except Exception as error:
+            step = "Writing" if folder and isinstance(error, OSError) else "Scoring"
+            self.outcome.failures.setdefault(run.name, f"{step} it failed: {explain(error)}")
+            log.debug("The traceback:", exc_info=error, extra={"run": run.name})
+            return False
+        self.outcome.ensembles += [finished] if self.returns_ensembles else []
+        return True

@@ -45,8 +45,12 @@ def find_suspects(
 
 
 def _training_margins(run: Run, store: MemoryStore) -> Tensors | None:
-    """The mean over the networks that have any: the probe, or else all that were trained."""
+    """The mean over the probes if there are any, or else over all the networks that were trained.
+
+    A probe's margins are cross-validated, so they are better evidence than those from training.
+    """
     found = [x for spec in run.plan.networks.values() if (x := store.cached(spec, MARGINS))]
+    found = [each for each in found if "probability" in each] or found
     if not found:
         return None
     stacked = {key: torch.stack([each[key] for each in found]) for key in found[0]}

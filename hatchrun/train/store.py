@@ -1,5 +1,6 @@
 """Trained networks, keyed by what determines them, in a folder that commands can share."""
 
+import logging
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,10 @@ from hatchrun import migrations
 from hatchrun.methods.spec import NetworkSpec
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import Tensors, read_or_discard
+from hatchrun.utils.errors import warn_once
 from hatchrun.utils.files import DRAFT_SUFFIX, remove
+
+log = logging.getLogger(__name__)
 
 NETWORK_FILE = "network.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -103,7 +107,11 @@ class MemoryStore:
 
 
 class Store(MemoryStore):
-    """Networks in a folder, one subfolder for each key."""
+    """Networks in a folder, one subfolder for each key.
+
+    Each file is written once. If two commands compute the same thing, both go on with what the
+    first one stored. What cannot be written stays in memory, so that the command can finish.
+    """
 
     def __init__(self, root: Path) -> None:
         super().__init__()
@@ -123,23 +131,29 @@ class Store(MemoryStore):
         return super().record(network)
 
     def weights(self, network: NetworkSpec) -> Tensors:
+        if network.key in self._weights:
+            return super().weights(network)
         return checksummed.read(self.root / self.key_of(network) / NETWORK_FILE)[0]
 
     def put(self, network: NetworkSpec, weights: Tensors, record: Record, label: str) -> None:
         folder = self.root / self.key_of(network)
-        # Outputs of earlier weights under this key would be stale.
-        for file in folder.glob("outputs-*"):
-            remove(file)
         about = {"label": label, "network": network.description, "record": record.model_dump()}
-        checksummed.write(folder / NETWORK_FILE, weights, about)
-        for file in [folder / CHECKPOINT_FILE, *folder.glob(f".*{DRAFT_SUFFIX}")]:
-            remove(file)
-        self._records[network.key] = record
+        try:
+            with self._write_lock(network):
+                if self.record(network) is None:
+                    for file in folder.glob("outputs-*"):  # they came from earlier weights
+                        remove(file)
+                    checksummed.write(folder / NETWORK_FILE, weights, about)
+                    self._records[network.key] = record
+                for file in [folder / CHECKPOINT_FILE, *folder.glob(f".*{DRAFT_SUFFIX}")]:
+                    remove(file)
+        except OSError as error:
+            self._warn_unwritten(error)
+            super().put(network, weights, record, label)
 
     def claim(self, key: str) -> bool:
         # The system drops such a lock when its owner dies, however it dies.
-        (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.root / "locks" / key)
+        lock = self._lock(key)
         try:
             lock.acquire(blocking=False)
         except Timeout:
@@ -151,8 +165,11 @@ class Store(MemoryStore):
         self._locks.pop(key).release()
 
     def forget(self, network: NetworkSpec) -> None:
-        super().forget(network)
-        remove(self.root / self.key_of(network))
+        stale = self._records.pop(network.key, None)
+        with self._write_lock(network):
+            if self.record(network) == stale:  # otherwise another command has trained it again
+                super().forget(network)
+                remove(self.root / self.key_of(network) / NETWORK_FILE)
 
     @contextmanager
     def using(self, keys: Iterable[str]) -> Iterator[None]:
@@ -160,7 +177,7 @@ class Store(MemoryStore):
         listing = self.root / "locks" / f"{name}.keys"
         self.claim(name)
         try:
-            with self._removal_lock():
+            with self._lock("removal"):
                 listing.write_text(" ".join(keys))
             self._records.clear()  # some may have been removed since they were looked up
             yield
@@ -173,12 +190,22 @@ class Store(MemoryStore):
         return self.root / self.key_of(network) / CHECKPOINT_FILE
 
     def cached(self, network: NetworkSpec, name: str) -> Tensors | None:
+        if network.key in self._weights or (network.key, name) in self._cache:
+            return super().cached(network, name)
         found = read_or_discard(self._outputs(network, name))
         return found[0] if found else None
 
     def cache(self, network: NetworkSpec, name: str, tensors: Tensors) -> Tensors:
-        checksummed.write(self._outputs(network, name), tensors, {})
-        return tensors
+        if network.key not in self._weights:  # the folder holds outputs only of its own weights
+            try:
+                with self._write_lock(network):
+                    if (first := self.cached(network, name)) is not None:
+                        return first
+                    checksummed.write(self._outputs(network, name), tensors, {})
+                    return tensors
+            except OSError as error:
+                self._warn_unwritten(error)
+        return super().cache(network, name, tensors)
 
     def entries(self) -> list[Entry]:
         """What the store holds, least recently used first. Nothing else in its folder counts."""
@@ -187,16 +214,27 @@ class Store(MemoryStore):
 
     def remove(self, key: str) -> bool:
         """Delete a network, unless a running command is training it or needs it."""
-        with self._removal_lock():
+        with self._lock("removal"):
             if key in self._in_use() or not self.claim(key):
                 return False
             remove(self.root / key)
             self.release(key)
             return True
 
-    def _removal_lock(self) -> BaseFileLock:
+    def _lock(self, name: str) -> BaseFileLock:
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        return FileLock(self.root / "locks" / "removal")
+        return FileLock(self.root / "locks" / name)
+
+    def _write_lock(self, network: NetworkSpec) -> BaseFileLock:
+        """It is held while a file is written. A claim is held for all of a network's training."""
+        return self._lock(f"writing-{network.key}")
+
+    def _warn_unwritten(self, error: OSError) -> None:
+        warn_once(
+            log,
+            f"Cannot write to store_dir={self.root}: {error.strerror or error}. This command goes "
+            "on, but the next one has to repeat what was not stored.",
+        )
 
     def _in_use(self) -> set[str]:
         keys: set[str] = set()
@@ -213,7 +251,10 @@ class Store(MemoryStore):
 
 
 def _entry(folder: Path) -> Entry:
-    files = [file.stat() for file in folder.iterdir()]
+    files = []
+    for file in folder.glob("*"):
+        with suppress(FileNotFoundError):  # a running command has renamed its draft
+            files.append(file.stat())
     about, finished = "unfinished", False
     try:
         found = checksummed.peek(folder / NETWORK_FILE)

@@ -22,7 +22,10 @@ class HatchrunError(ValueError):
 
 
 class TrainingError(HatchrunError):
-    """A network failed. `ensemble` has the members that did finish, calibrated, or is None."""
+    """A network failed, or a later step did, such as writing the results.
+
+    `ensemble` has the members that did finish, calibrated, or is None.
+    """
 
     def __init__(self, message: str, ensemble: object = None) -> None:
         super().__init__(message)

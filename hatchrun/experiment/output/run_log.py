@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 import yaml
 
+from hatchrun.experiment.output.output_dir import ENSEMBLE
 from hatchrun.experiment.output.overview import overview
 from hatchrun.experiment.runs import Run
 from hatchrun.train.store import MemoryStore
@@ -32,10 +33,18 @@ class _RunLogs(logging.Handler):
         subject = getattr(record, "run", None) or getattr(record, "network", None)
         for name, keys in self.keys.items():
             if subject in (None, name, *keys):
-                with (self.folder / name / "run.log").open("a", encoding="utf-8") as file:
+                path = self.folder / name / "run.log"
+                # A lost line must not stop the training. A full disk is reported with the results.
+                with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
                     print(self.format(record), file=file)
         if record.levelno >= self.passed_on:
             logging.root.handle(record)
+
+
+def describe_run(folder: Path, run: Run, devices: list[torch.device]) -> None:
+    write_json(folder / run.name / "environment.json", machine.environment(devices))
+    config = yaml.safe_dump(run.settings.model_dump(), sort_keys=False, allow_unicode=True)
+    (folder / run.name / "config.yaml").write_text(config, encoding="utf-8")
 
 
 @contextmanager
@@ -48,12 +57,12 @@ def logging_to(
     handler, level, propagate = _RunLogs(runs, folder), log.level, log.propagate
     log.addHandler(handler)
     log.setLevel(logging.DEBUG)
-    log.propagate, environment = False, machine.environment(devices)
+    log.propagate = False
     try:
         for run in runs:
-            write_json(folder / run.name / "environment.json", environment)
-            config = yaml.safe_dump(run.settings.model_dump(), sort_keys=False, allow_unicode=True)
-            (folder / run.name / "config.yaml").write_text(config, encoding="utf-8")
+            # An earlier result keeps its description until there is a new one.
+            if not (folder / run.name / ENSEMBLE).exists():
+                describe_run(folder, run, devices)
             log.debug(overview([run], store), extra={"run": run.name})
         yield
     finally:

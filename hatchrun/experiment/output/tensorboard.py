@@ -1,7 +1,9 @@
 """`report.tensorboard`: each network's curves as it trains, and each run's test scores."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,10 @@ from typing import Any
 from hatchrun import runfolder
 from hatchrun.experiment.runs import Run
 from hatchrun.train.store import MemoryStore
-from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError, warn_once
 from hatchrun.utils.files import remove
+
+log = logging.getLogger(__name__)
 
 FOLDER = "tensorboard"  # in a run's folder
 
@@ -47,13 +51,17 @@ class TensorBoard:
                 scores = runfolder.read_run(folder.parent).scores
                 self._write(folder, {f"ensemble/{k}": x for k, x in scores.items()}, 0)
         for writer in self._writers.values():
-            writer.close()
+            with suppress(OSError):  # `_write` has warned of it
+                writer.close()
 
     def _write(self, path: Path, values: dict[str, float], step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        if path not in self._writers:
-            self._writers[path] = SummaryWriter(str(path))
-        for name, value in values.items():
-            self._writers[path].add_scalar(name, value, step)
-        self._writers[path].flush()
+        try:
+            if path not in self._writers:
+                self._writers[path] = SummaryWriter(str(path))
+            for name, value in values.items():
+                self._writers[path].add_scalar(name, value, step)
+            self._writers[path].flush()
+        except OSError as error:  # the networks matter more than their curves
+            warn_once(log, f"Cannot write TensorBoard's files: {error.strerror or error}.")

@@ -11,12 +11,12 @@ import safetensors.torch
 import torch
 
 from hatchrun.kernels.determinism import deterministic
+from hatchrun.train.failure import explain
 from hatchrun.train.job import JobRequest
 from hatchrun.train.problem import Problem
 from hatchrun.train.store import Record
 from hatchrun.train.trainer import Trainer
-from hatchrun.utils.errors import ARGUMENTS, HatchrunError, is_out_of_memory, setting
-from hatchrun.utils.user_code import place_of
+from hatchrun.utils.errors import ARGUMENTS, is_out_of_memory, setting
 
 TIME_SLICE = 0.25  # seconds
 
@@ -95,15 +95,11 @@ class DeviceWorker:
             yield
         except Exception as error:
             self.trainers.pop(key, None)
-            message = str(error)
+            message = explain(error)
             if out_of_memory := is_out_of_memory(error):
                 message = (
                     f"It ran out of memory. Lower {setting('train.batch_size')}, or the input size."
                 )
-            elif isinstance(error, OSError):
-                message += ". Fix that and repeat the command: it will carry on."
-            elif not isinstance(error, HatchrunError):
-                message = f"{type(error).__name__}: {error} ({place_of(error)})"
             ended.append(JobStatus(key, error=message, out_of_memory=out_of_memory))
 
 

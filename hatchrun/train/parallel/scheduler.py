@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from hatchrun.methods.spec import PROBE
+from hatchrun.train.failure import explain
 from hatchrun.train.job import Execution, Job, JobRequest
 from hatchrun.train.margins import MARGINS
 from hatchrun.train.parallel.device_worker import JobStatus, restoring_process_state
@@ -56,17 +57,17 @@ def train(
     Whenever a job ends, `on_change` gets the keys of those still to come, and the failures so far.
     `on_history` gets a job's key and its epochs so far.
     """
-    for job in jobs:
-        if job.training.optimizer == PROBE.optimizer and store.record(job.network) is None:
-            train_probe(job, store, devices[0])
+    failures = _train_probes(jobs, store, devices[0])
     queue = {
         job.network.key: PendingJob(job, job.execution(devices[0], compiled), required)
         for required, group in ((False, optional), (True, jobs))
         for job in group
-        if store.record(job.network) is None and job.training.optimizer != PROBE.optimizer
+        if store.record(job.network) is None
+        and job.training.optimizer != PROBE.optimizer
+        and not any(spec.key in failures for spec in job.network.lineage)
     }
     if not any(pending.required for pending in queue.values()):
-        return {}
+        return failures
     scheduler = Scheduler(queue, store, devices, workers, graphs)
     progress = Progress(list(queue.values()), scheduler.capacity, quiet)
     with restoring_process_state(), progress:
@@ -78,10 +79,22 @@ def train(
                     on_history(*scheduler.histories.popitem())
                 if ended := {key for key in unfinished if queue[key].done}:
                     unfinished -= ended
-                    on_change(unfinished, scheduler.failures)
+                    on_change(unfinished, failures | scheduler.failures)
         finally:
             scheduler.close()
-    return scheduler.failures
+    return failures | scheduler.failures
+
+
+def _train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) -> dict[str, str]:
+    """Train the missing probes. Return why each one that failed did, by key."""
+    failures = {}
+    for key, job in {job.network.key: job for job in jobs}.items():
+        if job.training.optimizer == PROBE.optimizer and store.record(job.network) is None:
+            try:
+                train_probe(job, store, device)
+            except Exception as error:
+                failures[key] = f"{job.label}: {explain(error)}"
+    return failures
 
 
 class Scheduler:
