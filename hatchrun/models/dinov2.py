@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 WEIGHTS = "vit_small_patch14_dinov2.lvd142m"  # timm's name for the pretrained weights
+# Their commit on Hugging Face. A later upload changes nothing, and a cached copy needs no network.
+REVISION = "4610ca143709d58a633b6397a74412c2c3842454"
 SIZE = 168  # the default input size, in pixels
 KEPT_TOKENS = 0.5  # the fraction of the patches that the last two blocks see in training
 
