@@ -10,8 +10,9 @@ from torch import nn
 from hatchrun.models import dinov2
 from hatchrun.models.builtin import BUILTIN
 from hatchrun.models.custom import call_builder
+from hatchrun.models.download_errors import explain_download
 from hatchrun.models.named_device import on_cpu
-from hatchrun.utils.errors import HatchrunError, suggest
+from hatchrun.utils.errors import HatchrunError, did_you_mean, is_out_of_memory, suggest
 
 TIMM = "timm/"
 DINOV2 = "dinov2"
@@ -76,11 +77,9 @@ def pretrained(name: str, classes: int, size: int = 0) -> nn.Module:
     except HatchrunError:
         raise
     except Exception as error:  # the HTTP libraries raise many kinds of exception
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0][:200]
-        raise HatchrunError(
-            f"Could not download the pretrained weights of {name} ({cause}). Check the network, or "
-            "train from scratch with task.model=convnet."
-        ) from error
+        if is_out_of_memory(error):
+            raise
+        raise HatchrunError(explain_download(name, error)) from error
     model, weights = build(name, classes, 3, size), source.state_dict()
     if name.startswith("vit_"):
         from torchvision.models.vision_transformer import interpolate_embeddings
@@ -97,7 +96,15 @@ def _from_timm(name: str, classes: int, size: int, pretrained: bool) -> nn.Modul
         vit = _from_timm(TIMM + dinov2.WEIGHTS, 0, size or dinov2.SIZE, pretrained)
         return dinov2.DinoV2(vit, classes)
     timm, tag = _timm(name), name.removeprefix(TIMM)
-    config, options = timm.models.get_pretrained_cfg(tag), {}
+    config, options = timm.models.get_pretrained_cfg(tag), dict[str, Any]()
+    if pretrained and not (config and config.has_weights):
+        others = timm.list_pretrained()
+        raise HatchrunError(
+            f"timm has no pretrained weights for {tag}. Train it from scratch with "
+            f"task.pretrained=false, or choose another model. {did_you_mean(tag, others)}".strip()
+        )
+    if tag == dinov2.WEIGHTS:
+        options["pretrained_cfg_overlay"] = {"hf_hub_id": f"{config.hf_hub_id}@{dinov2.REVISION}"}
     if config and config.fixed_input_size and size not in (0, config.input_size[-1]):
         options["img_size"] = size  # timm resamples the position embeddings
     return timm.create_model(tag, pretrained=pretrained, num_classes=classes, **options)

@@ -14,7 +14,7 @@ import numpy as np
 from hatchrun.data.benchmarks.download import Archive, fetch, provide, verify
 from hatchrun.data.images import scan
 from hatchrun.data.images.arrays import Geometry, Splits
-from hatchrun.data.images.cache import cached, stamp
+from hatchrun.data.images.cache import cached, contents_digest
 from hatchrun.data.images.files import decode_files
 from hatchrun.data.images.pool import Pool, assemble
 from hatchrun.data.splitting.division import divide, tenth
@@ -68,7 +68,7 @@ class Idx:
             yield from zip(pixels, np.fromfile(files[1], np.uint8, offset=8), strict=True)
 
         shape = (max(files[1].stat().st_size - 8, 0), 28, 28, 1)
-        source = stamp(raw, map(str, files))
+        source = contents_digest(data_dir, [*map(str, files)])
         return list(self.classes), cached(
             data_dir, f"{self.folder}-{split}", source, shape, examples()
         )
@@ -99,7 +99,7 @@ class Cifar:
                 yield from zip(np.ascontiguousarray(pixels), labels, strict=True)
 
         classes = read(*self.meta)[f"{self.prefix}label_names"]
-        source = stamp(root, (str(root / name) for name in self.files[split]))
+        source = contents_digest(data_dir, [str(root / name) for name in self.files[split]])
         name, shape = f"CIFAR{len(classes)}-{split}", (self.sizes[split], 32, 32, 3)
         return classes, cached(data_dir, name, source, shape, examples())
 
@@ -121,7 +121,7 @@ class Svhn:
             pixels = np.ascontiguousarray(arrays["X"].transpose(3, 0, 1, 2))
             yield from zip(pixels, arrays["y"].ravel() % 10, strict=True)  # zero is labelled 10
 
-        shape, source = (self.sizes[split], 32, 32, 3), stamp(data_dir, [str(file)])
+        shape, source = (self.sizes[split], 32, 32, 3), contents_digest(data_dir, [str(file)])
         return list(NUMERALS), cached(data_dir, f"SVHN-{split}", source, shape, examples())
 
 

@@ -105,7 +105,7 @@ def _cifar_shifts(splits: Splits, data_dir: Path, most: int | None) -> list[Shif
         pixels, shape = _open_array(file), (len(labels), *splits.test.pixels.shape[1:])
         if pixels.shape != shape or pixels.dtype != np.uint8:
             raise _damaged(file, f"holds {pixels.dtype} {pixels.shape}, not uint8 {shape}")
-        contents = cache.contents_digest(data_dir, root, [str(file), str(labels_file)])
+        contents = cache.contents_digest(data_dir, [str(file), str(labels_file)])
         for severity in SEVERITIES:
             start = (severity - 1) * count
             rows = start + sample(labels[start : start + count], most)
@@ -149,7 +149,7 @@ def _tiny_shifts(splits: Splits, data_dir: Path, most: int | None) -> list[Shift
     geometry = Geometry(splits.test.pixels.shape[1])
     for corruption, severity, folder in Bar(slices, "Checking TinyImageNet-C"):
         files = _tiny_files(folder, splits.classes, most)
-        contents = cache.contents_digest(data_dir, folder, [file for file, _ in files])
+        contents = cache.contents_digest(data_dir, [file for file, _ in files])
         name = digest([cache.VERSION, contents, [label for _, label in files]])
         # The files are listed again on loading, to avoid keeping a million names in memory.
         make = partial(_read_tiny, folder, splits.classes, most, geometry, data_dir)

@@ -6,8 +6,8 @@ from pathlib import Path
 from hatchrun.data.folder.notes import Notes
 from hatchrun.data.images import depth
 from hatchrun.data.images.arrays import ValueRange
-from hatchrun.data.images.cache import VERSION, remembered, stamp
-from hatchrun.data.images.decode import read_deep_values
+from hatchrun.data.images.cache import VERSION, contents_digest, remembered
+from hatchrun.data.images.decode import DECODER, read_deep_values
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 from hatchrun.utils.text import abbreviate, counted
@@ -22,7 +22,7 @@ type Measured = tuple[int, bool, ValueRange | None]
 
 def find_value_range(files: list[str], notes: Notes, data_dir: Path) -> ValueRange | None:
     """The `Geometry.value_range` for these files."""
-    key = digest([VERSION, stamp(notes.root, files)])
+    key = digest([VERSION, DECODER, contents_digest(data_dir, files)])
     deep = remembered(data_dir, "ranges", key, lambda: _measure(files))
     bulks = {notes.relative(files[index]): bulk for index, _, bulk in deep if bulk}
     if not bulks:

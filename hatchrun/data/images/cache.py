@@ -4,9 +4,13 @@ import hashlib
 import json
 import math
 import os
+import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import batched, chain
 from pathlib import Path
 from typing import Any
 
@@ -25,20 +29,8 @@ type Example = tuple[Any, ...]
 CACHE_FOLDER = "hatchrun"
 VERSION = 1  # raise it when the same files would decode to other pixels
 MOST_IN_MEMORY = 2**28  # bytes; `gather` uses a temporary file for more
-
-
-def stamp(root: Path, files: Iterable[str]) -> str:
-    """A digest of the files' names under `root`, sizes and modification times."""
-    prefix = str(root)
-    state = hashlib.sha256()
-    for file in files:
-        try:
-            status = os.stat(file)  # noqa: PTH116 (a Path for each of 100,000 files is slow)
-            facts = f"{status.st_size} {status.st_mtime_ns}"
-        except OSError:  # reported when the file is read
-            facts = "missing"
-        state.update(os.fsencode(f"{file.removeprefix(prefix)}\0{facts}\0"))
-    return state.hexdigest()
+CLOCK_TICK = 2 * 10**9  # nanoseconds; the coarsest file systems keep times in steps of this
+READERS = 4  # threads that read files for their digests
 
 
 def remembered[T](data_dir: Path, kind: str, key: str, compute: Callable[[], T]) -> T:
@@ -54,16 +46,44 @@ def remembered[T](data_dir: Path, kind: str, key: str, compute: Callable[[], T])
     return value
 
 
-def contents_digest(data_dir: Path, root: Path, files: list[str]) -> str:
-    """A digest of the files' bytes, which are read again only when their stamp changes."""
+def contents_digest(data_dir: Path, files: Sequence[str]) -> str:
+    """A digest of the files' bytes, in order. They are read again only if they may have changed."""
+    with suppress(OSError):  # whoever decodes the files reports one that cannot be read
+        if stamp := _stamp(files):
+            return remembered(data_dir, "digests", stamp, lambda: _digest(files, file_digest))
+    return _digest(files, _digest_if_readable)
 
-    def read() -> str:
-        try:
-            return digest([file_digest(Path(file)) for file in files])
-        except OSError as error:
-            raise HatchrunError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
-    return remembered(data_dir, "digests", stamp(root, files), read)
+def _stamp(files: Iterable[str]) -> str | None:
+    """A digest of what the file system knows of the files. None if one was changed just now.
+
+    Archives and copies set a file's modification time, so that proves nothing. But any edit moves
+    the change time, which no program can set, and another file at the same path has another inode.
+    """
+    state, settled = hashlib.sha256(), time.time_ns() - CLOCK_TICK
+    for file in files:
+        status = os.stat(file)  # noqa: PTH116 (a Path for each of 100,000 files is slow)
+        if status.st_ctime_ns > settled:  # a second edit could get the same change time
+            return None
+        facts = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        state.update(os.fsencode(f"{file}\0{facts}\0"))
+    return state.hexdigest()
+
+
+def _digest(files: Sequence[str], read: Callable[[Path], str]) -> str:
+    def read_batch(batch: Iterable[str]) -> list[str]:
+        return [read(Path(file)) for file in batch]
+
+    with ThreadPoolExecutor(READERS) as threads:
+        batches = threads.map(read_batch, batched(files, 64, strict=False), buffersize=2 * READERS)
+        return digest(list(chain.from_iterable(batches)))
+
+
+def _digest_if_readable(file: Path) -> str:
+    try:
+        return file_digest(file)
+    except OSError:
+        return "unreadable"
 
 
 def gather(data_dir: Path, shape: tuple[int, ...], pieces: Iterable[np.ndarray]) -> np.ndarray:
@@ -99,6 +119,8 @@ def cached(
     key = digest([VERSION, source, shape])
     if (pool := _open(entry, key)) is not None:
         return pool
+    if (pool := _from_another_entry(entry, key)) is not None:
+        return pool
     with sole_writer(entry):
         if (pool := _open(entry, key)) is not None:  # made while we waited for the lock
             return pool
@@ -108,6 +130,20 @@ def cached(
             progress = Bar(examples, f"Decoding {name}", shape[0], unit=" images")
             _write(draft, key, shape, progress, summary_type(shape[-1], fingerprints))
         return _read(entry, key)
+
+
+def _from_another_entry(entry: Path, key: str) -> Pool | None:
+    """The same images, if they were decoded from a folder that has since been moved or copied."""
+    for file in entry.parent.glob(f"[!.]*/{_files(entry, key)[0].name}"):
+        if (pool := _open(file.parent, key)) is not None:
+            # Hard links take no room, and stay when the other folder changes and is decoded again.
+            with suppress(HatchrunError), sole_writer(entry):
+                if _open(entry, key) is None:
+                    with atomic(entry) as draft:
+                        shutil.copytree(file.parent, draft, copy_function=os.link)
+                return _read(entry, key)
+            return pool
+    return None
 
 
 def _files(entry: Path, key: str) -> tuple[Path, Path]:

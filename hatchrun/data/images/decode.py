@@ -1,5 +1,6 @@
 """From an image file to a network's input. Training and prediction both come through here."""
 
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +9,14 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
-from hatchrun.data.images import depth, filetypes
+from hatchrun.data.images import depth, filetypes, metadata
 from hatchrun.data.images.arrays import Geometry
 from hatchrun.utils.errors import HatchrunError
 
-DECODER = 2  # the `Geometry.decoder` of new ensembles
+DECODER = 3  # the `Geometry.decoder` of new ensembles
 # The formats that are opened. Pillow's others include documents, videos, and EPS, which runs
 # Ghostscript.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
@@ -41,7 +42,7 @@ def is_image(file: str) -> bool:
     if PICTURE_NAME.search(file):
         return True
     try:
-        with Image.open(file, formats=FORMATS):
+        with _open(Path(file)):
             return True
     except Image.DecompressionBombError:
         return True
@@ -49,11 +50,18 @@ def is_image(file: str) -> bool:
         return False
 
 
+def _open(path: Path) -> ImageFile:
+    with path.open("rb") as file:
+        if (start := file.read(len(metadata.PNG_SIGNATURE))) == metadata.PNG_SIGNATURE:
+            return Image.open(io.BytesIO(metadata.plain_png(start + file.read())), formats=["PNG"])
+    return Image.open(path, formats=FORMATS)
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[ImageFile]:
     """Open an image. Any failure inside the block becomes a message that names the file."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with _open(path) as image:
             yield image
     except UnidentifiedImageError as error:
         raise HatchrunError(f"{path}: {filetypes.explain(path)}") from error
@@ -79,7 +87,7 @@ def read_with_original(path: Path, geometry: Geometry) -> tuple[np.ndarray, np.n
 def read_deep_values(path: Path) -> np.ndarray | None:
     """The values of an image with more than 8 bits a channel. Otherwise None, without decoding."""
     with opened(path) as image:
-        return _deep_values(path, image, colour=True)
+        return _deep_values(path, image, Geometry(0, decoder=DECODER))[0]
 
 
 def read_images(
@@ -118,29 +126,31 @@ def _load(path: Path, geometry: Geometry, draft: bool) -> tuple[Image.Image, np.
                 _check_frames(path)  # an MPO is a phone's JPEG with a preview or a depth map
         if draft:
             image.draft(None, (DRAFT_SIDE, DRAFT_SIDE))
-        values = _deep_values(path, image, colour=strict)
+        values, alpha = _deep_values(path, image, geometry)
         if values is None:
-            ImageOps.exif_transpose(image, in_place=True)  # this also loads it
-            return _flatten(image, geometry), None
+            return _flatten(metadata.upright(image), geometry), None
         picture = Image.fromarray(depth.to_bytes(values, geometry.value_range, strict))
-        if image.mode == "RGBA":
-            picture.putalpha(image.getchannel("A"))
-            if image.getchannel("A").getextrema() != (255, 255):
-                values = None  # the values alone would leave out the transparency
+        if alpha is not None and alpha.min() < 255:
+            picture.putalpha(Image.fromarray(alpha))
+            values = None  # the values alone would leave out the transparency
         return _flatten(picture, geometry), values
 
 
-def _deep_values(path: Path, image: ImageFile, colour: bool) -> np.ndarray | None:
-    colour = colour and depth.is_deep_colour(image)
-    if not (colour or depth.is_deep_grey(image)):
-        return None
-    ImageOps.exif_transpose(image, in_place=True)
-    values = depth.colour_values(path, image) if colour else np.asarray(image)
-    if image.mode == "I" and getattr(image, "tag_v2", {}).get(339, (1,)) == (1,):
-        values = values.view(np.uint32)  # Pillow reads unsigned 32-bit values as signed
-    # Use one float type and one integer type, so that equal values compare equal whatever the
-    # file's format.
-    return values.astype(np.float32 if image.mode == "F" else np.int64)
+def _deep_values(
+    path: Path, image: ImageFile, geometry: Geometry
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The values of an image with more than 8 bits a channel, and its 8-bit alpha if it has any."""
+    if not (depth.is_deep_grey(image) or (geometry.decoder > 1 and depth.is_deep_colour(image))):
+        return None, None
+    values = depth.read_values(path, image)
+    if image.mode == "RGBA":
+        return values[..., :3], (values[..., 3] >> 8).astype(np.uint8)
+    # Earlier decoders read such a file as its negative, and an ensemble may have learnt those.
+    # Decoder 2 has a `value_range` if its training images had more than 8 bits.
+    may_know_negatives = geometry.decoder == 1 or (geometry.decoder == 2 and geometry.value_range)
+    if depth.is_negative(image) and not may_know_negatives:
+        values = depth.full_scale(values)[1] - values
+    return values, None
 
 
 def _check_channels(image: ImageFile) -> None:
@@ -157,7 +167,7 @@ def _check_frames(path: Path) -> None:
 
     Later pages are allowed if they are smaller previews, as in a pyramid TIFF, or repeat the first.
     """
-    with Image.open(path, formats=FORMATS) as image:
+    with _open(path) as image:
 
         def contents() -> bytes:
             return (image if depth.is_deep_grey(image) else image.convert("RGBA")).tobytes()

@@ -1,15 +1,18 @@
 """Images with more than 8 bits a channel: reading their values, and choosing black and white."""
 
-import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from PIL.ImageFile import ImageFile
+from PIL.TiffImagePlugin import BITSPERSAMPLE, EXTRASAMPLES, PHOTOMETRIC_INTERPRETATION
 
+from hatchrun.data.images import metadata
 from hatchrun.data.images.arrays import ValueRange
+
+WHITE_IS_ZERO, RGB = 0, 2  # values of a TIFF's PhotometricInterpretation
+PREMULTIPLIED = 1  # a value of its ExtraSamples
 
 
 def is_deep_grey(image: Image.Image) -> bool:
@@ -21,37 +24,48 @@ def is_deep_colour(image: ImageFile) -> bool:
 
     Call it before the image is loaded.
     """
-    if is_deep_grey(image) or not image.tile or image.format not in ("PNG", "TIFF"):
+    if is_deep_grey(image):
         return False
+    if image.format == "PNG":
+        return any(";16" in str(tile.args) for tile in image.tile)
     tags = getattr(image, "tag_v2", {})
-    if tags.get(284) == 2 and 16 in tags.get(258, ()):  # PlanarConfiguration, BitsPerSample
-        raise ValueError("it has 16-bit colour in separate planes. Save it interleaved, or as PNG.")
-    return bool(re.fullmatch(r"(RGB[AX]?|LA);16[BLN]", _raw_mode(image.tile[0].args)))
+    is_plain = PREMULTIPLIED not in tags.get(EXTRASAMPLES, ())
+    is_rgb = tags.get(PHOTOMETRIC_INTERPRETATION) == RGB
+    return is_rgb and is_plain and 16 in tags.get(BITSPERSAMPLE, ())
 
 
-def _raw_mode(arguments: object) -> str:
-    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+def is_negative(image: Image.Image) -> bool:
+    """Whether the file says that 0 is white. Pillow heeds that only up to 8 bits."""
+    return getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO
 
 
-def colour_values(path: Path, upper: Image.Image) -> np.ndarray:
-    """The 16-bit colour values, as uint16 [H, W, 3].
+def read_values(path: Path, image: ImageFile) -> np.ndarray:
+    """The upright values: [H, W] for grey, or [H, W, C] with the channels of `image.mode`."""
+    if image.format == "TIFF":
+        import tifffile
 
-    Pillow decodes only the upper bytes, which `upper` holds. Decoding the file again in the
-    opposite byte order gives the lower bytes.
-    """
-    with Image.open(path) as lower:
-        mode = _raw_mode(lower.tile[0].args)
-        # Pillow has no byte-swapped mode for grey with alpha, so all four bytes are read as RGBA.
-        grey = mode.startswith("LA")
-        little = mode[-1] == "L" or (mode[-1] == "N" and sys.byteorder == "little")
-        swapped = "RGBA" if grey else mode[:-1] + ("B" if little else "L")
-        lower.tile = [
-            tile._replace(args=(swapped, *tile.args[1:]) if type(tile.args) is tuple else swapped)
-            for tile in lower.tile
-        ]
-        ImageOps.exif_transpose(lower, in_place=True)
-        lower_bytes = np.asarray(lower)[..., [1, 1, 1] if grey else [0, 1, 2]]
-    return np.asarray(upper)[..., :3].astype(np.uint16) * 256 + lower_bytes
+        with tifffile.TiffFile(path) as file:
+            page = file.pages.first
+            values = page.asarray(maxworkers=1)
+        values = np.moveaxis(values, 0, -1) if page.axes[0] == "S" else values  # separate planes
+    elif is_deep_grey(image):
+        values = np.asarray(image)
+    else:
+        import imagecodecs
+
+        values = imagecodecs.png_decode(metadata.plain_png(path.read_bytes()))
+        values = values[..., [0, 0, 0, 1]] if values.shape[-1] == 2 else values  # grey and alpha
+    # Use one float type and one integer type, so that equal values compare equal whatever the
+    # file's format.
+    values = values.astype(np.float32 if values.dtype.kind == "f" else np.int64)
+    if values.ndim == 3:
+        values = values[..., : len(image.getbands())]
+    if (turn := metadata.turn_of(image)) is None:
+        return values
+    # Pillow cannot hold these values, so it turns an image of their positions instead.
+    height, width = values.shape[:2]
+    positions = Image.fromarray(np.arange(height * width, dtype=np.int32).reshape(height, width))
+    return values.reshape(-1, *values.shape[2:])[np.asarray(positions.transpose(turn))]
 
 
 def full_scale(values: np.ndarray) -> ValueRange:

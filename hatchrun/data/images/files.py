@@ -7,7 +7,7 @@ from typing import Any
 
 from hatchrun.data.images import decode
 from hatchrun.data.images.arrays import Geometry
-from hatchrun.data.images.cache import Example, cached, stamp
+from hatchrun.data.images.cache import Example, cached, contents_digest
 from hatchrun.data.images.pool import Pool
 from hatchrun.data.splitting import duplicates
 from hatchrun.utils.errors import HatchrunError
@@ -36,10 +36,20 @@ def decode_files(
 
     `fingerprints` adds one to each image, to find duplicates.
     """
-    source = [stamp(root, (file for file, _ in files)), [y for _, y in files], geometry.key]
+    paths = [file for file, _ in files]
+    contents = contents_digest(data_dir, paths)
+    source = [contents, [label for _, label in files], geometry.key]
     source += [[duplicates.VERSION]] if fingerprints else []
-    decoded = examples(root, files, geometry, fingerprints)
-    return cached(data_dir, name, source, (len(files), *geometry.shape), decoded, fingerprints)
+
+    def decoded() -> Iterator[Example]:
+        yield from examples(root, files, geometry, fingerprints)
+        if contents_digest(data_dir, paths) != contents:  # the pixels may not be those of the key
+            raise HatchrunError(
+                f"The images in {root} changed while they were being read. Try again once they "
+                "have all been written."
+            )
+
+    return cached(data_dir, name, source, (len(files), *geometry.shape), decoded(), fingerprints)
 
 
 def examples(
