@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from hatchrun.data import Geometry, find_images, read_images
 from hatchrun.data.images.decode import from_array
+from hatchrun.data.images.metadata import upright
 from hatchrun.data.images.scaling import unit_range
 from hatchrun.data.tensors import conversion
 from hatchrun.data.tensors.conversion import as_tensor, check_finite
@@ -80,7 +81,7 @@ def _from_pillow(image: Image.Image, geometry: Geometry) -> np.ndarray:
     if image.mode.startswith(("I", "F")):
         raise HatchrunError("Pass an image with more than 8 bits a channel as its file's path.")
     mode = "RGBA" if image.has_transparency_data else "RGB"
-    return from_array(np.array(ImageOps.exif_transpose(image).convert(mode)), geometry)
+    return from_array(np.array(upright(image).convert(mode)), geometry)
 
 
 def _tensors(x: Any, size: int, arguments: int) -> Iterator[Tensor]:

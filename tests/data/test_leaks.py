@@ -67,7 +67,7 @@ def test_paths_and_groups_follow_the_rows(root):
     assert (digits.train.paths, digits.train.groups, digits.geometry) == (
         None,
         None,
-        Geometry(8, 1),
+        Geometry(8, 1, decoder=3),
     )
 
 

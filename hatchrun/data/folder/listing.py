@@ -13,7 +13,7 @@ from hatchrun.data.folder import sheet
 from hatchrun.data.folder.layout import SPLIT_NAMES, split_folders
 from hatchrun.data.folder.notes import Notes
 from hatchrun.data.images import scan
-from hatchrun.data.images.decode import FORMATS
+from hatchrun.data.images.decode import opened
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.text import abbreviate
 
@@ -48,7 +48,7 @@ def describe_folder(listing: Listing) -> FolderInfo:
     files, sizes, small_and_grey = listing.files["train"], [], True
     for file, _ in files[:: max(1, len(files) // 500)]:
         # Loading the folder reports any file that cannot be read.
-        with suppress(Exception), Image.open(file, formats=FORMATS) as image:
+        with suppress(Exception), opened(Path(file)) as image:
             sizes.append(image.size)
             small_and_grey = small_and_grey and max(image.size) <= SMALL_SIDE and _is_grey(image)
     shorter, longer = (statistics.median_low(map(f, sizes)) if sizes else None for f in (min, max))

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from hatchrun.data.folder.notes import Notes
 from hatchrun.data.images import depth
-from hatchrun.data.images.arrays import ValueRange
+from hatchrun.data.images.arrays import DECODER, ValueRange
 from hatchrun.data.images.cache import VERSION, contents_digest, remembered
-from hatchrun.data.images.decode import DECODER, read_deep_values
+from hatchrun.data.images.decode import read_deep_values
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 from hatchrun.utils.text import abbreviate, counted

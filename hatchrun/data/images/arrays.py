@@ -8,6 +8,8 @@ import numpy as np
 
 type ValueRange = tuple[float, float]
 
+DECODER = 3  # the `Geometry.decoder` of new ensembles
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -23,7 +25,7 @@ class Geometry:
     value_range: ValueRange | None = None
     # A saved ensemble always uses the decoder that it was trained with. Version 2 reads large JPEGs
     # at a reduced size, preserves a picture that only the alpha channel shows, and refuses stacks
-    # and extra channels.
+    # and extra channels. Version 3 heeds WhiteIsZero in a TIFF with more than 8 bits.
     decoder: int = 1
 
     @property
@@ -88,4 +90,4 @@ class Splits:
     def geometry(self) -> Geometry:
         """How to turn a new image into an input like these. Save it with the ensemble."""
         size, channels = self.train.pixels.shape[2:]
-        return self.decoded_with or Geometry(size, channels)
+        return self.decoded_with or Geometry(size, channels, decoder=DECODER)

@@ -13,10 +13,9 @@ from PIL import Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
 from hatchrun.data.images import depth, filetypes, metadata
-from hatchrun.data.images.arrays import Geometry
+from hatchrun.data.images.arrays import DECODER, Geometry
 from hatchrun.utils.errors import HatchrunError
 
-DECODER = 3  # the `Geometry.decoder` of new ensembles
 # The formats that are opened. Pillow's others include documents, videos, and EPS, which runs
 # Ghostscript.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
