@@ -99,7 +99,8 @@ def test_a_full_disk_is_explained_and_loses_nothing(cli, monkeypatch, uninterrup
     with monkeypatch.context() as full:
         full.setattr(trainer, "SAVE_EVERY", 0)
         full.setattr(Path, "write_bytes", write_half)
-        assert "No space left" in cli(*JOB, status=1).err
+        finishes = victim in ("network", "outputs")  # what the store cannot take stays in memory
+        assert "No space left" in cli(*JOB, status=int(not finishes)).err
     assert "damaged" not in cli(*JOB).err
     assert_same(uninterrupted)
     assert not list(Path().glob("**/*.draft"))
