@@ -14,8 +14,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from pictures import digests, scene, write
+from pictures import load as load_folder
 
-from hatchrun.data.images import cache
+from hatchrun.data.images import cache, decode
 from hatchrun.utils.errors import HatchrunError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 32, 32, 3), np.uint8)
@@ -141,3 +143,69 @@ def test_memory_stays_flat_while_writing(tmp_path, monkeypatch):
     tracemalloc.stop()
     assert peak < 3e6
     assert gathered[:, -1, -1, -1].tolist() == list(range(200))
+
+
+@pytest.fixture
+def archive(tmp_path, monkeypatch):
+    """Files with one size and one modification time, and the same names in each class."""
+    monkeypatch.setattr(cache, "CLOCK_TICK", 0)  # as if they had been written a while ago
+    images = {f"{'ab'[n % 2]}/{n // 2}.bmp": scene(n) for n in range(20)}
+    root = write(tmp_path / "archive", images)
+    for file in root.glob("*/*"):
+        os.utime(file, (1e9, 1e9))
+    return root
+
+
+def swap_folders(root):
+    for old, new in ("ac", "ba", "cb"):
+        (root / old).rename(root / new)
+
+
+def edit_in_place(root):
+    scene(99).save(root / "a/0.bmp")
+    os.utime(root / "a/0.bmp", (1e9, 1e9))
+
+
+@pytest.mark.parametrize("change", [swap_folders, edit_in_place])
+@pytest.mark.parametrize("just_written", [False, True])
+def test_a_change_that_keeps_sizes_and_times_is_noticed(archive, monkeypatch, change, just_written):
+    monkeypatch.setattr(cache, "CLOCK_TICK", 10**12 * just_written)
+    before = digests(load_folder(archive))
+    change(archive)
+    uncached = shutil.copytree(archive, archive.parent / "elsewhere/archive")
+    assert digests(load_folder(archive)) == digests(load_folder(uncached)) != before
+
+
+def test_unchanged_files_are_not_read_again(archive, monkeypatch):
+    before = digests(load_folder(archive))
+    monkeypatch.setattr(cache, "file_digest", pytest.fail)
+    monkeypatch.setattr(decode, "opened", pytest.fail)
+    assert digests(load_folder(archive)) == before
+
+
+@pytest.mark.parametrize("can_link", [True, False])
+def test_a_copy_of_a_folder_is_not_decoded_again(archive, monkeypatch, can_link):
+    def refuse(*_):
+        raise PermissionError
+
+    before = digests(load_folder(archive))
+    copy = shutil.copytree(archive, archive.with_name("copy"), copy_function=shutil.copy)
+    with monkeypatch.context() as patch:
+        patch.setattr(decode, "opened", pytest.fail)
+        patch.setattr(os, "link", os.link if can_link else refuse)
+        assert digests(load_folder(copy)) == before
+    swap_folders(archive)
+    assert digests(load_folder(archive)) != digests(load_folder(copy)) == before
+
+
+def test_pixels_are_not_cached_under_the_key_of_other_bytes(archive, monkeypatch):
+    def read_after_an_edit(path, geometry, read=decode.read_with_original):
+        if path.match("a/0.bmp"):
+            edit_in_place(archive)
+        return read(path, geometry)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(decode, "read_with_original", read_after_an_edit)
+        with pytest.raises(HatchrunError, match="changed while"):
+            load_folder(archive)
+    assert not list(archive.parent.rglob("pixels-*"))

@@ -118,12 +118,52 @@ def test_both_bytes_of_a_colour_png_are_read(tmp_path, channels):
 
 @pytest.mark.parametrize("byteorder", "<>")
 @pytest.mark.parametrize(
-    "options", [{"rowsperstrip": 2}, {"compression": "zlib"}, {"tile": (16, 16)}]
+    "options",
+    [{"rowsperstrip": 2}, {"compression": "zlib"}, {"compression": "lzw"}, {"tile": (16, 16)}],
 )
 def test_both_bytes_of_a_colour_tiff_are_read(tmp_path, byteorder, options):
     values = np.random.default_rng(0).integers(0, 2**16, (20, 37, 3), np.uint16)
     tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb", byteorder=byteorder, **options)
     assert (read_deep_values(tmp_path / "a.tif") == values).all()
+
+
+def test_colour_in_separate_planes_is_read(tmp_path):
+    planes = np.random.default_rng(0).integers(0, 2**16, (3, 5, 7), np.uint16)
+    tifffile.imwrite(tmp_path / "a.tif", planes, photometric="rgb", planarconfig="separate")
+    assert (read_deep_values(tmp_path / "a.tif") == planes.transpose(1, 2, 0)).all()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_deep_images_are_turned_as_others_are(tmp_path, orientation):
+    pixels, tags = np.asarray(scene(0))[:9], [(274, "H", 1, orientation)]
+    tifffile.imwrite(tmp_path / "8.tif", pixels, extratags=tags)
+    tifffile.imwrite(tmp_path / "16.tif", pixels.astype(np.uint16) * 257, extratags=tags)
+    assert (read_image(tmp_path / "16.tif", NEW) == read_image(tmp_path / "8.tif", NEW)).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("u1", 255), ("<u2", 65535), (">u2", 65535), ("f4", 1)]
+)
+def test_white_is_zero_is_heeded_at_any_depth(tmp_path, dtype, white):
+    values = ((255 - grey(0)) * white / 255).astype(dtype)
+    tifffile.imwrite(tmp_path / "a.tif", values, photometric="miniswhite")
+    assert (read_image(tmp_path / "a.tif", NEW)[..., 0] == grey(0)).all()
+
+
+def test_a_folder_may_mix_both_polarities(tmp_path):
+    plain, mixed = (write_tiffs(tmp_path / x, lambda x: (x * 200).astype("u2")) for x in "pm")
+    for file in mixed.glob("a/*"):
+        tifffile.imwrite(file, 65535 - tifffile.imread(file), photometric="miniswhite")
+    assert digests(load(mixed)) == digests(load(plain))
+
+
+def test_an_ensemble_that_may_have_learnt_negatives_still_gets_them(tmp_path):
+    values = (65535 - grey(0) * 257).astype(np.uint16)
+    tifffile.imwrite(file := tmp_path / "a.tif", values, photometric="miniswhite")
+    for geometry in (OLD, Geometry(16, value_range=(0, 65535), decoder=2)):
+        assert (read_image(file, geometry)[..., 0] == 255 - grey(0)).all()
+    trained_on_eight_bits = Geometry(16, decoder=2)
+    assert (read_image(file, trained_on_eight_bits)[..., 0] == grey(0)).all()
 
 
 @pytest.mark.parametrize("suffix", ["tif", "gif", "png", "webp"])

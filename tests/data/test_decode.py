@@ -1,13 +1,14 @@
 """Files are read as a viewer shows them."""
 
 import itertools
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
-from hatchrun.data import Geometry, find_images, read_images
+from hatchrun.data import Geometry, describe_folder, find_images, list_images, read_images
 from hatchrun.data.images.decode import read_image
 from hatchrun.utils.errors import HatchrunError
 
@@ -62,6 +63,48 @@ def test_exif_rotation(tmp_path, suffix):
     Image.fromarray(np.rot90(upright)).save(tmp_path / f"a.{suffix}", exif=exif)
     pixels = read_image(tmp_path / f"a.{suffix}", Geometry(16, 1))
     assert np.abs(pixels[..., 0].astype(int) - upright).max() <= 4
+
+
+UPRIGHT = np.tile(np.arange(0, 256, 16, dtype=np.uint8), (16, 1))
+# Its orientation can be read, but its resolution is text and not a number.
+HALF_SOUND_EXIF = b"II*\0" + struct.pack("<IHHHIIHHI4sI", 8, 2, 274, 3, 1, 6, 282, 2, 4, b"abc", 0)
+
+
+def is_upright(file):
+    return np.abs(read_image(file, Geometry(16, 1))[..., 0].astype(int) - UPRIGHT).max() <= 4
+
+
+@pytest.mark.parametrize("suffix", ["png", "webp", "jpg"])
+@pytest.mark.parametrize("exif", [b"garbage!!", b"II", HALF_SOUND_EXIF])
+def test_damaged_exif_costs_at_most_the_orientation(tmp_path, suffix, exif):
+    image = Image.fromarray(np.rot90(UPRIGHT) if exif is HALF_SOUND_EXIF else UPRIGHT)
+    image.save(tmp_path / f"a.{suffix}", exif=b"Exif\0\0" + exif, lossless=True)
+    assert is_upright(tmp_path / f"a.{suffix}")
+
+
+@pytest.mark.parametrize("suffix", ["png", "webp"])
+@pytest.mark.parametrize("packed", [True, False])
+def test_megabytes_of_metadata_are_no_obstacle(tmp_path, suffix, packed):
+    xmp, text = f'<x tiff:Orientation="6">{" " * 2**21}</x>', PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", xmp, zip=packed)
+    text.add_text("Comment", xmp, zip=packed)
+    options = {"pnginfo": text, "xmp": xmp.encode(), "icc_profile": bytes(2**21), "lossless": True}
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        Image.fromarray(np.rot90(UPRIGHT)).save(tmp_path / name / "0", suffix, **options)
+    assert is_upright(tmp_path / "a/0")
+    assert describe_folder(list_images(tmp_path)).longer_side == 16
+
+
+def test_a_wrong_checksum_matters_only_in_a_pngs_picture(tmp_path):
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Comment", "first")
+    Image.fromarray(UPRIGHT).save(file := tmp_path / "a.png", pnginfo=text)
+    file.write_bytes(content := file.read_bytes().replace(b"first", b"other"))
+    assert is_upright(file)
+    file.write_bytes(content[: content.index(b"IDAT") + 12])
+    with pytest.raises(HatchrunError, match="truncated"):
+        is_upright(file)
 
 
 @pytest.mark.parametrize("size", [(101, 67), (40, 333), (20, 25)])

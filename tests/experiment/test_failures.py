@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import pytest
 import torch
-from support import Guarded, finish, start, stored, table
+from support import Guarded, finish, image_folder, start, stored, table
 from torch import nn
 
 import hatchrun
@@ -102,6 +102,34 @@ def test_scoring_takes_smaller_batches_when_memory_runs_out(cli):
     nll = table("o").set_index("method.room").nll
     assert sorted(nll.index) == [40, 9999]
     assert nll[40] == pytest.approx(nll[9999], rel=1e-5)
+
+
+class Wraps(Guarded):
+    def body(self, network, head):
+        return nn.Sequential(network)
+
+
+class Raises(Guarded):
+    def guard(self, x):
+        raise KeyError("mine")
+
+
+@pytest.mark.parametrize("shift", ["false", "true"])
+def test_any_error_in_finishing_a_run_fails_that_run_alone(cli, shift):
+    methods = f"method.name={__name__}:Raises,{__name__}:Wraps,vanilla"
+    typed = "train.epochs=1", "task.subset=200", f"shift={shift}", "output_dir=o"
+    assert "KeyError: 'mine' (" in cli("-m", methods, *typed, status=1).err
+    assert "vanilla" in set(table("o").method)
+    assert "mine" in next(Path("o").glob("*Raises*/run.log")).read_text()
+
+
+def test_a_probe_that_fails_does_not_end_the_sweep(cli, small_backbone, monkeypatch):
+    monkeypatch.setattr("hatchrun.train.plan_jobs.fit_probe", lambda *_, **__: 1 / 0)
+    image_folder(Path("photos"), size=28)
+    typed = "task=folder", "task.path=photos", "task.image_size=28", "ensemble_size=2"
+    sweep = "-m", "task.model=dinov2,convnet", "train.epochs=1", "output_dir=o"
+    assert "ZeroDivisionError" in cli(*typed, *sweep, status=1).err
+    assert len(table("o")) == 1
 
 
 class EmptiesTheStore(Guarded):

@@ -101,6 +101,17 @@ def test_the_library_mixes_named_models(tmp_path):
     assert "calibrated_nll" in ensemble.scores
 
 
+@pytest.mark.parametrize("models", ["[dinov2,convnet]", "[convnet,dinov2]"])
+def test_a_pretrained_model_mixes_with_one_from_scratch(cli, small_backbone, models):
+    photos = image_folder(Path("photos"), size=28)
+    (photos / "red/000.png").rename(photos / "blue/wrong.png")
+    typed = "task=folder", "task.path=photos", "task.image_size=28", "ensemble_size=2"
+    cli(*typed, f"method.models={models}", "train.epochs=2", "output_dir=out")
+    (folder,) = Path("out").glob("*/ensemble")
+    assert len(hatchrun.load(folder)) == 2
+    assert "blue/wrong.png" in set(table(folder.parent, "suspects").path)
+
+
 @pytest.mark.parametrize(
     ("typed", "message"),
     [

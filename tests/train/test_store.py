@@ -1,5 +1,7 @@
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ from hatchrun.experiment.planning import plan_runs
 from hatchrun.settings import Columns, Settings, flatten, validate
 from hatchrun.train.parallel import scheduler
 from hatchrun.train.plan_jobs import jobs_of
-from hatchrun.train.store import Store
+from hatchrun.train.store import Record, Store
 from hatchrun.utils.errors import HatchrunError
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -186,6 +188,42 @@ def test_two_commands_train_each_network_once_between_them(tmp_path):
     assert logs.count(" trained in ") == len(stored(tmp_path / "outputs/store")) == 6
     a, b = (predictions(tmp_path / x)["probs"] for x in "ab")
     np.testing.assert_array_equal(a, b)
+
+
+def put(store, network, value):
+    record = Record(seconds=value, parameters=1, multiply_adds=1)
+    store.put(network, {"w": torch.full([10**5], value)}, record, "label")
+
+
+def test_commands_that_store_the_same_thing_at_once_all_get_the_first(tmp_path):
+    """So it is with `hatch`, whose SeedNet is stored as it is, without a claim to train it."""
+    network, together = planned().plan.members[0], threading.Barrier(4)
+
+    def command(folder, value):
+        store = Store(folder)
+        together.wait(60)
+        put(store, network, value)
+        outputs = store.cache(network, "test", {"outputs": torch.tensor(value)})["outputs"]
+        return store.record(network).seconds, store.weights(network)["w"][0].item(), outputs.item()
+
+    for attempt in range(10):
+        folder = tmp_path / str(attempt)
+        with ThreadPoolExecutor(4) as threads:
+            ((seconds, weight, outputs),) = set(threads.map(command, [folder] * 4, range(4)))
+        assert seconds == weight
+        assert Store(folder).cached(network, "test")["outputs"] == outputs
+
+
+def test_a_network_that_another_command_has_just_replaced_is_not_forgotten(tmp_path):
+    network, ours, theirs = planned().plan.members[0], Store(tmp_path), Store(tmp_path)
+    put(ours, network, 1)
+    ours.cache(network, "test", {"outputs": torch.ones(1)})
+    assert theirs.record(network)
+    theirs.forget(network)
+    put(theirs, network, 2)
+    ours.forget(network)
+    assert ours.record(network).seconds == 2
+    assert ours.cached(network, "test") is None
 
 
 def test_a_job_takes_another_network_while_its_own_is_held(tmp_path):
