@@ -50,6 +50,7 @@ class TaskInfo:
     # Whether fine-tuning's batches take so long to make that all members get the same ones.
     common_batches: bool = False
     parameters: int = 10**6  # that are trained
+    groups: str | None = None  # a digest of the training samples' groups, for a probe's folds
 
 
 @dataclass
@@ -116,7 +117,7 @@ class Planner:
         if self.info.weights != Weights.PRETRAINED or not self.info.has_head:
             return self.given
         training = replace(PROBE, precision=self.settings.train.precision)
-        return NetworkSpec(self.info.fine_tuning, "probe", 0, 0, training)
+        return NetworkSpec(self.info.fine_tuning, "probe", 0, 0, training, groups=self.info.groups)
 
     def widths(self, index: int | None) -> dict[str, int]:
         """The widths of member `index` of an ensemble B, or with None those of an ensemble A."""

@@ -57,6 +57,7 @@ class NetworkSpec:
     _: KW_ONLY  # new fields go below, here and in Training: see `_key_fields`
     method: Method = field(default=Method())
     common_batches: bool = False  # see `TaskInfo`
+    groups: str | None = None  # of a probe; see `TaskInfo`
 
     @cached_property
     def description(self) -> dict[str, object]:

@@ -19,6 +19,7 @@ from hatchrun.models.inspection import ModelInfo, inspect_model
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.train.store import Inputs
 from hatchrun.utils import pickling
+from hatchrun.utils.files import digest
 from hatchrun.utils.machine import shared_memory
 from hatchrun.widening import Channels
 
@@ -99,6 +100,8 @@ class Problem:
             "has_head": self.has_head,
             "parameters": self.trained_parameters,
         }
+        if self.groups is not None:
+            known["groups"] = digest(np.unique(self.groups, return_inverse=True)[1].tolist())
         return TaskInfo(
             self.key,
             self.key,
