@@ -190,6 +190,18 @@ def test_two_commands_train_each_network_once_between_them(tmp_path):
     np.testing.assert_array_equal(a, b)
 
 
+def test_a_probe_depends_on_the_groups_that_it_is_cross_validated_by(tmp_path, small_backbone):
+    for seed, split in enumerate(["train", "val", "test"]):
+        image_folder(tmp_path / "photos" / split, seed=seed, size=28)
+    typed = "task=folder", f"task.path={tmp_path}/photos", f"data_dir={tmp_path}/data"
+    alone, paired = (
+        planned(*typed, "task.image_size=28", f"task.group_pattern='{pattern}'").planner.origin
+        for pattern in ("(.*)", "(.*)[0-9][.]png")
+    )
+    assert alone.problem == paired.problem
+    assert alone.key != paired.key
+
+
 def put(store, network, value):
     record = Record(seconds=value, parameters=1, multiply_adds=1)
     store.put(network, {"w": torch.full([10**5], value)}, record, "label")
