@@ -16,7 +16,6 @@ from hatchrun import migrations
 from hatchrun.methods.spec import NetworkSpec
 from hatchrun.utils import checksummed
 from hatchrun.utils.checksummed import Tensors, read_or_discard
-from hatchrun.utils.errors import warn_once
 from hatchrun.utils.files import DRAFT_SUFFIX, remove
 
 log = logging.getLogger(__name__)
@@ -116,6 +115,7 @@ class Store(MemoryStore):
     def __init__(self, root: Path) -> None:
         super().__init__()
         self.root = root
+        self._has_warned = False
         self._locks: dict[str, BaseFileLock] = {}
 
     def key_of(self, network: NetworkSpec) -> str:
@@ -230,11 +230,12 @@ class Store(MemoryStore):
         return self._lock(f"writing-{network.key}")
 
     def _warn_unwritten(self, error: OSError) -> None:
-        warn_once(
-            log,
-            f"Cannot write to store_dir={self.root}: {error.strerror or error}. This command goes "
-            "on, but the next one has to repeat what was not stored.",
-        )
+        if not self._has_warned:
+            log.warning(
+                f"Cannot write to store_dir={self.root}: {error.strerror or error}. This command "
+                "goes on, but the next one has to repeat what was not stored."
+            )
+        self._has_warned = True
 
     def _in_use(self) -> set[str]:
         keys: set[str] = set()
