@@ -8,13 +8,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from hatchrun.data.folder.notes import Notes
-from hatchrun.data.images.decode import FORMATS
+from hatchrun.data.images.decode import opened
 
 MOST_WORDS = 30  # how many of the commonest words are tried
 FEWEST_MASKS = 3
@@ -109,7 +110,7 @@ def _same_shape(a: tuple[float, float], b: tuple[float, float]) -> bool:
 def _detail(file: str) -> tuple[float, float] | None:
     """The fraction of a picture that is neither darkest nor lightest, and its proportions."""
     try:
-        with Image.open(file, formats=FORMATS) as image:
+        with opened(Path(file)) as image:
             shape = image.width / image.height
             size = min(image.width, SIDE), min(image.height, SIDE)
             grey = np.asarray(image.resize(size, Image.Resampling.NEAREST).convert("F"))
