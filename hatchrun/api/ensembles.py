@@ -17,6 +17,7 @@ class Ensemble(Predictor):
 
     Attributes:
         members: The networks.
+        classes: Of a classifier: your own label for each column of `probs`.
         scores: On `test_data`, if there was any. They are not saved.
     """
 
@@ -26,6 +27,10 @@ class Ensemble(Predictor):
     def of(cls, predictor: Predictor, scores: dict[str, float] | None = None) -> Self:
         ensemble = cls(predictor.parts, predictor.target)
         ensemble.scores = scores or {}
+        for part in ensemble.parts:
+            for network in part.members if part.method.overrides("member_outputs") else []:
+                # `from_members` reads this, since it would take the network for one member.
+                vars(network)["hatchrun_holds_members"] = part.manifest.method
         return ensemble
 
     @staticmethod
@@ -34,6 +39,7 @@ class Ensemble(Predictor):
         validation_data: Any,
         train_data: Any = None,
         device: str | torch.device = "auto",
+        groups: Any = None,
     ) -> Ensemble:
         """Calibrate networks that were trained elsewhere, as one ensemble. Nothing is trained.
 
@@ -42,6 +48,7 @@ class Ensemble(Predictor):
             validation_data: A Dataset or an (x, y) pair that none of them was trained on.
             train_data: What `unfamiliar` compares inputs with. By default, the validation data.
             device: "auto", "cpu", "cuda" or "cuda:N".
+            groups: The patient, site or video of each validation sample, or a dict as for `fit`.
 
         Example:
             >>> x = torch.randn(200, 4)
@@ -50,7 +57,7 @@ class Ensemble(Predictor):
         """
         from hatchrun.experiment.from_members import from_members  # `load` does without it
 
-        return Ensemble.of(from_members(models, validation_data, train_data, device))
+        return Ensemble.of(from_members(models, validation_data, train_data, device, groups))
 
 
 def load(

@@ -2,15 +2,16 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
 
+from hatchrun.experiment.runs import Run
 from hatchrun.methods.base import Loss
-from hatchrun.settings import IMAGE_SETTINGS, Settings, preset, validate
+from hatchrun.settings import IMAGE_SETTINGS, Settings, flatten, preset, validate
 from hatchrun.utils.errors import HatchrunError
 
 FIT_EPOCHS, HATCH_EPOCHS = 10, 3  # of each member, by default
@@ -23,6 +24,10 @@ ARGUMENT_NAMES = {"train.member_epochs": "epochs"} | {
     )
 }
 _LENGTHS = {"train.epochs", "train.member_epochs", "budget", "task.epochs", "task.budget"}
+# Defaults that a recipe or another setting may replace, each with the setting that always acts.
+_REPLACEABLE = {"task.lr": "lr", "task.batch_size": "batch_size"}
+_REPLACEABLE |= dict.fromkeys(("task.epochs", "task.budget", "budget"), "epochs")
+_FOR_THE_REPORT = "report.coverage", "report.images", "report.tsne", "report.tensorboard"
 
 
 class Options(TypedDict, total=False):
@@ -86,7 +91,11 @@ class Request:
         arguments = {"epochs": self.epochs, **self.options}
         values = {key: arguments.get(name) for key, name in ARGUMENT_NAMES.items()}
         values = {key: x for key, x in values.items() if x is not None}
-        values |= self.options.get("settings") or {}
+        for key, value in flatten(dict(self.options.get("settings") or {})):
+            if values.setdefault(key, value) != value:
+                raise HatchrunError(
+                    f"{key} is given twice, as {values[key]} and {value}. Give one."
+                )
         as_text = os.PathLike | torch.device
         return {key: str(x) if isinstance(x, as_text) else x for key, x in values.items()}
 
@@ -111,9 +120,47 @@ class Request:
                 group = group.setdefault(each, {})
             group[name] = value
         settings = validate(Settings, values)
+        self._refuse_unread(settings)
         if self.on_folder:
             return settings
         remedy = "That is for a model's name with a folder. Do it to your module or data yourself."
         settings.task.refuse(IMAGE_SETTINGS, "Training a module", remedy)
         name = getattr(self.model, "__name__", type(self.model).__name__)
         return copy.replace(settings, task=copy.replace(settings.task, model=name))
+
+    def _refuse_unread(self, settings: Settings) -> None:
+        """Refuse a setting that has nothing to act on in this call."""
+        usual = dict(flatten(Settings().model_dump()))
+        changed = {k for k, x in flatten(settings.model_dump()) if x and x != usual.get(k)}
+        if not settings.output_dir and (keys := changed.intersection(_FOR_THE_REPORT)):
+            raise HatchrunError(f"{min(keys)} changes what is written, so it needs output_dir.")
+        if "shift_source" in changed and not settings.shift:
+            raise HatchrunError("shift_source is read only if shift is True.")
+        if "report.images" in changed and not self.on_folder:
+            raise HatchrunError("report.images shows image files, so it needs a folder.")
+        if settings.validation is not None and self.options.get("validation_data") is not None:
+            raise HatchrunError(
+                "validation says how many samples of train_data to hold out, and none are if there "
+                "is validation_data. Give one of them."
+            )
+
+    def check_settings_act(self, run: Run, plan: Callable[[Settings], list[Run]]) -> None:
+        """Refuse a setting that something else replaces: another value plans the same networks."""
+        for key in sorted(self.given.keys() & _REPLACEABLE.keys()):
+            if not (value := dict(flatten(run.settings.model_dump()))[key]):
+                continue
+            group, _, name = key.rpartition(".")
+            owner = run.settings.task if group else run.settings
+            other: Any = owner.model_copy(update={name: 2 * value})
+            other = run.settings.model_copy(update={"task": other}) if group else other
+            if not run.parts[1:] and [_lengths_and_rates(x) for x in plan(other)] == [
+                _lengths_and_rates(run)
+            ]:
+                raise HatchrunError(
+                    f"{key} would change nothing, since the recipe or another setting takes its "
+                    f"place. Use the argument {_REPLACEABLE[key]}."
+                )
+
+
+def _lengths_and_rates(run: Run) -> list[object]:
+    return [network.training for network in run.plan.networks.values()]

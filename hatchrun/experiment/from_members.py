@@ -1,6 +1,6 @@
 """An ensemble of networks that were trained elsewhere."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,31 +24,45 @@ from hatchrun.models.forward import over_batches, prediction_batch_size
 from hatchrun.models.inspection import inspect_model
 from hatchrun.settings import MAX_MEMBERS
 from hatchrun.tasks.tensors import user_model
+from hatchrun.tasks.tensors.class_order import check_class_order
 from hatchrun.tasks.tensors.tensor_task import first_input, fit_together, read_splits
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
 
 
 def from_members(
-    models: Iterable[nn.Module], validation_data: Any, train_data: Any, device: str | torch.device
+    models: Iterable[nn.Module],
+    validation_data: Any,
+    train_data: Any,
+    device: str | torch.device,
+    groups: Any = None,
 ) -> Predictor:
     single = isinstance(models, nn.Module) and not isinstance(models, nn.ModuleList)
     if single or not 1 <= len(models := list(models)) <= MAX_MEMBERS:
         raise HatchrunError(f"models must be a list of 1 to {MAX_MEMBERS} modules.")
     members = [user_model.prepared(model) for model in models]
+    for name in filter(
+        None, (getattr(member, "hatchrun_holds_members", None) for member in members)
+    ):
+        raise HatchrunError(
+            f"One of the models comes from {name}, whose members all live in one network. By "
+            "itself it acts as a single member. Use that ensemble as it is, with validation_data "
+            "given to fit, or pool the members of deep_ens or hatch_b."
+        )
     # The first data that is read decides the columns and the classes. Distances are measured to it.
-    data = {TRAIN: validation_data if train_data is None else train_data}
-    data |= {} if train_data is None else {VALIDATION: validation_data}
-    read = read_splits(data, user_model.argument_count(members[0]), None, stored=False)
+    data = {} if train_data is None else {TRAIN: train_data}
+    read = read_splits(data | {VALIDATION: validation_data}, members[0], None, stored=False)
     fitted = [fit_together(member, read, None) for member in members]
     splits, objective = fitted[0]
-    target, example = objective.target, first_input(splits[TRAIN].source)
+    target, first = objective.target, next(iter(splits.values()))
+    example = first_input(first.source)
     infos = [inspect_model(member, example) for member in members]
     if len({x.output_shape for x in infos}) > 1 or len({type(x.target) for _, x in fitted}) > 1:
         shapes = ", ".join(str(list(x.output_shape)) for x in infos)
         raise HatchrunError(
             f"The members must predict the same things, but their outputs are {shapes}."
         )
+    check_class_order(members, splits, objective)
     described = [Model(architecture=describe(x, example), adapter=adapter_of(x)) for x in members]
     manifest = Manifest.of(
         example,
@@ -58,37 +72,52 @@ def from_members(
         models=described,
         widths=[{}] * len(members),
         classes=objective.classes,
-        columns=splits[TRAIN].columns,
+        columns=first.columns,
         feature_layers=feature_layers(infos[0], example),
     )
     chosen = machine.devices(str(device))[0]
     part = Part(members, manifest, Method()).to(chosen)
-    (reference, *held_out, _), _ = holdout.divide(splits, None, 0, 0, target.classifies)
+    groups = groups if groups is None or isinstance(groups, Mapping) else {VALIDATION: groups}
+    (train, *halves, _), clusters = holdout.divide(splits, groups, 0, 0, target.classifies)
 
     def step(x: Tensor, y: Tensor) -> list[Tensor]:
         with matmul_settings(None, chosen):
             outputs, features = part(x)
         return [each.cpu() for each in (y, *target.pool(outputs.double()), *features)]
 
-    def run(*samples: tuple[BatchSource, Tensor]) -> list[Tensor]:
+    def run(source: BatchSource, rows: Tensor) -> list[Tensor]:
         size = prediction_batch_size(infos[0], chosen)
-        return over_batches(
-            step, (b for x, rows in samples for b in x.to(chosen).batches(rows, size))
-        )
+        return over_batches(step, source.to(chosen).batches(rows, size))
 
-    # Without train_data all the samples calibrate, and each is compared with the others.
-    rows = spread(reference, len(reference) if train_data is None else MAX_REFERENCES)
-    y, pooled, disagreement, *features = run((reference, rows))
-    distance, distances = FeatureDistance.fit(
-        [x[:MAX_REFERENCES] for x in features], is_table(example)
-    )
+    found = [run(half, torch.arange(len(half))) for half in halves if half]
+    y, pooled, disagreement, *features = map(torch.cat, zip(*found, strict=True))
+    held_out = np.concatenate([clusters["tuning"], clusters["conformal"]])
     if train_data is None:
-        distances = torch.cat([distances, distance([x[MAX_REFERENCES:] for x in features])])
+        distance, distances = _among_themselves(features, held_out, is_table(example))
     else:
-        y, pooled, disagreement, *features = run(*((x, torch.arange(len(x))) for x in held_out))
+        references = run(train, spread(train, MAX_REFERENCES))[3:]
+        distance = FeatureDistance.fit(references, is_table(example))[0]
         distances = distance(features)
     columns = pooled, y.argmax(1) if objective.soft else y, distances, disagreement
-    # The rows are in random order, or else one half follows the other.
-    tuning, conformal = map(Outputs, *(np.array_split(x.numpy(), 2) for x in columns), strict=True)
+    tuning, conformal = (
+        Outputs(*(x.numpy()[rows] for x in columns), clusters=held_out[rows]) if half else None
+        for half, rows in zip(halves, np.split(np.arange(len(y)), [len(halves[0])]), strict=True)
+    )
     part.distance = distance.to(chosen)
     return Predictor([part], target.calibrated(tuning, conformal))
+
+
+def _among_themselves(
+    features: list[Tensor], clusters: np.ndarray, table: bool
+) -> tuple[FeatureDistance, Tensor]:
+    """The distance to these samples, and each one's own distance to the others.
+
+    One sample stands for each cluster, since a copy's distance would be 0, and every new input
+    would then look unfamiliar. All of a cluster's samples get that one's distance.
+    """
+    _, firsts, cluster_of = np.unique(clusters, return_index=True, return_inverse=True)
+    order = torch.randperm(len(firsts), generator=torch.Generator().manual_seed(0))
+    features = [x[firsts][order] for x in features]
+    distance, distances = FeatureDistance.fit([x[:MAX_REFERENCES] for x in features], table)
+    distances = torch.cat([distances, distance([x[MAX_REFERENCES:] for x in features])])
+    return distance, distances[order.argsort()][cluster_of]

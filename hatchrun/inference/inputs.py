@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +10,28 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from hatchrun.data import Geometry, find_images, read_images
 from hatchrun.data.images.decode import from_array
 from hatchrun.data.images.scaling import unit_range
-from hatchrun.data.tensors import conversion
+from hatchrun.data.tensors import conversion, datasets
+from hatchrun.data.tensors.arguments import Arguments, Input, check_shapes
 from hatchrun.data.tensors.conversion import as_tensor, check_finite
 from hatchrun.utils.errors import HatchrunError
 
 
 def batches(
-    x: Any, size: int, geometry: Geometry | None, arguments: int = 1, dtype: str = "float32"
+    x: Any,
+    size: int,
+    geometry: Geometry | None,
+    forward: Callable[..., Any] = lambda x: x,
+    inputs: Sequence[Input] = (),
+    dtype: str = "float32",
 ) -> Iterator[Tensor]:
     """With a geometry, files and uint8 images are fitted to it and brought between 0 and 1.
 
-    `arguments` is the number of the model's inputs, and `dtype` the type that they will be given.
+    `forward` is a member's, `inputs` are its adapter's, and `dtype` is the type that it takes.
     """
     if isinstance(x, str | os.PathLike | Image.Image):
         x = [x]
@@ -38,7 +44,7 @@ def batches(
     elif geometry and (pictures := _pictures_of(x)):
         yield from _batched((_from_pillow(image, geometry) for image in pictures), size)
     else:
-        for tensor in _tensors(x, size, arguments):
+        for tensor in _tensors(x, size, Arguments.of(forward).given(inputs), inputs):
             check_finite(tensor, "x", getattr(torch, dtype))
             if "int" in dtype and (tensor != tensor.long()).any():
                 raise HatchrunError("The model takes indices, so x must be whole numbers.")
@@ -83,18 +89,45 @@ def _from_pillow(image: Image.Image, geometry: Geometry) -> np.ndarray:
     return from_array(np.array(ImageOps.exif_transpose(image).convert(mode)), geometry)
 
 
-def _tensors(x: Any, size: int, arguments: int) -> Iterator[Tensor]:
+def _in_dataset_order(x: Any, size: int) -> Iterable[Any]:
+    """Batches of every sample, once each, whatever a loader would shuffle or drop."""
+    generator = torch.Generator()  # or the loader would draw from the caller's
+    if isinstance(x, DataLoader) and x.batch_sampler is None:  # its dataset holds whole batches
+        return DataLoader(x.dataset, None, collate_fn=x.collate_fn, generator=generator)
+    dataset, collate = datasets.unwrap_loader(x, "x")
+    workers = {}
+    # Several workers would deal out an iterable's samples in another order.
+    if isinstance(x, DataLoader) and not isinstance(dataset, IterableDataset):
+        names = "num_workers", "worker_init_fn", "multiprocessing_context"
+        workers = {name: getattr(x, name) for name in names}
+    return DataLoader(dataset, size, collate_fn=collate, generator=generator, **workers)
+
+
+def _holds_samples(x: Any, arguments: Arguments) -> bool:
+    """Whether `x` is a Dataset, or a list whose items are dicts or `(input, ...)` tuples."""
     if isinstance(x, Dataset | DataLoader):
-        loader = (
-            x if isinstance(x, DataLoader) else DataLoader(x, size, collate_fn=conversion.collate)
-        )
-        for fields in map(conversion.fields_of, loader):
-            inputs = (
-                fields[0] if conversion.is_several(fields[0], arguments) else fields[:arguments]
-            )
-            yield conversion.side_by_side([as_tensor(each, "Each input") for each in inputs])
-    elif conversion.is_several(x, arguments):
-        yield from conversion.side_by_side([as_tensor(each, "x") for each in x]).split(size)
+        return True
+    if hasattr(x, "ndim") or not isinstance(x, Sized) or not hasattr(x, "__getitem__"):
+        return False
+    if isinstance(x, Mapping) or not len(x):
+        return False
+    first = x.__getitem__(0)
+    if isinstance(first, tuple) and len(arguments.trained_on) == 1:
+        # Items of one shape are the rows of one input.
+        return len({getattr(each, "shape", type(each) in (int, float)) for each in first}) > 1
+    return isinstance(first, Mapping | tuple)
+
+
+def _tensors(x: Any, size: int, arguments: Arguments, inputs: Sequence[Input]) -> Iterator[Tensor]:
+    def joined(batch: Any) -> Tensor:
+        tensors = [as_tensor(each, "Each input") for each in arguments.inputs(batch, "x")]
+        check_shapes(inputs, [tuple(each.shape[1:]) for each in tensors], "x")
+        return conversion.side_by_side(tensors)
+
+    if _holds_samples(x, arguments):
+        yield from map(joined, _in_dataset_order(x, size))
+    elif arguments.are_several(x):
+        yield from filter(len, joined(x).split(size))
     elif not isinstance(x, Tensor) and len(getattr(x, "shape", ())):  # in slices: it may be mapped
         for start in range(0, x.shape[0], size):
             yield as_tensor(x[start : start + size], "x")

@@ -13,6 +13,7 @@ from hatchrun.calibration.classes import Calibration
 from hatchrun.calibration.values import RegressionCalibration
 from hatchrun.data.images.arrays import Geometry
 from hatchrun.data.images.scaling import Scaling
+from hatchrun.data.tensors.conversion import Label
 from hatchrun.methods import METHODS, Method, find
 from hatchrun.models.adapter import Adapter
 from hatchrun.settings import MAX_MEMBERS, Width
@@ -36,7 +37,7 @@ class TaskManifest(Model):
     input_shape: list[int]
     input_dtype: Literal["float32", "float64", "int64", "int32"] = "float32"
     output_shape: list[int]
-    classes: list[str] | None = None
+    classes: list[Label] | None = None  # of a classifier: the user's label for each output
     columns: list[str] | None = None  # of the DataFrame that it was trained on
     geometry: Geometry | None = None  # how an image file becomes an input
     scaling: Scaling | None = None

@@ -11,8 +11,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from hatchrun.data.tensors.arguments import Arguments, Input, shapes_at
 from hatchrun.data.tensors.conversion import side_by_side
 
+# The key of the hooks. PyTorch counts its keys from 0 in each process, so in a worker a new hook
+# could take the key of one that came with the model.
+HOOK_KEY = -1
 MAIN_NAMES = ("logits", "logit", "out", "output", "pred", "prediction", "mean")
 
 
@@ -23,9 +27,8 @@ class Adapter:
     shift: tuple[float, ...] = ()  # with `scale`, standardises a table's columns
     scale: tuple[float, ...] = ()
     channels_first: bool = False  # the columns are axis C of [N, C, T], instead of the last axis
-    # A model with several inputs receives them concatenated into one tensor. This gives each
-    # input's shape, and whether it holds indices.
-    inputs: tuple[tuple[tuple[int, ...], bool], ...] = ()
+    # A model with several inputs receives them concatenated into one tensor. This describes each.
+    inputs: tuple[Input, ...] = ()
     # The main output's name or index, if the model returns a tuple, a dict or an object.
     part: str | None = None
     function: Literal["log", "logit", "sigmoid", "exp"] | None = None  # applied to the outputs
@@ -44,29 +47,46 @@ class Adapter:
 
     def install(self, model: nn.Module) -> nn.Module:
         """Put the hooks on `model`, in place of any other adapter's."""
-        for hooks in (model._forward_pre_hooks, model._forward_hooks):
-            for key in [key for key, hook in hooks.items() if _owner(hook)]:
-                del hooks[key]
+        model._forward_pre_hooks.pop(HOOK_KEY, None)
+        model._forward_hooks.pop(HOOK_KEY, None)
         if self != Adapter():
-            model.register_forward_pre_hook(self._before)
-            model.register_forward_hook(self._after)
+            model._forward_pre_hooks[HOOK_KEY] = self._before
+            model._forward_pre_hooks_with_kwargs[HOOK_KEY] = True
+            model._forward_hooks[HOOK_KEY] = self._after
         return model
 
-    def _before(self, model: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        if not inputs or not (self.scale or self.inputs):
-            return inputs
+    def _before(
+        self, model: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Any]
+    ) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+        # Only a user who calls a member gives it named inputs, or whole numbers in place of the one
+        # tensor. Such a call is already in the model's own form.
+        is_direct = named or (len(self.inputs) > 1 and not inputs[0].is_floating_point())
+        if not self.scale and (is_direct or not self.inputs):
+            return inputs, named
+        if named:
+            names = Arguments.of(model.forward).given(self.inputs).trained_on[len(inputs) :]
+            named = dict(named)
+            inputs = (*inputs, *map(named.pop, names))
         x = side_by_side(inputs) if self.inputs else inputs[0]
         if self.scale:
             values = x.new_tensor([self.shift, self.scale])
             values = values[..., None] if self.channels_first else values
             x = (x - values[0]) / values[1]
         if not self.inputs:
-            return x, *inputs[1:]
-        pieces = x.split([math.prod(shape) for shape, _ in self.inputs], 1)
-        return tuple(
-            (piece.long() if indices else piece).reshape(-1, *shape).contiguous()
-            for piece, (shape, indices) in zip(pieces, self.inputs, strict=True)
-        )
+            return (x, *inputs[1:]), named
+        pairs = list(zip(self.inputs, self._separated(x), strict=True))
+        named = named | {each.keyword: piece for each, piece in pairs if each.keyword}
+        return tuple(piece for each, piece in pairs if not each.keyword), named
+
+    def _separated(self, x: Tensor) -> list[Tensor]:
+        if len(self.inputs) == 1:
+            return [x]
+        shapes, found = shapes_at(self.inputs, x.shape[1]), []
+        pieces = x.split([math.prod(shape) for shape in shapes], 1)
+        for each, shape, piece in zip(self.inputs, shapes, pieces, strict=True):
+            piece = piece.long() if each.indices or each.mask else piece
+            found.append((piece.bool() if each.mask else piece).reshape(-1, *shape).contiguous())
+        return found
 
     def _after(self, model: nn.Module, _: Any, output: Any) -> Any:
         if self.part is not None and not isinstance(output, Tensor):
@@ -94,12 +114,7 @@ def apply(function: str, x: Tensor) -> Tensor:
 
 
 def adapter_of(model: nn.Module) -> Adapter | None:
-    return next(filter(None, map(_owner, model._forward_hooks.values())), None)
-
-
-def _owner(hook: Any) -> Adapter | None:
-    owner = getattr(hook, "__self__", None)
-    return owner if isinstance(owner, Adapter) else None
+    return getattr(model._forward_hooks.get(HOOK_KEY), "__self__", None)
 
 
 def tensors_in(output: Any) -> dict[str, Tensor]:

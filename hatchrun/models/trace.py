@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hatchrun.utils.checksummed import tensors_digest
+from hatchrun.models.unsaved import unsaved_tensors, values_digest
 from hatchrun.utils.files import digest
 
 
@@ -71,10 +72,20 @@ def describe(node: fx.Node) -> str:
 
 
 def trace_digest(model: nn.Module, *inputs: Tensor) -> str:
-    """A digest of the operations that a model runs in eval and training mode, with constants."""
+    """A digest of the operations that a model runs in eval and training mode, with constants.
+
+    With the model's state dict, that is all that its outputs depend on.
+    """
     traces = [record(model, inputs, training=training) for training in (False, True)]
     calls = [repr((x.meta["op"], x.args, x.kwargs)) for t in traces for x in t.graph.nodes]
-    return digest([calls, tensors_digest({str(i): x for i, x in enumerate(traces[1].constants)})])
+    in_eval, in_training = (values_digest(trace.constants) for trace in traces)
+    # The `repr` of an array shows only some of its values.
+    arguments = tree_leaves([(x.args, dict(x.kwargs)) for t in traces for x in t.graph.nodes])
+    others = [x for x in arguments if isinstance(x, np.ndarray)] + unsaved_tensors(model, *inputs)
+    # These two are left out where they add nothing, which keeps the keys of most models.
+    extra = [in_eval] * bool(traces[0].constants and in_eval != in_training)
+    extra += [values_digest(others)] * bool(others)
+    return digest([calls, in_training, *extra])
 
 
 def is_unused(node: fx.Node) -> bool:

@@ -92,8 +92,8 @@ def test_a_member_with_an_adapter_can_be_hatched_and_saved(tmp_path):
 @pytest.mark.parametrize(
     ("targets", "classes"),
     [
-        (Y, None),
-        (Y + 1, ["1", "2", "3"]),
+        (Y, [0, 1, 2]),
+        (Y + 1, [1, 2, 3]),
         (np.array(["b", "c", "a"])[Y], ["a", "b", "c"]),
         (pd.Categorical.from_codes(Y + (Y == 2), ["z", "m", "unused", "a"]), ["z", "m", "a"]),
     ],

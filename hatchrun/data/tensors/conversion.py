@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.text import abbreviate
 
-TARGET_KEYS = ("label", "labels", "target", "targets", "y")  # the keys of a dict sample's target
+type Label = bool | int | float | str  # a class, as the user gave it
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -53,19 +53,7 @@ def collate(samples: list[Any]) -> Any:
         return as_tensor(samples, "The samples")
     if isinstance(first, tuple | list):
         return [collate(list(column)) for column in zip(*samples, strict=True)]
-    return samples if isinstance(first, str) else default_collate(samples)
-
-
-def fields_of(batch: Any) -> list[Any]:
-    """A batch's inputs, and then its targets."""
-    if isinstance(batch, Mapping):
-        return [batch[key] for key in sorted(batch, key=lambda key: key in TARGET_KEYS)]
-    return list(batch) if isinstance(batch, tuple | list) else [batch]
-
-
-def is_several(x: Any, arguments: int) -> bool:
-    """Whether `x` is a model's several inputs, and not a list of samples."""
-    return isinstance(x, tuple | list) and 1 < arguments == len(x)
+    return samples if isinstance(first, str | None) else default_collate(samples)
 
 
 def row_hashes(x: Tensor) -> list[int]:
@@ -104,10 +92,20 @@ def column_names(x: Any) -> list[str] | None:
     return names if named else None
 
 
-def in_columns(x: Any, names: list[str] | None, subject: str) -> Any:
+def as_label(value: Any) -> Label:
+    """The value as a type that JSON can hold. Anything else, such as a date, becomes its text."""
+    value = value.item() if isinstance(value, np.number | np.bool_) else value
+    return value if type(value) in (bool, int, float) else str(value)
+
+
+def in_columns(x: Any, names: Sequence[Label] | None, subject: str) -> Any:
     """A DataFrame with the columns that were trained on, in their order."""
-    if names is None or (present := column_names(x)) is None:
+    present = [*map(as_label, getattr(x, "columns", []))]
+    # Columns that are only numbered are taken in their order, unless the trained ones were too.
+    if not names or not present or isinstance(names[0], str) != isinstance(present[0], str):
         return x
-    if missing := [name for name in names if name not in present]:
+    if len(set(present)) < len(present):
+        return x
+    if missing := [str(name) for name in names if name not in present]:
         raise HatchrunError(f"{subject} lacks columns that were trained on: {abbreviate(missing)}.")
-    return x[names]
+    return x[[x.columns[present.index(name)] for name in names]]

@@ -2,40 +2,83 @@
 
 import logging
 import os
+import random
 from collections.abc import Callable, Hashable
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils import data as torch_data
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from hatchrun.data.tensors.conversion import collate
+from hatchrun.data.tensors.conversion import Label, as_label, collate
 from hatchrun.utils.errors import HatchrunError
 
 log = logging.getLogger(__name__)
+
+MOST_PASSES = 100  # a sampler that reads its dataset more often than this may never end
 
 
 def unwrap_loader(data: Any, name: str) -> tuple[Any, Callable[[list[Any]], Any]]:
     """A DataLoader's samples and its way of batching them. Other data is returned as it is."""
     if not isinstance(data, DataLoader):
         return data, collate
+    batching = collate if data.collate_fn is torch_data.default_collate else data.collate_fn
     if isinstance(data.dataset, torch_data.IterableDataset):
-        return data.dataset, collate
+        return data.dataset, batching
     if data.batch_sampler is None:
         raise HatchrunError(f"{name} has batch_size=None. Pass a Dataset of single samples.")
-    sampler, dataset = getattr(data.batch_sampler, "sampler", None), data.dataset
-    if isinstance(sampler, torch_data.SubsetRandomSampler | list | range):
-        dataset = Subset(dataset, [int(row) for row in getattr(sampler, "indices", sampler)])
-    elif isinstance(sampler, torch_data.WeightedRandomSampler):
+    rows = _rows_read(data, name)
+    return data.dataset if rows is None else Subset(data.dataset, rows), batching
+
+
+def warn_of_weights(data: Any, name: str) -> None:
+    if isinstance(_sampler_of(data), torch_data.WeightedRandomSampler):
         log.warning(f"The sampler's weights in {name} are not used. Weight the loss instead.")
-    elif not isinstance(sampler, torch_data.RandomSampler | torch_data.SequentialSampler):
-        raise HatchrunError(
-            f"Cannot tell which samples the sampler of {name} reads. Pass the loader's .dataset, "
-            "or a Subset of it, which must have a length."
-        )
-    return dataset, collate if data.collate_fn is torch_data.default_collate else data.collate_fn
 
 
-def class_names(dataset: Any, name: str) -> list[str] | None:
+def _sampler_of(loader: Any) -> Any:
+    batches = getattr(loader, "batch_sampler", None)
+    return batches.sampler if type(batches) is torch_data.BatchSampler else None
+
+
+def _rows_read(loader: Any, name: str) -> list[int] | None:
+    """The rows of its dataset that a loader draws from, or None for all of them."""
+    sampler, size = _sampler_of(loader), len(loader.dataset)
+    if isinstance(sampler, torch_data.WeightedRandomSampler):
+        return None
+    listed = getattr(sampler, "indices", sampler)
+    if type(sampler) in (torch_data.SubsetRandomSampler, list, tuple, range, np.ndarray):
+        return [int(row) for row in listed]
+    if type(sampler) in (torch_data.RandomSampler, torch_data.SequentialSampler):
+        rows = set(range(len(sampler.data_source)))
+    else:
+        rows, again = _two_epochs(loader, sampler, MOST_PASSES * size)
+        if rows != again:
+            raise HatchrunError(
+                f"The sampler of {name} reads other samples in each epoch. Pass a DataLoader "
+                "without it, of the whole dataset or of a Subset."
+            )
+    return None if len(rows) == size else sorted(rows)
+
+
+def _two_epochs(loader: Any, sampler: Any, most: int) -> list[set[int]]:
+    """The rows that each of two epochs reads. The caller's random state is left as it was."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            epochs = (
+                chain.from_iterable(loader.batch_sampler) if sampler is None else sampler
+                for _ in range(2)
+            )
+            return [set(map(int, islice(rows, most))) for rows in epochs]
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def class_names(dataset: Any, name: str) -> list[Label] | None:
     """The name of each label, as torchvision's datasets have them."""
     if isinstance(dataset, Subset):
         return class_names(dataset.dataset, name)
@@ -50,7 +93,7 @@ def class_names(dataset: Any, name: str) -> list[str] | None:
     classes = getattr(dataset, "classes", None)
     if getattr(dataset, "target_transform", None) or not isinstance(classes, list | tuple):
         return None
-    return [str(each) for each in classes] or None
+    return [as_label(each) for each in classes] or None
 
 
 def origins(dataset: Any) -> list[Hashable]:

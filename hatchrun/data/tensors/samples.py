@@ -1,6 +1,6 @@
 """The library's data, a Dataset, a DataLoader or an (x, y) pair, read and checked."""
 
-from collections.abc import Callable, Hashable, Sequence, Sized
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,7 +11,8 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from hatchrun.data.batches import ArraySource, Batch, BatchSource, DatasetSource
 from hatchrun.data.tensors import conversion, datasets
-from hatchrun.data.tensors.conversion import as_tensor, check_finite
+from hatchrun.data.tensors.arguments import Arguments, Shape
+from hatchrun.data.tensors.conversion import Label, as_label, as_tensor, check_finite
 from hatchrun.utils.checksummed import tensors_digest
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
@@ -27,16 +28,25 @@ class Samples:
 
     source: BatchSource  # its targets are numbers, in the type that they were given in
     inputs: list[Tensor]  # the first few inputs, as a tensor for each of the model's arguments
-    classes: list[str] | None = None  # the name of each label, if the data has names
+    names: tuple[str, ...]  # those arguments' names
+    shapes: set[tuple[Shape, ...]]  # the inputs' shapes for one sample, in each of the batches
+    are_flags: bool = False  # the targets were True and False
+    classes: list[Label] | None = None  # the name of each label, if the data has names
     is_text: bool = False  # the labels were strings or categorical, and hatchrun numbered them
     columns: list[str] | None = None  # the inputs' column names, if they were a DataFrame
-    target_columns: list[str] | None = None  # the same for the targets
+    target_columns: list[Label] | None = None  # the same for the targets
+    # If the inputs came in a dict, its keys that are neither an input nor the target.
+    unused: list[str] | None = None
     hashes: list[int] = field(default_factory=list)  # empty if the inputs are in memory
     origins: list[Hashable] = field(default_factory=list)  # see `datasets.origins`
 
+    @property
+    def is_named(self) -> bool:
+        return self.unused is not None
+
     def labelled_like(self, train: Samples, name: str) -> Self:
         """The same samples, with each class numbered as in the training data."""
-        names, classes = self.classes, train.classes
+        names, classes = (x.classes and [*map(str, x.classes)] for x in (self, train))
         if (self.is_text or train.is_text) and None in (names, classes):
             raise HatchrunError(
                 f"One of train_data and {name} has named or categorical labels, and the other "
@@ -51,17 +61,21 @@ class Samples:
             )
         table = torch.tensor([classes.index(x) if x in classes else -1 for x in names])
         source = converted(self.source, lambda x, y: (x, table[y.long()]), classes)
-        return replace(self, source=source, classes=classes)
+        return replace(self, source=source, classes=train.classes)
 
 
 def read(
-    data: Any, name: str, arguments: int, train: Samples | None = None, key: str | None = None
+    data: Any,
+    name: str,
+    arguments: Arguments = Arguments(),  # noqa: B008
+    train: Samples | None = None,
+    key: str | None = None,
 ) -> Samples:
     """Read the data, and check every sample.
 
     Args:
         name: The data's name in messages.
-        arguments: How many inputs the model needs.
+        arguments: What the model can be given.
         train: The training data, whose columns and classes are matched by name.
         key: The caller's name for the data, which replaces its digest if its samples are random.
     """
@@ -72,13 +86,15 @@ def read(
         whole = data.dataset  # as `random_split` gives it
         data = whole[list(data.indices)] if type(whole) is TensorDataset else data
     indexed = isinstance(data, Sized) and hasattr(data, "__getitem__")
-    if not indexed or hasattr(data, "shape") or isinstance(data, IterableDataset | dict):
+    if not indexed or hasattr(data, "ndim") or isinstance(data, IterableDataset):
         raise HatchrunError(
             f"{name} must be an (x, y) pair, a Dataset that can be indexed, or a DataLoader of "
             "one. Collect an iterable's samples in a list."
         )
+    arguments = replace(arguments, trained_on=train.names) if train else arguments
     # A pair is (x, y). A longer sequence is a list of samples, or (x1, x2, y) if it holds arrays.
-    if isinstance(data, Sequence) and data and (len(data) == 2 or hasattr(data[0], "shape")):
+    in_order = isinstance(data, Sequence) and data and (len(data) == 2 or hasattr(data[0], "shape"))
+    if collate is conversion.collate and (in_order or isinstance(data, Mapping)):
         samples = _from_arrays(data, name, arguments, train)
     elif len(data) >= 2:
         samples = _from_dataset(data, collate, name, arguments, key)
@@ -87,35 +103,27 @@ def read(
     return samples.labelled_like(train, name) if train else samples
 
 
-def _inputs_and_targets(batch: Any, name: str, arguments: int) -> tuple[list[Any], Any]:
-    *inputs, targets = conversion.fields_of(batch)
-    if len(inputs) == 1 and conversion.is_several(inputs[0], arguments):  # ((x1, x2), y)
-        return list(inputs[0]), targets
-    if isinstance(batch, dict) and (
-        len(batch) > 2 or not batch.keys() & set(conversion.TARGET_KEYS)
-    ):
-        raise HatchrunError(
-            f"A sample of {name} is a dict of {abbreviate([*map(str, batch)])}. Make it a tuple: "
-            "the model's inputs in their order, and then the target."
-        )
-    if not inputs:
-        raise HatchrunError(f"A sample of {name} must be an input and a target, not one alone.")
-    if len(inputs) != arguments:
-        raise HatchrunError(
-            f"A sample of {name} has {len(inputs) + 1} items, but the model takes "
-            f"{'one input' if arguments == 1 else f'{arguments} inputs'}. Give exactly the inputs "
-            "and then the target, with no ids or weights."
-        )
-    return inputs, targets
+def _unused(batch: Any, inputs: dict[str, Any], targets: Any) -> list[str] | None:
+    fields = batch if isinstance(batch, Mapping) else batch[0]
+    if not isinstance(fields, Mapping):
+        return None
+    used = {*map(id, inputs.values()), id(targets)}
+    return [str(key) for key, values in fields.items() if id(values) not in used]
 
 
-def _from_arrays(data: Any, name: str, arguments: int, train: Samples | None) -> Samples:
-    given, targets = _inputs_and_targets(data, name, arguments)
+def _shapes(inputs: list[Tensor]) -> tuple[Shape, ...]:
+    return tuple(tuple(x.shape[1:]) for x in inputs)
+
+
+def _from_arrays(data: Any, name: str, arguments: Arguments, train: Samples | None) -> Samples:
+    named, targets = arguments.inputs_and_targets(data, name)
+    given, unused = list(named.values()), _unused(data, named, targets)
     columns = train.columns if train else conversion.column_names(given[0])
-    target_columns = train.target_columns if train else conversion.column_names(targets)
+    headings = [*map(as_label, getattr(targets, "columns", []))] or None
+    headings = train.target_columns if train else headings
     columns = columns if len(given) == 1 else None
     given = [conversion.in_columns(x, columns, name) for x in given]
-    targets = conversion.in_columns(targets, target_columns, name)
+    targets = conversion.in_columns(targets, headings, name)
     inputs = [as_tensor(x, f"The inputs in {name}").cpu() for x in given]
     x, classes = conversion.side_by_side([*map(torch.atleast_1d, inputs)]), _names_in(targets, name)
     y = _numbered(targets, classes, name)
@@ -126,18 +134,22 @@ def _from_arrays(data: Any, name: str, arguments: int, train: Samples | None) ->
         )
     check_finite(x, name)
     check_finite(y, name)
-    first = [each[:BATCH] for each in inputs]
-    return Samples(_in_memory(x, y), first, classes, bool(classes), columns, target_columns)
+    found = [each[:BATCH] for each in inputs], tuple(named), {_shapes(inputs)}, _are_flags(targets)
+    return Samples(_in_memory(x, y), *found, classes, bool(classes), columns, headings, unused)
 
 
 def _from_dataset(
-    data: Any, collate: Callable[[list[Any]], Any], name: str, arguments: int, key: str | None
+    data: Any,
+    collate: Callable[[list[Any]], Any],
+    name: str,
+    arguments: Arguments,
+    key: str | None,
 ) -> Samples:
     """Reads every sample once, for the targets and the digest."""
 
     def split(samples: list[Any]) -> tuple[list[Tensor], Any]:
-        inputs, targets = _inputs_and_targets(collate(samples), name, arguments)
-        return [as_tensor(x, f"The inputs in {name}") for x in inputs], targets
+        inputs, targets = arguments.inputs_and_targets(collate(samples), name)
+        return [as_tensor(x, f"The inputs in {name}") for x in inputs.values()], targets
 
     def batch(samples: list[Any]) -> Batch:
         inputs, targets = split(samples)
@@ -145,8 +157,11 @@ def _from_dataset(
 
     rows = torch.arange(len(data))
     source = DatasetSource(data, rows, split)
-    digests, hashes, targets, table = [], [], [], []
+    digests, hashes, targets, table, shapes = [], [], [], [], set()
     try:
+        pair = next(DatasetSource(data, rows, collate).read(rows, 2))
+        named, y = arguments.inputs_and_targets(pair, name)
+        unused, arguments = _unused(pair, named, y), replace(arguments, trained_on=tuple(named))
         again = conversion.side_by_side(first := next(source.read(rows, BATCH, seed=len(data)))[0])
         is_table = again.ndim == 2 and len(data) * again.shape[1] <= MOST_TABLE_VALUES
         for inputs, y in source.read(rows, BATCH):
@@ -154,7 +169,8 @@ def _from_dataset(
             digests.append(tensors_digest({"x": x}))
             hashes += conversion.row_hashes(x.float())
             targets.append(y)
-            is_table = is_table and x.shape[1:] == again.shape[1:]
+            shapes.add(_shapes(inputs))
+            is_table = is_table and len(shapes) == 1
             table += [x] if is_table else []
         every = torch.cat(targets) if torch.is_tensor(y) else [x for y in targets for x in y]
         words = _names_in(every, name)
@@ -174,11 +190,12 @@ def _from_dataset(
     names = datasets.class_names(data, name)
     if y.is_floating_point() or y.ndim > 1 or not 0 <= y.min() <= y.max() < len(names or []):
         names = None
-    samples = Samples(source, [x.cpu() for x in first], words or names, bool(words))
+    found = [x.cpu() for x in first], tuple(named), shapes, _are_flags(every)
+    samples = Samples(source, *found, words or names, bool(words), unused=unused)
     if is_table and torch.equal(again, torch.cat(table)):
         return replace(samples, source=_in_memory(again, y))
     is_random = is_table or tensors_digest({"x": again}) != digests[0]
-    contents = [key, name] if is_random else [digests, tensors_digest({"y": y})]
+    contents = [key, name] if is_random and key is not None else [digests, tensors_digest({"y": y})]
     source = DatasetSource(data, rows, batch, y, digest([len(data), contents]), is_random)
     return replace(samples, source=source, hashes=hashes, origins=datasets.origins(data))
 
@@ -187,7 +204,13 @@ def _in_memory(x: Tensor, y: Tensor) -> ArraySource:
     return ArraySource(x, y, digest=tensors_digest({"x": x, "y": y}))
 
 
-def _names_in(targets: Any, name: str) -> list[str] | None:
+def _are_flags(targets: Any) -> bool:
+    if isinstance(targets, Sequence) and targets:
+        return not isinstance(targets[0], str) and _are_flags(targets[0])
+    return isinstance(targets, bool) or "bool" in str(getattr(targets, "dtype", ""))
+
+
+def _names_in(targets: Any, name: str) -> list[Label] | None:
     """The class names: sorted for string labels, and as declared for categorical ones."""
     if isinstance(targets, Tensor) or (
         isinstance(targets, Sequence) and targets and not isinstance(targets[0], str)
@@ -202,14 +225,14 @@ def _names_in(targets: Any, name: str) -> list[str] | None:
     known = {x for x in values if isinstance(x, str)} if categories is None else set(categories)
     if not all(x in known for x in values):
         raise HatchrunError(f"Some labels in {name} are missing. Remove those samples.")
-    return [str(x) for x in (sorted(known) if categories is None else categories)]
+    return [as_label(x) for x in (sorted(known) if categories is None else categories)]
 
 
-def _numbered(targets: Any, classes: list[str] | None, name: str) -> Tensor:
+def _numbered(targets: Any, classes: list[Label] | None, name: str) -> Tensor:
     if classes is None:
         y = as_tensor(targets, f"The targets in {name}").cpu()
         return y if y.is_floating_point() else y.long()
-    labels = {each: label for label, each in enumerate(classes)}
+    labels = {str(each): label for label, each in enumerate(classes)}
     return torch.tensor([labels[str(x)] for x in np.asarray(targets).ravel()])
 
 

@@ -54,8 +54,11 @@ class ColumnScaler:
         weights = [x for name in names for x in model.get_submodule(name).parameters()]
         axis = _column_axis(inputs, readers)
         rows = samples.spread(source, MOST_VALUES // first[0].numel() + 2)
-        x = torch.cat([x for x, _ in source.batches(rows, 256)])
-        shift, scale = _statistics(x.movedim(axis or -1, -1).flatten(0, -2).double())
+        batches = [x for x, _ in source.batches(rows, 256)]  # each may be padded to its own length
+        tables = [x.movedim(axis or -1, -1).flatten(0, -2) for x in batches]
+        if not readers or any(x.shape[1] != first.shape[axis or -1] for x in tables):
+            return None
+        shift, scale = _statistics(torch.cat(tables).double())
         size = scale.hypot(shift)
         if axis is None or not all(x.requires_grad for x in weights):
             if first.ndim == 2 and (scale.min() < 1e-2 or size.max() > 1e2):
@@ -69,7 +72,7 @@ class ColumnScaler:
         if usual and any(name.rpartition(".")[0] in names for name in initialised):
             return None
         if readers != every:  # some columns are indices, and those have no gradient
-            values = _has_gradient(model, x[:64]).movedim(axis, -1).flatten(0, -2).any(0)
+            values = _has_gradient(model, batches[0][:64]).movedim(axis, -1).flatten(0, -2).any(0)
             shift, scale = shift.where(values, 0), scale.where(values, 1)
         if axis == 1 and first.ndim == 3:
             shift, scale = shift[:, None], scale[:, None]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from hatchrun.data.tensors.conversion import Label
 from hatchrun.methods.base import Loss
 from hatchrun.models.adapter import Adapter
 from hatchrun.targets import Classes, MultiLabel, Regression, Target
@@ -28,7 +29,7 @@ class Objective:
     adapter: Adapter  # makes the model give a logit for each class, or else the targets' values
     loss: Loss | None  # None for a regression's default
     values: list[float] | None = None  # for a classifier, the target that stands for each class
-    classes: list[str] | None = None  # their names, unless they are just 0, 1, ...
+    classes: list[Label] | None = None  # and the user's label for each
     soft: bool = False  # it trains on class probabilities
     rescales: bool = False  # a regression whose outputs are in the targets' units
 
@@ -44,7 +45,7 @@ def infer_objective(
     model: nn.Module,
     example: Tensor,
     targets: dict[str, Tensor],
-    names: list[str] | None,
+    names: list[Label] | None,
     loss: Loss | None,
 ) -> Objective:
     """Decide, or refuse.
@@ -100,7 +101,7 @@ def infer_objective(
     return _regression(outputs, loss, given, for_classes)
 
 
-def _class_values(present: list[float], names: list[str] | None, count: int) -> list[float]:
+def _class_values(present: list[float], names: list[Label] | None, count: int) -> list[float]:
     """The label that each of the model's `count` outputs stands for."""
     whole = all(x == int(x) for x in present)
     if whole and present[0] >= 0 and present[-1] < count:
@@ -108,7 +109,7 @@ def _class_values(present: list[float], names: list[str] | None, count: int) -> 
     if whole and len(present) == count and IGNORED not in present:
         return present
     found = f"labels from {present[0]:g} to {present[-1]:g}"
-    found = f"the classes {abbreviate(names)}" if names else found
+    found = f"the classes {abbreviate([*map(str, names)])}" if names else found
     raise HatchrunError(
         f"The data has {found}, {len(present):,} in all, but the model has {count} outputs. Give "
         f"it one for each class, or number the classes from 0 to {count - 1}. For a regression, "
@@ -119,22 +120,21 @@ def _class_values(present: list[float], names: list[str] | None, count: int) -> 
 def _classifier(
     outputs: ModelOutputs,
     values: list[float],
-    names: list[str] | None,
+    names: list[Label] | None,
     loss: Loss | None,
     calls: list[str],
     given: Tensor,
     soft: bool = False,
 ) -> Objective:
     count, renumbered = len(values), values != list(range(len(values)))
-    classes = [(names or [])[int(x)] if 0 <= x < len(names or []) else f"{x:.0f}" for x in values]
+    kind = float if given.is_floating_point() and given[0].numel() == 1 else int
+    classes = [(names or [])[int(x)] if 0 <= x < len(names or []) else kind(x) for x in values]
     if renumbered and not names:
         log.warning(
-            f"The labels are {abbreviate(classes)}. Predictions number them from 0: label i, and "
-            "column i of probs, stand for ensemble.classes[i]."
+            f"The labels are {abbreviate([*map(str, classes)])}. Predictions number them from 0: "
+            "label i, and column i of probs, stand for ensemble.classes[i]."
         )
-    objective = Objective(
-        Classes(), outputs.as_logits(), None, values, classes if names or renumbered else None, soft
-    )
+    objective = Objective(Classes(), outputs.as_logits(), None, values, classes, soft)
     if loss is None:
         return replace(objective, loss=Classes.loss)
     form = losses.form_taken(calls, outputs.ending)
@@ -162,7 +162,7 @@ def _independent_labels(
     """Multi-label targets, or masks. The outputs are probabilities, which are averaged."""
     if outputs.ending in ("softmax", "log_softmax"):
         raise HatchrunError(
-            "A sample of train_data can have several labels or none, but the model's softmax "
+            "A sample of the data can have several labels or none, but the model's softmax "
             "chooses exactly one. Remove the softmax."
         )
     log.warning(

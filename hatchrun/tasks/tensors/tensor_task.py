@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from hatchrun import methods
 from hatchrun.data.batches import BatchSource
-from hatchrun.data.tensors import holdout, samples
+from hatchrun.data.tensors import datasets, holdout, samples
+from hatchrun.data.tensors.arguments import Arguments, check_shapes
 from hatchrun.data.tensors.conversion import check_finite
 from hatchrun.data.tensors.holdout import TRAIN, VALIDATION
 from hatchrun.data.tensors.samples import Samples
@@ -26,9 +27,11 @@ from hatchrun.models.inspection import WEIGHTED, head_of, inspect_model
 from hatchrun.models.named_device import on_any_device
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.models.trace import trace_digest
+from hatchrun.models.trial import SAMPLES, check_predictions
 from hatchrun.settings import Settings, is_user_method
 from hatchrun.tasks.task import Task
-from hatchrun.tasks.tensors import user_model
+from hatchrun.tasks.tensors import model_inputs, user_model
+from hatchrun.tasks.tensors.class_order import check_class_order
 from hatchrun.tasks.tensors.column_scaler import ColumnScaler
 from hatchrun.tasks.tensors.objective import Objective, infer_objective
 from hatchrun.tasks.tensors.scaled_loss import ScaledLoss, regression_loss
@@ -37,6 +40,7 @@ from hatchrun.train.problem import Problem
 from hatchrun.utils.checksummed import tensors_digest
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
+from hatchrun.utils.text import abbreviate
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +59,14 @@ def tensor_task(
     if isinstance(loss, type) or not (loss is None or callable(loss)):
         raise HatchrunError("loss must be a function or an instance, such as nn.L1Loss().")
     template, method = user_model.prepared(model), methods.find(settings.method.name)
+    vars(template).pop("hatchrun_holds_members", None)  # see `Ensemble.of`
     if isinstance(template, WEIGHTED) and method.overrides("build"):
         # The method acts on the layer, and the units must be converted outside that.
         template = user_model.prepared(model := user_model.in_container(model))
-    given = read_splits(data, user_model.argument_count(template), data_key, stored)
+    given = read_splits(data, template, data_key, stored)
     given, objective = fit_together(template, given, loss)
+    if trained:
+        check_class_order([template], given, objective)
     example = first_input(given[TRAIN].source)
     measured, classifies = inspect_model(template, example), objective.target.classifies
     start = StartingWeights.of(model, template, given[TRAIN].source, classifies, trained)
@@ -103,7 +110,8 @@ def tensor_task(
     fields |= {"classes": objective.classes, "columns": given[TRAIN].columns}
     fields |= {"adapter": None if adapter == Adapter() else adapter}
     manifest = TaskManifest.of(example, measured.output_shape, **fields)
-    key = _key(template, loss, seen[0], start) if stored else "library"
+    # A run's folder is named after the key too. A call that writes nothing needs none.
+    key = _key(template, loss, seen[0], start) if stored or settings.output_dir else "library"
     problem = Problem(
         key,
         template,
@@ -141,12 +149,19 @@ def tensor_task(
 
 
 def read_splits(
-    data: dict[str, Any], arguments: int, data_key: str | None, stored: bool
+    data: dict[str, Any], model: nn.Module, data_key: str | None, stored: bool
 ) -> dict[str, Samples]:
-    """Each split of the data, with the training data's columns and classes."""
+    """Each split of the data, with the inputs, columns and classes of the first."""
     given: dict[str, Samples] = {}
+    arguments = Arguments.of(model.forward)
     for name, values in data.items():
-        split = given[name] = samples.read(values, name, arguments, given.get(TRAIN), data_key)
+        datasets.warn_of_weights(values, name)
+        split = samples.read(values, name, arguments, next(iter(given.values()), None), data_key)
+        if not given and (used := model_inputs.used_names(model, split, name)) != split.names:
+            split = samples.read(values, name, replace(arguments, trained_on=used), None, data_key)
+        if split.unused and not given:
+            log.warning(f"The model does not read {abbreviate(split.unused)} of {name}.")
+        given[name] = split
         if stored and data_key is None and getattr(split.source, "is_random", False):
             raise HatchrunError(
                 f"The samples of {name} are random, so the store cannot recognise them. Name them "
@@ -158,23 +173,26 @@ def read_splits(
 def fit_together(
     template: nn.Module, given: dict[str, Samples], loss: Loss | None
 ) -> tuple[dict[str, Samples], Objective]:
-    """Give the template its type and its adapter, and the data the types that it then takes."""
-    train, dtype = given[TRAIN], next(template.parameters()).dtype
-    types = user_model.input_types(template, train.inputs, dtype)
+    """Give the template its type and its adapter, and the data the types that it then takes.
+
+    The first split decides. The model is then tried on every split.
+    """
+    train, dtype = next(iter(given.values())), next(template.parameters()).dtype
+    types = model_inputs.types(template, train, dtype)
     in_memory = [train.source.targets]
     if torch.int64 not in types and hasattr(train.source, "inputs"):
         in_memory.append(torch.as_tensor(train.source.inputs))
-    doubles = [each if each == torch.int64 else torch.float64 for each in types]
-    if any(map(user_model.needs_float64, in_memory)) and user_model.accepts(
-        template, train.inputs, doubles, torch.float64
+    doubles = [torch.float64 if each.is_floating_point else each for each in types]
+    if any(map(user_model.needs_float64, in_memory)) and model_inputs.accepts(
+        template, train, doubles, torch.float64
     ):
         log.info("Training in float64, since float32 would lose a column's detail.")
-        dtype = torch.float64
+        dtype, types = torch.float64, doubles
     input_dtype = torch.int64 if types == [torch.int64] else dtype
-    shapes = [
-        (x.shape[1:], each == torch.int64) for x, each in zip(train.inputs, types, strict=True)
-    ]
-    inputs = tuple((tuple(shape), indices) for shape, indices in shapes) if len(types) > 1 else ()
+    inputs = model_inputs.described(template, train, types, dtype)
+    for name, split in given.items():
+        for shapes in split.shapes:
+            check_shapes(inputs, shapes, name)
     replace(adapter_of(template) or Adapter(), inputs=inputs).install(template.to(dtype))
 
     example = first_input(train.source).to(input_dtype)
@@ -184,10 +202,10 @@ def fit_together(
     loss = None if loss is None else on_any_device(loss)
     targets = {name: split.source.targets for name, split in given.items()}
     objective = infer_objective(template, example, targets, train.classes, loss)
-    if (
-        objective.target.classifies and len(train.target_columns or []) > 1
-    ):  # as get_dummies gives them
-        objective = replace(objective, classes=train.target_columns)
+    if objective.target.classifies and len(train.target_columns or []) > 1:
+        objective = replace(objective, classes=train.target_columns)  # as get_dummies gives them
+    elif train.are_flags and objective.classes == [0, 1] and train.source.targets[0].numel() == 1:
+        objective = replace(objective, classes=[False, True])
     objective.adapter.install(template)
     is_label = objective.target.classifies and not objective.soft
 
@@ -203,6 +221,8 @@ def fit_together(
         source = samples.converted(split.source, partial(convert, name), description)
         user_model.check_runs(template, source, name)
         converted[name] = replace(split, source=source)
+    source = next(iter(converted.values())).source
+    check_predictions(template, next(source.batches(samples.spread(source, SAMPLES), SAMPLES))[0])
     return converted, objective
 
 

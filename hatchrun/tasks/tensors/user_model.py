@@ -1,7 +1,6 @@
 """Preparing a user's module, or a function that builds one, for training."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from hatchrun.models.forward import outputs_on
 from hatchrun.models.inspection import embeddings, evaluating, run_model
 from hatchrun.models.named_device import on_cpu
 from hatchrun.models.reinit import clone, seeded
-from hatchrun.utils import user_code
 from hatchrun.utils.errors import HatchrunError
 
 FAR = 1e4  # a column this many standard deviations from 0 loses its detail in float32
@@ -64,11 +62,6 @@ def shape_lazy_layers(model: nn.Module, example: Tensor) -> None:
             run_model(model, torch.cat([example[:1]] * 2))
 
 
-def argument_count(model: nn.Module) -> int:
-    """How many inputs the model needs."""
-    return max(1, sum(user_code.parameters(model.forward).values()))
-
-
 def needs_float64(values: Tensor) -> bool:
     """Whether this is a table with a column that float32 cannot hold, such as a timestamp."""
     if values.ndim > 2:
@@ -77,27 +70,6 @@ def needs_float64(values: Tensor) -> bool:
     std, mean = torch.std_mean(values, 0)
     extreme = (std > EXTREME) | (std < 1 / EXTREME) | (mean.abs() > FAR * std)
     return bool((extreme & (values != values[0]).any(0)).any())
-
-
-def input_types(model: nn.Module, inputs: list[Tensor], dtype: torch.dtype) -> list[torch.dtype]:
-    """The type for each input. Whole numbers are values, unless the model takes them as indices."""
-    values = [dtype] * len(inputs)
-    indices = [dtype if x.is_floating_point() else torch.int64 for x in inputs]
-    one_each = [[*values[:i], each, *values[i + 1 :]] for i, each in enumerate(indices)]
-    choices = [indices, *one_each, values] if embeddings(model) else [values, indices]
-    if indices == values:
-        return values
-    return next((x for x in choices if accepts(model, inputs, x, dtype)), choices[0])
-
-
-def accepts(
-    model: nn.Module, inputs: list[Tensor], types: list[torch.dtype], dtype: torch.dtype
-) -> bool:
-    """Whether the model runs in `dtype`, on inputs of these types."""
-    with suppress(Exception), seeded(0), evaluating(trial := clone(model).to(dtype)):
-        trial(*(x[:2].to(each) for x, each in zip(inputs, types, strict=True)))
-        return True
-    return False
 
 
 def check_runs(model: nn.Module, source: BatchSource, name: str) -> None:
