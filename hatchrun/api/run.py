@@ -41,6 +41,7 @@ def _train(request: Request, temporary: Path) -> Ensemble:
     runs, failures = plan_runs([settings], (lambda _: task) if task else None)
     if failures:
         raise HatchrunError(failures[0])
+    request.check_settings_act(runs[0], lambda x: plan_runs([x], lambda _: runs[0].task)[0])
     quiet = not request.options.get("progress", True)
     execute = partial(pipeline.execute, returns_ensembles=True, quiet=quiet)
     folder = Path(settings.output_dir) if settings.output_dir else None
