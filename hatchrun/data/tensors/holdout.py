@@ -55,10 +55,11 @@ def divide(
     if stratify:
         targets = [x.targets.argmax(1) if x.targets.ndim > 1 else x.targets for x in sources]
         labels = torch.cat(targets).numpy()
-    inputs, named = data[TRAIN].inputs, _links(data, _groups_by_split(groups, data))
+    inputs = next(iter(data.values())).inputs
+    named = _links(data, _groups_by_split(groups, data))
     are_pictures = len(inputs) == 1 and inputs[0].ndim == 4
     near = exact = _exact_copies(data)
-    searches = near_duplicates and are_pictures and (count != 0 or len(data) > 1)
+    searches = near_duplicates and are_pictures and (count != 0 or data.keys() != {TRAIN})
     if searches and min(inputs[0].shape[2:]) >= SMALLEST_IMAGE:
         near = _near_copies(sources)
     found = separate(given, named, exact, near, labels if are_pictures else None)
@@ -131,7 +132,7 @@ def _exact_copies(data: dict[str, Samples]) -> np.ndarray:
     # The same data, passed as two splits, is a copy even if its rows also repeat by chance.
     ids = numbered((x.source.digest, row) for x in data.values() for row in range(len(x.source)))
     ids = join(ids, _links(data, {name: x.origins for name, x in data.items()}))
-    if _repeats_by_chance(data[TRAIN].source):
+    if _repeats_by_chance(next(iter(data.values())).source):
         return ids
     return join(ids, numbered(chain(*(x.hashes or _hashes(x.source) for x in data.values()))))
 
