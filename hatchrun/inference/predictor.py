@@ -116,7 +116,7 @@ class Predictor(nn.Module):
         accept_from = self.check(coverage, max_error, calibrated)
         x = in_columns(x, self.manifest.columns, "x")
         manifest, size = self.manifest, batch_size or self.batch_size
-        arguments = max(1, len(manifest.adapter.inputs)) if manifest.adapter else 1
+        takes = self.members[0].forward, manifest.adapter.inputs if manifest.adapter else ()
         runner, names = FastMemberRunner(self.batch_size, self._largest), list[str]()
 
         def step(batch: Tensor) -> list[Tensor]:
@@ -125,7 +125,7 @@ class Predictor(nn.Module):
             return [values.cpu() for values in found.values()]
 
         with evaluating(self), runner:
-            batches = inputs.batches(x, size, manifest.geometry, arguments, manifest.input_dtype)
+            batches = inputs.batches(x, size, manifest.geometry, *takes, manifest.input_dtype)
             if not (joined := over_batches(step, zip(batches))):
                 raise HatchrunError("There is nothing to predict on.")
         return self.target.prediction(dict(zip(names, joined, strict=True)), coverage)
