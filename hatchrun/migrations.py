@@ -15,6 +15,8 @@ def manifest(values: Json) -> Json:
     if (calibration := values["calibration"]) is not None:
         if not {"temperature", "scores"} <= calibration.keys():
             raise ValueError("its calibration is incomplete")
+        # Formats 1 and 2 did not list classes that are the numbers from 0.
+        values["classes"] = values.get("classes") or list(range(values["output_shape"][0]))
         calibration["confidences"] = calibration.get("confidences") or []
         if calibration["scores"] and not calibration.get("labels"):
             # Format 1 had one conformal threshold for all classes, as if they were one class.

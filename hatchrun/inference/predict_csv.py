@@ -35,8 +35,8 @@ class Columns:
 
 def write_predictions(ensemble: Predictor, paths: list[Path], columns: Columns) -> bool:
     """Return whether every image could be read."""
-    geometry, classes = ensemble.manifest.geometry, ensemble.classes
-    if geometry is None or classes is None:
+    geometry, classes = ensemble.manifest.geometry, [*map(str, ensemble.classes or [])]
+    if geometry is None:
         raise HatchrunError(
             "This ensemble was trained on tensors, so how to turn an image into one is unknown. "
             "Use hatchrun.load(path).predict(x) in Python."

@@ -43,8 +43,7 @@ class Task:
 
     @property
     def classes(self) -> list[str]:
-        count = self.manifest.output_shape[0] if self.target.classifies else 0
-        return self.manifest.classes or [str(label) for label in range(count)]
+        return [str(label) for label in self.manifest.classes or []]
 
     @property
     def whole(self) -> Task:
