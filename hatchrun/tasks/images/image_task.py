@@ -22,6 +22,8 @@ from hatchrun.models.checkpoint import load_checkpoint
 from hatchrun.models.custom import source_digest
 from hatchrun.models.inspection import inspect_model
 from hatchrun.models.reinit import copy_of, seeded
+from hatchrun.models.trial import SAMPLES, check_predictions
+from hatchrun.models.unsaved import unsaved_tensors, values_digest
 from hatchrun.settings import Columns, Settings, TaskSettings
 from hatchrun.targets import Classes
 from hatchrun.tasks.images import model_choice
@@ -130,6 +132,8 @@ def _problem(
         architecture = [task.model.rpartition(":")[2], source_digest(template, task.model)]
     if weights != Weights.SCRATCH or catalog.is_custom(task.model):
         architecture.append(tensors_digest(template.state_dict()))
+    if catalog.is_custom(task.model) and (unsaved := unsaved_tensors(template, example)):
+        architecture.append(values_digest(unsaved))
     if adapter := adapter_of(template):
         architecture.append(digest(astuple(adapter)))
     padding = round((AUTO_CROP if task.crop == "auto" else task.crop) * splits.geometry.size)
@@ -162,6 +166,8 @@ def _problem(
             f"task.model={task.model} gives outputs of shape {list(outputs)}, but there are "
             f"{classes} classes. Let its function take num_classes."
         )
+    if catalog.is_custom(task.model):
+        check_predictions(template, scaling(unit_range(torch.tensor(splits.train[:SAMPLES]))))
     return problem
 
 
