@@ -179,6 +179,7 @@ def test_a_member_keeps_its_units_in_another_ensemble(method, regression):
     model = nn.Sequential(nn.Linear(3, 8, bias=False), *mlp(8, 2 - regression))  # so a hook scales
     member = hatchrun.fit(model, (x, y), method, 2, 10).members[0]
     with torch.no_grad():
+        vars(member).pop("hatchrun_holds_members", None)  # which `from_members` would refuse
         found = hatchrun.Ensemble.from_members([member], (x, y)).member_outputs(x)[0]
         torch.testing.assert_close(found, member(x))
 
