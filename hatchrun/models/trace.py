@@ -93,6 +93,11 @@ def is_unused(node: fx.Node) -> bool:
     return node.target is operator.getitem and not node.users
 
 
+def is_mask_test(node: fx.Node) -> bool:
+    """Whether Python asks a yes or no of the input's indices or masks, as in `if mask.all():`."""
+    return node.meta["op"] == "bool" and node.meta["shape"] is None and node.meta["of_indices"]
+
+
 def state(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and buffers; a tied tensor appears once, under its first name."""
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
@@ -105,13 +110,15 @@ def record(
     training: bool = False,
     record_values: bool = False,
     double: bool = False,
+    other_way: bool = False,
 ) -> Trace:
     """Run the model. If it raises, the trace ends there and holds the error.
 
     With `double`, a float64 model stays in float64 even where its code casts to another type.
+    With `other_way`, each `is_mask_test` gets the opposite answer, which shows the model's other path.
     """
     device = next((tensor.device for tensor in state(model).values()), torch.device("cpu"))
-    recorder = _Recorder(model, record_values, double)
+    recorder = _Recorder(model, record_values, double, other_way)
     # Copies, since a model may write to its input.
     inputs = tree_map_only(Tensor, lambda x: recorder.promote(x.to(device, copy=True)), inputs)
     for tensor in _tensors(inputs):
@@ -186,10 +193,13 @@ def _op_name(func: Any) -> str:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, record_values: bool, double: bool) -> None:
+    def __init__(
+        self, model: nn.Module, record_values: bool, double: bool, other_way: bool
+    ) -> None:
         super().__init__()
         self.trace = Trace()
         self._model, self._record_values, self._double = model, record_values, double
+        self._other_way = other_way
         self._keys = {id(tensor): key for key, tensor in state(model).items()}
         self._nodes = WeakIdKeyDictionary()
         self._path = [""]
@@ -237,6 +247,14 @@ class _Recorder(TorchFunctionMode):
         varies = kind == "placeholder" or any(x.meta["varies"] for x in node.all_input_nodes)
         shape = None if result is None else tuple(result.shape)
         node.meta.update(op=op, shape=shape, module=self._path[-1], varies=varies)
+        # Whether it is computed from whole-number inputs alone, with no weights.
+        sources = [x for x in node.all_input_nodes if x.meta["varies"]]
+        learnt = kind == "get_attr" or any(x.meta["learnt"] for x in node.all_input_nodes)
+        whole = op == "long" or (
+            op == "input" and not (result is None or result.is_floating_point())
+        )
+        whole = whole or (bool(sources) and all(x.meta["of_indices"] for x in sources))
+        node.meta.update(learnt=learnt, of_indices=varies and whole and not learnt)
         if result is not None:
             self._nodes[result] = node
         return node
@@ -270,7 +288,7 @@ class _Recorder(TorchFunctionMode):
         node = self.add("call_function", func, op, results[0] if results else None, *arguments)
         for index, other in enumerate(results[1:], 1):
             self.add("call_function", operator.getitem, f"{op}[{index}]", other, (node, index))
-        return result
+        return not result if self._other_way and is_mask_test(node) else result
 
     def _record_value(self, tensor: Tensor) -> None:
         if self._record_values:
