@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hatchrun.models.reinit import check_shaped, clone
-from hatchrun.models.trace import Trace, describe, record, state
+from hatchrun.models.trace import Trace, describe, is_mask_test, record, state
 from hatchrun.utils.errors import HatchrunError, suggest
 from hatchrun.widening.check import structure_mismatch, value_mismatch
 from hatchrun.widening.coupling import Coupling, Segment
@@ -75,7 +75,13 @@ class Channels:
         for training in (False, True):
             trace = _run(self._model, self._inputs, training=training)
             self.flows.append(Flow(trace.graph, self.coupling))
-        if branch := self.flows[0].branch or self.flows[1].branch:
+        # Transformers skip a mask that hides nothing. A widening must then suit both paths.
+        flows = list(self.flows)
+        for training, flow in zip((False, True), self.flows, strict=True):
+            if any(map(is_mask_test, flow.graph.nodes)):
+                trace = record(self._model, self._inputs, training=training, other_way=True)
+                flows += [] if trace.error else [Flow(trace.graph, self.coupling)]
+        if branch := next((flow.branch for flow in flows if flow.branch), None):
             for group in self.coupling.groups.values():
                 group.obstacle = (
                     f"{describe(branch)} hands values to Python, so other inputs may take paths "

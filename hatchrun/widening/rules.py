@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx
 
-from hatchrun.models.trace import LAYERS, VALUE_READS, describe, is_unused, names
+from hatchrun.models.trace import LAYERS, VALUE_READS, describe, is_mask_test, is_unused, names
 from hatchrun.widening.coupling import ChannelAxis, Coupling, Segment, Segments, Slot
 
 POINTWISE = names("""
@@ -82,7 +82,7 @@ class Flow:
     def _visit(self, node: fx.Node) -> None:
         op = node.meta["op"]
         if op in VALUE_READS and node.meta["varies"] and shape(node) is None:
-            self.branch = self.branch or node
+            self.branch = self.branch or (None if is_mask_test(node) else node)
         if op not in LAYERS and not any(x in self.channel_axes for x in node.all_input_nodes):
             return
         try:
