@@ -55,9 +55,11 @@ class Ensemble(Predictor):
             >>> len(Ensemble.from_members([nn.Linear(4, 2), nn.Linear(4, 2)], (x, x[:, 0] > 0)))
             2
         """
-        from hatchrun.experiment.from_members import from_members  # `load` does without it
+        from hatchrun.experiment.from_members import from_members  # `load` does without these
+        from hatchrun.train.parallel.device_worker import restoring_process_state
 
-        return Ensemble.of(from_members(models, validation_data, train_data, device, groups))
+        with restoring_process_state():
+            return Ensemble.of(from_members(models, validation_data, train_data, device, groups))
 
 
 def load(

@@ -88,6 +88,13 @@ class Adapter:
             found.append((piece.bool() if each.mask else piece).reshape(-1, *shape).contiguous())
         return found
 
+    def unpadded(self, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> Tensor | None:
+        """[N, L] of whether a step is not padding, from the arguments that `forward` is given."""
+        for index, each in enumerate(self.inputs):
+            if each.padding is not None:
+                return (named[each.keyword] if each.keyword else inputs[index]) != each.padding
+        return None
+
     def _after(self, model: nn.Module, _: Any, output: Any) -> Any:
         if self.part is not None and not isinstance(output, Tensor):
             output = tensors_in(output)[self.part]

@@ -115,7 +115,7 @@ def record(
     """Run the model. If it raises, the trace ends there and holds the error.
 
     With `double`, a float64 model stays in float64 even where its code casts to another type.
-    With `other_way`, each `is_mask_test` gets the opposite answer, which shows the model's other path.
+    With `other_way`, each `is_mask_test` gets the opposite answer, to show the other path.
     """
     device = next((tensor.device for tensor in state(model).values()), torch.device("cpu"))
     recorder = _Recorder(model, record_values, double, other_way)

@@ -29,13 +29,20 @@ def check_predictions(model: nn.Module, x: Tensor) -> None:
     """Refuse a model that is random in eval mode, or that mixes the samples of a batch.
 
     Its calibration would not hold for the next call, and its labels would change between calls.
-    `x` is a batch of different samples. The model and the random state are left as they were.
+    `x` is a batch of different samples, and the model is known to run on two. It and the random
+    state are left as they were.
     """
     x = x.contiguous()
     with _own_random_state(), torch.no_grad():
         model = _with_all_paths_open(model).eval()
         state = _random_state()
-        expected = run_model(model, x.clone())
+        try:
+            expected = run_model(model, x.clone())
+        except HatchrunError as error:
+            raise HatchrunError(
+                f"{error} It ran on two samples, and fails on {len(x)}. If it keeps a state "
+                "between calls or has a fixed batch size, let each call start from its input alone."
+            ) from error
         is_random = _random_state() != state
         for _ in range(RANDOM_TRIES if is_random else 1):
             if _gap(run_model(model, x.clone()), expected) > ROUNDING:

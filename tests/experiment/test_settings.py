@@ -57,11 +57,26 @@ def test_a_budget_and_the_folders_act_when_they_are_given_as_settings(tmp_path):
     [
         *[("budget", 4), ("train.epochs", 4), ("task.subset", 20), ("task.checkpoint", "a.pt")],
         *[("task.flip", True), ("task.model", "lenet"), ("task.columns.label", "kind")],
+        *[("task.epochs", 4), ("task.budget", 4), ("task.lr", 0.5), ("task.batch_size", 8)],
+        *[("report.tsne", True), ("report.tensorboard", True), ("shift_source", "generated")],
+        ("train.member_epochs", 9),
     ],
 )
 def test_what_a_module_and_epochs_would_ignore_is_refused(key, value):
     with pytest.raises(hatchrun.HatchrunError, match=key.removesuffix(".label")):
         fit(mlp(), blobs(), settings={key: value})
+
+
+def test_validation_is_refused_beside_validation_data():
+    with pytest.raises(hatchrun.HatchrunError, match="validation_data"):
+        fit(mlp(), blobs(), validation=10, validation_data=blobs(seed=1))
+
+
+def test_nested_settings_and_a_tasks_own_act(tmp_path):
+    settings = {"train": {"label_smoothing": 0.1}, "task": {"lr": 0.5, "batch_size": 8}}
+    options = {"recipe": "paper", "test_data": blobs(seed=1), "output_dir": tmp_path}
+    fit(mlp(), blobs(), epochs=2, settings=settings, **options)
+    assert epochs_of(tmp_path)[1] == [2]
 
 
 @pytest.mark.parametrize("typed", ["task.columns.label=kind", "task.near_duplicates=false"])

@@ -94,12 +94,19 @@ def test_a_member_with_an_adapter_can_be_hatched_and_saved(tmp_path):
     [
         (Y, [0, 1, 2]),
         (Y + 1, [1, 2, 3]),
+        (Y + 1.0, [1.0, 2.0, 3.0]),
+        (Y > 0, [False, True]),
+        ((Y > 0).tolist(), [False, True]),
+        (pd.Categorical(Y.numpy() * 10, [20, 0, 10]), [20, 0, 10]),
+        (pd.get_dummies(Y.numpy() + 5), [5, 6, 7]),
+        (np.array(["7", "8", "9"])[Y], ["7", "8", "9"]),
         (np.array(["b", "c", "a"])[Y], ["a", "b", "c"]),
         (pd.Categorical.from_codes(Y + (Y == 2), ["z", "m", "unused", "a"]), ["z", "m", "a"]),
     ],
 )
-def test_classes_keep_their_names(targets, classes):
-    assert fit(mlp(3), (X, targets), epochs=1).classes == classes
+def test_classes_are_the_users_labels_with_their_types(targets, classes, tmp_path):
+    (ensemble := fit(mlp(len(classes)), (X, targets), epochs=1)).save(tmp_path)
+    assert repr(ensemble.classes) == repr(hatchrun.load(tmp_path).classes) == repr(classes)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import inspect
 import math
 from annotationlib import Format
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -26,6 +26,7 @@ class Input(NamedTuple):
     indices: bool  # it is given to the model as whole numbers
     mask: bool = False  # it is given as True and False
     keyword: str | None = None  # its parameter, if it cannot be given by position
+    padding: int | None = None  # if it marks the sequences' padding, the value that does: 0 or 1
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Arguments:
         in_place = [name == self._at(index) for index, name in enumerate(names)]
         return [None if all(in_place[: i + 1]) else name for i, name in enumerate(names)]
 
-    def are_several(self, x: Any) -> bool:
+    def are_several(self, x: Any, targets: Any = None) -> bool:
         """Whether `x` holds the model's inputs, and is not one input or a list of samples."""
         if isinstance(x, Mapping):
             return True
@@ -74,9 +75,9 @@ class Arguments:
             return False
         if self.trained_on or len(x) == len(self.required):
             return len(x) == len(self.trained_on or self.required)
-        # With optional inputs, only arrays tell such a tuple from a list of samples.
-        fits = len(x) <= len(self.positional) or self.any_number
-        return fits and all(hasattr(each, "shape") for each in x) and _are_batches(x)
+        # With optional inputs, it takes arrays with a row for each target to tell.
+        fits = isinstance(targets, Sized) and (len(x) <= len(self.positional) or self.any_number)
+        return fits and all(getattr(each, "shape", ())[:1] == (len(targets),) for each in x)
 
     def inputs_and_targets(self, batch: Any, name: str) -> tuple[dict[str, Any], Any]:
         """A batch's inputs by their parameters, and its targets. `name` is the data's."""
@@ -93,7 +94,7 @@ class Arguments:
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             raise HatchrunError(f"A sample of {name} must be an input and a target, not one alone.")
         *fields, targets = batch
-        if len(fields) == 1 and self.are_several(fields[0]):  # ((x1, x2), y)
+        if len(fields) == 1 and self.are_several(fields[0], targets):  # ((x1, x2), y)
             fields = fields[0]
         if isinstance(fields, Mapping):
             return self._by_name(fields, name), targets
@@ -146,10 +147,6 @@ class Arguments:
     def _at(self, position: int) -> str:
         positional = self.positional
         return positional[position] if position < len(positional) else f"input {position + 1}"
-
-
-def _are_batches(arrays: Sequence[Any]) -> bool:
-    return len({x.shape[:1] for x in arrays}) == 1 and len(arrays[0].shape) > 0
 
 
 def shapes_at(inputs: Sequence[Input], values: int) -> list[Shape]:

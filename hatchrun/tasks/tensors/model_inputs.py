@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from hatchrun.data.tensors.arguments import ANY_LENGTH, Arguments, Input
 from hatchrun.data.tensors.samples import Samples
@@ -94,17 +96,43 @@ def described(
     if keywords == [None]:
         return ()
     sequences = _sequences(model, data, types, dtype)
-    return tuple(
-        Input(
-            (ANY_LENGTH, *x.shape[2:]) if is_sequence else tuple(x.shape[1:]),
-            each == torch.int64,
-            each == torch.bool,
-            keyword,
-        )
-        for x, each, keyword, is_sequence in zip(
-            data.inputs, types, keywords, sequences, strict=True
-        )
-    )
+    padding, found = _padding(model, data, types, dtype, sequences), []
+    for index, x in enumerate(data.inputs):
+        shape = (ANY_LENGTH, *x.shape[2:]) if sequences[index] else tuple(x.shape[1:])
+        kinds = types[index] == torch.int64, types[index] == torch.bool
+        found.append(Input(shape, *kinds, keywords[index], padding.get(index)))
+    return tuple(found)
+
+
+def _padding(
+    model: nn.Module,
+    data: Samples,
+    types: list[torch.dtype],
+    dtype: torch.dtype,
+    sequences: list[bool],
+) -> dict[int, int]:
+    """The input that marks padding, if there is one, and the value by which it does.
+
+    That value at a step makes the model ignore what the other sequences hold there.
+    """
+    caller = _Caller(model, data, dtype)
+
+    def reads_step(mask: int, value: int) -> bool:
+        inputs = [x.to(each, copy=True) for x, each in zip(data.inputs, types, strict=True)]
+        inputs[mask][:, 1] = value
+        before = caller(*(x.clone() for x in inputs))
+        for x in compress(inputs, sequences):
+            x[:, 1] = x[:, 1].roll(1, 0)
+        pairs = zip(tree_leaves(before), tree_leaves(caller(*inputs)), strict=True)
+        # An output for each step, such as the hidden states, reads every step.
+        return any(not a.equal(b) for a, b in pairs if torch.is_tensor(a) and a.ndim < 3)
+
+    for index, x in compress(enumerate(data.inputs), sequences):
+        if x.ndim == 2 and ((x == 0) | (x == 1)).all():
+            with suppress(Exception), seeded(0), evaluating(caller):
+                if (ignores_1 := reads_step(index, 0)) != reads_step(index, 1):
+                    return {index: int(ignores_1)}
+    return {}
 
 
 def _sequences(
@@ -113,11 +141,13 @@ def _sequences(
     """Which inputs may have any length.
 
     They are those whose length differs between batches. If none does, they are the first indices
-    and all inputs of their length, provided that the model also runs on shorter ones.
+    or mask, and all inputs of their length, provided that the model also runs on shorter ones.
     """
     found = [len({shape[:1] for shape in each}) > 1 for each in zip(*data.shapes, strict=True)]
     pairs = zip(data.inputs, types, strict=True)
     lengths = [x.shape[1] for x, each in pairs if each == torch.int64 and x.ndim > 1]
+    masks = [x.shape[1] for x in data.inputs if x.dtype == torch.bool and x.ndim == 2]
+    lengths += masks
     if any(found) or not lengths or lengths[0] < 2:
         return found
     alike = [x.shape[1:2] == (lengths[0],) for x in data.inputs]

@@ -145,7 +145,8 @@ def tensor_task(
         has_head=problem.has_head and not objective.soft,  # a linear probe needs labels
     )
     splits = train, tuning, conformal, test, clusters
-    return Task(problem, info, manifest, objective.target, *splits, restore_units=restore_units)
+    task = Task(problem, info, manifest, objective.target, *splits, restore_units=restore_units)
+    return replace(task, one_shape=len(set().union(*(x.shapes for x in given.values()))) == 1)
 
 
 def read_splits(
