@@ -4,11 +4,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from hatchrun.models.adapter import adapter_of
 from hatchrun.models.inspection import ModelInfo
 from hatchrun.models.reinit import seeded
 from hatchrun.utils.checksummed import Tensors
@@ -36,24 +37,33 @@ def feature_layers(model: ModelInfo, example: Tensor) -> list[str]:
 def tapped(network: nn.Module, layers: list[str], count: int) -> Iterator[list[Tensor]]:
     """Yields a list that a forward pass fills with each layer's input, as [count, features]."""
     found, thread = [torch.empty(0)] * len(layers), threading.get_ident()
+    adapter, unpadded = adapter_of(network), list[Tensor | None]([None])
+
+    def note_padding(_: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:
+        if adapter and threading.get_ident() == thread:
+            unpadded[0] = adapter.unpadded(inputs, named)
 
     def note(index: int, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         if threading.get_ident() == thread:  # another may be predicting with the same network
-            found[index] = _pooled(inputs[0].float(), layer, count)
+            found[index] = _pooled(inputs[0].float(), layer, count, unpadded[0])
 
     with ExitStack() as hooks:
+        if adapter and adapter.inputs:
+            hooks.enter_context(network.register_forward_pre_hook(note_padding, with_kwargs=True))
         for index, name in enumerate(layers):
             layer = network.get_submodule(name)
             hooks.enter_context(layer.register_forward_pre_hook(partial(note, index), prepend=True))
         yield found
 
 
-def _pooled(x: Tensor, layer: nn.Module, count: int) -> Tensor:
-    """The mean over positions."""
+def _pooled(x: Tensor, layer: nn.Module, count: int, unpadded: Tensor | None) -> Tensor:
+    """The mean over positions, without those that only pad a sequence to its batch's length."""
     if x.is_nested:  # as a TransformerEncoder makes from a padding mask
         x = torch.stack([sequence.mean(0) for sequence in x.unbind()])
     elif isinstance(layer, nn.modules.conv._ConvNd):
         x = x.flatten(2).mT
+    if unpadded is not None and x.ndim == 3 and x.shape[:2] == unpadded.shape:
+        x = x.where(unpadded[..., None], 0).sum(1) / unpadded.sum(1, keepdim=True).clamp(min=1)
     x = x.reshape(count, -1, x.shape[-1]).mean(1)
     group = -(-x.shape[1] // MAX_FEATURES)
     return x if group == 1 else nn.functional.avg_pool1d(x[:, None], group)[:, 0]
