@@ -39,6 +39,7 @@ class Task:
     restore_units: Callable[[nn.Module], None] | None = None
     model_name: str | None = None  # what `task.model=auto` chose
     trunk: tuple[Cut, nn.Module] | None = None  # as `inference.parts.Part` takes it
+    one_shape: bool = True  # of all inputs. A trunk's outputs can be cached only then.
     remarks: Sequence[str] = ()  # further lines for the printed plan
 
     @property

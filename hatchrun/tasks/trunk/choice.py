@@ -56,7 +56,7 @@ def top_task(task: Task, settings: Settings) -> Task | None:
     start = recipe.scratch if task.info.weights == Weights.SCRATCH else recipe.trained
     if share == "none" or (share == "auto" and not start.share):
         return None
-    cuts = find_cuts(problem.template, problem.example)
+    cuts = find_cuts(problem.template, problem.example) if task.one_shape else {}
     named = [*(settings.task.layers or ()), *(settings.widening.widths or ())]
 
     def works(cut: Cut) -> bool:
