@@ -100,8 +100,10 @@ def from_members(
         distances = distance(features)
     columns = pooled, y.argmax(1) if objective.soft else y, distances, disagreement
     tuning, conformal = (
-        Outputs(*(x.numpy()[rows] for x in columns), clusters=held_out[rows]) if half else None
-        for half, rows in zip(halves, np.split(np.arange(len(y)), [len(halves[0])]), strict=True)
+        Outputs(*(x.numpy()[rows] for x in columns))._replace(clusters=held_out[rows])
+        if len(rows)
+        else None
+        for rows in np.split(np.arange(len(y)), [len(halves[0])])
     )
     part.distance = distance.to(chosen)
     return Predictor([part], target.calibrated(tuning, conformal))
@@ -117,7 +119,7 @@ def _among_themselves(
     """
     _, firsts, cluster_of = np.unique(clusters, return_index=True, return_inverse=True)
     order = torch.randperm(len(firsts), generator=torch.Generator().manual_seed(0))
-    features = [x[firsts][order] for x in features]
+    features = [x[torch.from_numpy(firsts)[order]] for x in features]
     distance, distances = FeatureDistance.fit([x[:MAX_REFERENCES] for x in features], table)
     distances = torch.cat([distances, distance([x[MAX_REFERENCES:] for x in features])])
-    return distance, distances[order.argsort()][cluster_of]
+    return distance, distances[order.argsort()[torch.from_numpy(cluster_of)]]

@@ -46,13 +46,13 @@ class Samples:
 
     def labelled_like(self, train: Samples, name: str) -> Self:
         """The same samples, with each class numbered as in the training data."""
-        names, classes = (x.classes and [*map(str, x.classes)] for x in (self, train))
-        if (self.is_text or train.is_text) and None in (names, classes):
+        names, classes = ([*map(str, x.classes or [])] for x in (self, train))
+        if (self.is_text or train.is_text) and not (names and classes):
             raise HatchrunError(
                 f"One of train_data and {name} has named or categorical labels, and the other "
                 "numbers. Give them in one form."
             )
-        if names is None or classes is None or names == classes:
+        if not names or not classes or names == classes:
             return self
         if unknown := sorted({names[i] for i in self.source.targets.unique()} - set(classes)):
             raise HatchrunError(
