@@ -143,7 +143,8 @@ def test_without_a_cache_the_trunk_runs_once_for_each_batch(seednet, monkeypatch
     model.insert(9, nn.Dropout())
     options = {"batch_size": 32, "validation_data": None}
     three = hatch(model, data, **options)
-    assert Counted.sizes == [32] * 3 * (1 + 2)  # `hatch` scores the model, then trains two epochs
+    # `hatch` tries the model twice and scores it, and then trains two epochs.
+    assert Counted.sizes == [6, 6] + [32] * 3 * (1 + 2)
     first, second = (member[7].weight[:32] for member in three.members[:2])
     assert not torch.equal(first, second)
     alone = hatch(model, data, ensemble_size=1, **options)
