@@ -39,12 +39,12 @@ class Task:
     restore_units: Callable[[nn.Module], None] | None = None
     model_name: str | None = None  # what `task.model=auto` chose
     trunk: tuple[Cut, nn.Module] | None = None  # as `inference.parts.Part` takes it
+    one_shape: bool = True  # of all inputs. A trunk's outputs can be cached only then.
     remarks: Sequence[str] = ()  # further lines for the printed plan
 
     @property
     def classes(self) -> list[str]:
-        count = self.manifest.output_shape[0] if self.target.classifies else 0
-        return self.manifest.classes or [str(label) for label in range(count)]
+        return [str(label) for label in self.manifest.classes or []]
 
     @property
     def whole(self) -> Task:
