@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hatchrun.clusters import cluster_count, design_effect, effective_count, interval_factor
 from hatchrun.utils.errors import HatchrunError
 
 METRICS = ["acc", "nll", "brier", "ece"]  # the keys of a `summary`
 
 # How far a row's sum may be from 1. A softmax rounded to bfloat16 passes, and logits do not.
 _SUM_TOLERANCE = 0.02
+_WIDEST = 10.0  # the log of the largest ratio between a mean loss and its interval's ends
+FEWEST_CLUSTERS = 5  # fewer cannot show how far a mean loss varies between clusters
 Z_95 = 1.959964  # a normal variable is within this many deviations of its mean 95 % of the time
 
 
@@ -41,17 +44,23 @@ class ImageScores(NamedTuple):
         values = self.right.mean(), self.nll.mean(), self.brier.mean(), gap
         return dict(zip(METRICS, map(float, values), strict=True))
 
-    def intervals(self, bins: int) -> dict[str, tuple[float, float]]:
-        """95 % intervals of `summary`'s scores, for independent images."""
+    def intervals(
+        self, bins: int, clusters: np.ndarray | None = None
+    ) -> dict[str, tuple[float, float]]:
+        """95 % intervals of `summary`'s scores. With too few clusters, only accuracy has one."""
+        found = {"acc": proportion_interval(self.right, clusters)}
         count, ece = len(self.right), self.summary(bins)["ece"]
+        if has_too_few_clusters(clusters):
+            return found
         # ECE's error is at most the sum of its bins' sampling errors, which are roughly normal.
-        squared_gaps = np.bincount(self._bin(bins), (self.right - self.confidence) ** 2)
+        gaps = self.right - self.confidence
+        squared_gaps = np.bincount(self._bin(bins), gaps**2)
         errors = np.random.default_rng(0).normal(size=(1000, len(squared_gaps)))
         margin = float(np.quantile(np.abs(errors) @ np.sqrt(squared_gaps), 0.95)) / count
-        brier_low, brier_high = _interval_of_mean(self.brier)
-        return {
-            "acc": wilson_interval(int(self.right.sum()), count),
-            "nll": _interval_of_mean(self.nll),
+        margin *= interval_factor(gaps, clusters)
+        brier_low, brier_high = _interval_of_mean(self.brier, clusters)
+        return found | {
+            "nll": _interval_of_mean(self.nll, clusters),
             "brier": (brier_low, min(brier_high, 2.0)),
             "ece": (max(ece - margin, 0.0), min(ece + margin, 1.0)),
         }
@@ -120,7 +129,23 @@ def summary(log_probs: Any, labels: Any, bins: int = 15) -> dict[str, float]:
     return image_scores(log_probs, labels).summary(bins)
 
 
-def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+def has_too_few_clusters(clusters: np.ndarray | None) -> bool:
+    """Whether the samples are clustered, and in too few clusters for an interval on a loss."""
+    if clusters is None:
+        return False
+    return cluster_count(clusters, len(clusters)) < min(FEWEST_CLUSTERS, len(clusters))
+
+
+def proportion_interval(hits: np.ndarray, clusters: np.ndarray | None) -> tuple[float, float]:
+    """Wilson's interval for the mean of these booleans, at their effective number."""
+    values, count = hits.astype(np.float64), len(hits)
+    # Wilson's interval is sound for few clusters of copies, so it need not be widened beyond that.
+    most = max(count / effective_count(clusters, count), design_effect(values, clusters))
+    effect = min(interval_factor(values, clusters) ** 2, most)
+    return wilson_interval(float(values.sum()) / effect, count / effect)
+
+
+def wilson_interval(successes: float, count: float) -> tuple[float, float]:
     """The 95 % interval of a proportion, which stays sound near 0 and 1 (Wilson 1927)."""
     centre = successes + Z_95**2 / 2
     margin = Z_95 * math.sqrt(successes * (count - successes) / count + Z_95**2 / 4)
@@ -221,7 +246,7 @@ def _score(p: np.ndarray, y: np.ndarray) -> ImageScores:
     )
 
 
-def _interval_of_mean(losses: np.ndarray) -> tuple[float, float]:
+def _interval_of_mean(losses: np.ndarray, clusters: np.ndarray | None) -> tuple[float, float]:
     """The 95 % interval of the mean loss.
 
     It is normal on a log scale, because losses are positive and a few are far above the rest.
@@ -231,7 +256,7 @@ def _interval_of_mean(losses: np.ndarray) -> tuple[float, float]:
     if not 0 < mean < math.inf:
         return mean, mean
     relative_error = losses.std(ddof=1) / math.sqrt(len(losses)) / mean if len(losses) > 1 else 1
-    factor = math.exp(Z_95 * relative_error)
+    factor = math.exp(min(Z_95 * relative_error * interval_factor(losses, clusters), _WIDEST))
     return mean / factor, mean * factor
 
 

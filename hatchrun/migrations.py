@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hatchrun.metrics import wilson_interval
 from hatchrun.utils.files import digest
 
 type Json = dict[str, Any]
@@ -28,8 +29,19 @@ def has_checksum(manifest: Json) -> bool:
 
 def run(values: Json) -> Json:
     """A run folder's `run.json`, of any format."""
-    if values["format_version"] > 1:
-        return {"defaults": {}} | values
+    values = _run_of_format_1(values) if values["format_version"] == 1 else values
+    # Up to format 2, images were taken to be independent, and calibration had no bias.
+    for row in values.get("per_class", []):
+        if "recall_interval" not in row:
+            row["recall_interval"] = (
+                wilson_interval(row["right"], row["images"]) if row["images"] else None
+            )
+    for rule in values.get("acceptance", []):
+        rule |= {"groups": 0, "wrong_by_class": []} | rule
+    return {"defaults": {}, "test_groups": 0, "bias": []} | values
+
+
+def _run_of_format_1(values: Json) -> Json:
     # Format 1 left out these two settings where they had their defaults.
     method, settings, defaults = values["method"], values["settings"], dict[str, float]()
     if method == "mc_dropout":

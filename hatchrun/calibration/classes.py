@@ -1,102 +1,125 @@
-"""A classifier's calibration: its temperature, its conformal sets and its rule for accepting."""
+"""A classifier's calibration: its scaling, its conformal sets and its rule for accepting."""
 
 import math
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
-from hatchrun.calibration import thresholds
-from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration import acceptance, thresholds
+from hatchrun.calibration.outputs import Outputs, joined, read_clusters, stored_clusters
+from hatchrun.calibration.scaling import fit_scaling, log_softmax
+from hatchrun.clusters import effective_count, numbered
 from hatchrun.utils.errors import HatchrunError
 
 DECISIONS = ("accept", "review", "unfamiliar")
-
-# The deviation of a normal prior on ln T. Without it, a few images that are all right drive T to 0
-# and a few that are all wrong drive it to infinity. Its weight does not grow with the images.
-# It is tighter below its centre, since sharpening on thin evidence costs more than softening does.
-_SOFTER_DEVIATION, _SHARPER_DEVIATION = 0.5, 0.2
-_MAX_TEMPERATURE = 100.0
+_FLOAT32_TIE = 5e-7  # a few steps of float32 just below 1
 
 
 class Calibration(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     temperature: float = Field(default=1.0, gt=0, allow_inf_nan=False)
+    bias: tuple[FiniteFloat, ...] = ()  # for each class, added after the temperature; or none
     scores: tuple[float, ...] = ()  # each conformal image's calibrated probability of its label
     labels: tuple[int, ...] = ()  # of the same images
+    score_clusters: tuple[int, ...] = ()  # of the same images; empty if each is alone
     class_count: int = 0
     unfamiliar_above: float | None = None
     # The calibrated confidence of each held-out image that is not unfamiliar, highest first,
     # and the positions in that list of the wrong predictions.
     confidences: tuple[float, ...] = ()
     mistakes: tuple[int, ...] = ()
+    # For the same list: the clusters, and the largest wrongly accepted fraction of a class if the
+    # images are accepted up to each one. Without these fractions, only the overall rate is limited.
+    confidence_clusters: tuple[int, ...] = ()
+    worst_class_rates: tuple[float, ...] = ()
+    avoids_ties: bool = False  # thresholds lie between the held-out values, and not on one
 
     @model_validator(mode="after")
-    def _has_a_label_for_each_score(self) -> Self:
+    def _has_lists_that_match(self) -> Self:
         if len(self.labels) != len(self.scores):
             raise ValueError("labels and scores differ in number")
+        for name, count in [
+            ("bias", self.class_count),
+            ("score_clusters", len(self.scores)),
+            ("confidence_clusters", len(self.confidences)),
+            ("worst_class_rates", len(self.confidences)),
+        ]:
+            if len(getattr(self, name)) not in (0, count):
+                raise ValueError(f"{name} has the wrong length")
         return self
 
     @classmethod
-    def fit(
-        cls, tuning: Outputs | None, conformal: Outputs | None, usual_temperature: float = 1.0
-    ) -> Self:
-        """`tuning` sets the temperature, `conformal` the sets, and both the decisions.
-
-        `usual_temperature` is that of similar ensembles. It is the centre of the prior on T.
-        """
-        if not (halves := [half for half in (tuning, conformal) if half is not None]):
+    def fit(cls, tuning: Outputs | None, conformal: Outputs | None) -> Self:
+        """Both halves set the scaling and the decisions, and `conformal` sets the sets."""
+        if (held_out := joined(tuning, conformal)) is None:
             return cls()
-        scaled = cls(temperature=_fit_temperature(tuning, usual_temperature) if tuning else 1.0)
-        probs = np.exp(scaled.apply(np.concatenate([half.pooled for half in halves])))
-        labels = np.concatenate([half.targets for half in halves]).astype(int)
-        first_conformal = 0 if tuning is None else len(tuning.targets)
+        temperature, bias = fit_scaling(held_out)
+        scaled = cls(temperature=temperature, bias=bias, class_count=held_out.pooled.shape[1])
+        return scaled.with_thresholds(held_out, conformal)
 
-        limit = thresholds.distance_limit(half.distances for half in halves)
-        flags = [thresholds.is_beyond(half.distances, limit) for half in halves]
-        known = [flag for flag in flags if flag is not None]
+    def with_thresholds(self, held_out: Outputs, conformal: Outputs | None) -> Self:
+        """This scaling, with decisions from `held_out` and sets from `conformal`."""
+        probs, labels = np.exp(self.apply(held_out.pooled)), held_out.targets.astype(int)
+        clusters = numbered(held_out.clusters, len(labels))
+        limit = thresholds.distance_limit(held_out)
         confidences = _as_predicted(probs.max(1))
         order = np.argsort(-confidences, kind="stable")
-        if len(known) == len(halves):
-            order = order[~np.concatenate(known)[order]]
-        return cls(
-            temperature=scaled.temperature,
-            scores=tuple(_as_predicted(_of_label(probs, labels))[first_conformal:].tolist()),
-            labels=tuple(labels[first_conformal:].tolist()),
-            class_count=probs.shape[1],
-            unfamiliar_above=limit,
-            confidences=tuple(confidences[order].tolist()),
-            mistakes=tuple(np.flatnonzero((probs.argmax(1) != labels)[order]).tolist()),
-        )
+        if (unfamiliar := thresholds.is_beyond(held_out.distances, limit)) is not None:
+            order = order[~unfamiliar[order]]
+        rates = acceptance.worst_class_rates(probs, labels, clusters, order)
+        found = {
+            "class_count": probs.shape[1],
+            "unfamiliar_above": limit,
+            "confidences": tuple(confidences[order].tolist()),
+            "mistakes": tuple(np.flatnonzero((probs.argmax(1) != labels)[order]).tolist()),
+            "confidence_clusters": stored_clusters(clusters[order]),
+            "worst_class_rates": tuple(rates.round(4).tolist()),
+            "avoids_ties": True,
+        }
+        if conformal is not None:
+            truth = conformal.targets.astype(int)
+            scores = np.exp(self.apply(conformal.pooled)[np.arange(len(truth)), truth])
+            found |= {
+                "scores": tuple(_as_predicted(scores).tolist()),
+                "labels": tuple(truth.tolist()),
+                "score_clusters": stored_clusters(conformal.clusters),
+            }
+        return self.model_copy(update=found)
 
     def apply(self, log_probs: np.ndarray) -> np.ndarray:
-        """Calibrated log-probabilities, in float64. The order of the classes does not change."""
-        return _log_softmax(np.asarray(log_probs, dtype=np.float64) / self.temperature)
+        """Calibrated log-probabilities, in float64. Only a bias can change the predicted class."""
+        scaled = np.asarray(log_probs, dtype=np.float64) / self.temperature
+        return log_softmax(scaled + np.array(self.bias or 0.0))
 
     def check(self, coverage: float) -> None:
         """Raise unless `sets` can promise this coverage."""
-        thresholds.check_coverage(coverage, len(self.scores), "images")
+        clusters = read_clusters(self.score_clusters, len(self.scores))
+        thresholds.check_coverage(coverage, clusters, "images")
 
     def pooled_classes(self, coverage: float) -> list[int]:
-        """The classes with too few held-out images for a threshold of their own."""
-        counts = np.bincount(np.array(self.labels, int), minlength=self.class_count)
-        return np.flatnonzero(counts < thresholds.needed_for_coverage(coverage)).tolist()
+        """The classes with too few held-out images, or groups, for a threshold of their own."""
+        labels = np.array(self.labels)
+        clusters = read_clusters(self.score_clusters, len(labels))
+        classes = range(self.class_count)
+        return [k for k in classes if not thresholds.can_cover(coverage, clusters[labels == k])]
 
     def set_thresholds(self, coverage: float) -> np.ndarray:
         """[K]: the probability from which each class is in a set."""
         self.check(coverage)
         scores, labels = np.array(self.scores), np.array(self.labels)
+        clusters = read_clusters(self.score_clusters, len(scores))
 
-        def threshold(of_classes: np.ndarray) -> float:
-            if len(of_classes) < thresholds.needed_for_coverage(coverage):
+        def threshold(rows: np.ndarray) -> float:
+            if not thresholds.can_cover(coverage, clusters[rows]):
                 return scores.min()  # too few even when pooled, so be as cautious as the data is
-            return -float(thresholds.conformal_quantile(-of_classes, coverage))
+            return -float(thresholds.conformal_quantile(-scores[rows], coverage, clusters[rows]))
 
-        found = np.array([threshold(scores[labels == k]) for k in range(self.class_count)])
+        found = np.array([threshold(labels == k) for k in range(self.class_count)])
         pooled = self.pooled_classes(coverage)
-        found[pooled] = threshold(scores[np.isin(labels, pooled)])
-        return found
+        found[pooled] = threshold(np.isin(labels, pooled))
+        return found * (1 - thresholds.TIE * self.avoids_ties)
 
     def sets(self, calibrated_probs: np.ndarray, coverage: float) -> np.ndarray:
         """[N, K] of bool: sets that hold the true class this often, whichever class it is.
@@ -116,24 +139,40 @@ class Calibration(BaseModel):
     def accept_from(self, max_error: float) -> float:
         """The calibrated confidence from which an input that is not unfamiliar is accepted.
 
-        With 90 % confidence, at most `max_error` of the accepted inputs are wrong. The result is
-        infinite if the held-out images had too many mistakes for any threshold to promise that.
+        With 90 % confidence, at most `max_error` of the accepted inputs are wrong. No class is
+        estimated to have more than `acceptance.class_limit` of its inputs accepted wrongly. The
+        result is infinite if the held-out images had too many mistakes for any such threshold.
         """
-        needed = thresholds.needed_to_accept(max_error)
+        needed = acceptance.needed_to_accept(max_error)
         if self.scores and not self.confidences:
             raise HatchrunError(
                 "max_error needs the held-out images' confidences, which an ensemble from format 1 "
                 "lacks. Run its training command again."
             )
-        if len(self.confidences) < needed:
+        confidences = np.array(self.confidences)
+        clusters = read_clusters(self.confidence_clusters, len(confidences))
+        if effective_count(clusters, len(clusters)) < needed:
+            unit, count = thresholds.counted(clusters, "images")
             raise HatchrunError(
-                f"Too few held-out images to promise an error rate of {max_error:g}: that needs at "
-                f"least {needed} accepted ones, and at most {len(self.confidences)} could be. "
+                f"Too few held-out {unit} to promise an error rate of {max_error:g}: that needs at "
+                f"least {needed} accepted ones, and the most that could be accepted is {count}. "
                 f"{thresholds.HOLD_OUT_MORE}, or allow more errors."
             )
-        wrong = np.isin(np.arange(len(self.confidences)), self.mistakes)
-        accepted = thresholds.most_accepted(np.array(self.confidences), wrong, max_error)
-        return self.confidences[accepted - 1] if accepted else math.inf
+        wrong = np.isin(np.arange(len(confidences)), self.mistakes)
+        # The positions of the images down to which it is safe to accept, the lowest first.
+        last = acceptance.safe_counts(confidences, wrong, max_error, clusters)[::-1] - 1
+        if self.worst_class_rates:
+            last = last[np.array(self.worst_class_rates)[last] <= acceptance.class_limit(max_error)]
+        if not len(last):
+            return math.inf
+        if not self.avoids_ties:
+            return self.confidences[last[0]]
+        gaps = -np.diff(confidences, append=0)[last]
+        ties = thresholds.TIE * (1 - confidences[last]) + _FLOAT32_TIE
+        chosen, shift = thresholds.clear_of_ties(gaps, ties)
+        # If no float32 lies in the gap, the threshold must not be rounded onto its lower end.
+        threshold, lowest = _as_predicted(confidences[last[chosen]] - np.array([shift, 0]))
+        return float(threshold if lowest - threshold < gaps[chosen] else lowest)
 
     def decide(
         self, confidence: np.ndarray, distances: np.ndarray | None, max_error: float
@@ -155,29 +194,3 @@ def decision_codes(confidence: Any, unfamiliar: Any, accept_from: float) -> Any:
 def _as_predicted(probs: np.ndarray) -> np.ndarray:
     """Rounded to float32, as `predict` gives them, so that both see the same ties near 1."""
     return np.asarray(probs, dtype=np.float32)
-
-
-def _fit_temperature(tuning: Outputs, usual_temperature: float) -> float:
-    """The most probable T: bisect on the slope, in ln T, of total NLL plus the prior's penalty."""
-    # A class of probability 0 would put 0 * inf in the slope.
-    logits = np.nan_to_num(np.asarray(tuning.pooled, dtype=np.float64), neginf=-1e3)
-    true_total = _of_label(logits, tuning.targets).sum()
-    low, high = -math.log(_MAX_TEMPERATURE), math.log(_MAX_TEMPERATURE)
-    while high - low > 1e-6:
-        middle = (low + high) / 2
-        temperature = math.exp(middle)
-        expected_total = (np.exp(_log_softmax(logits / temperature)) * logits).sum()
-        offset = middle - math.log(usual_temperature)
-        deviation = _SOFTER_DEVIATION if offset > 0 else _SHARPER_DEVIATION
-        slope = (true_total - expected_total) / temperature + offset / deviation**2
-        low, high = (low, middle) if slope > 0 else (middle, high)
-    return math.exp(low)
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-
-
-def _of_label(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return values[np.arange(len(values)), np.asarray(labels, dtype=np.intp)]

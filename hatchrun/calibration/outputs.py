@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hatchrun.clusters import numbered
+
 
 class Outputs(NamedTuple):
     """An ensemble's uncalibrated outputs on N samples that it was not trained on."""
@@ -15,4 +17,29 @@ class Outputs(NamedTuple):
     # The variance between the members. For classes, their mutual information in nats.
     disagreement: np.ndarray = np.zeros(0)
     members: Sequence[np.ndarray] | np.ndarray = ()  # [M, N, ...], each like `pooled`
-    clusters: np.ndarray | None = None  # [N]: equal for copies and within a group
+    # [N]: equal for copies and within a group. All the splits of a task have one numbering.
+    clusters: np.ndarray | None = None
+
+
+def joined(*halves: Outputs | None) -> Outputs | None:
+    """The samples of all the halves that exist, without `disagreement` and `members`."""
+    if not (present := [half for half in halves if half is not None]):
+        return None
+
+    def of_all(field: str) -> np.ndarray | None:
+        arrays = [getattr(half, field) for half in present]
+        return None if any(each is None for each in arrays) else np.concatenate(arrays)
+
+    pooled = np.concatenate([half.pooled for half in present])
+    targets = np.concatenate([half.targets for half in present])
+    return Outputs(pooled, targets, of_all("distances"), clusters=of_all("clusters"))
+
+
+def stored_clusters(clusters: np.ndarray | None) -> tuple[int, ...]:
+    """Clusters as a calibration holds them: empty if every sample is alone."""
+    index = numbered(clusters, 0)
+    return tuple(index.tolist()) if len(index) > len(np.unique(index)) else ()
+
+
+def read_clusters(stored: tuple[int, ...], count: int) -> np.ndarray:
+    return np.array(stored) if stored else np.arange(count)

@@ -1,96 +1,119 @@
-"""Thresholds with a statistical guarantee, from scores on held-out inputs."""
+"""Conformal thresholds: values that a new input's score stays below at a promised rate."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from hatchrun.calibration.outputs import Outputs
+from hatchrun.clusters import cluster_count, effective_count, numbered
 from hatchrun.utils.errors import HatchrunError
 
 UNFAMILIAR_FRACTION = 0.05  # of in-distribution inputs, which are flagged although they are fine
-FAILURE_CHANCE = 0.1  # that the accepted inputs' error rate is above the promised one
 HOLD_OUT_MORE = "Hold out more (validation=N, or in Python validation_data)"
-_TOLERATED_MISTAKES = (1, 4, 16)  # by the first test of each sequence in `most_accepted`
-_ROUNDING = 1e-9  # 0.9 / (1 - 0.9) is a little above 9 in floating point
+ROUNDING = 1e-9  # 0.9 / (1 - 0.9) is a little above 9 in floating point
+# An input's outputs change in their last digits with its batch and the device. Values that differ
+# by less than this fraction may therefore be one value, and no threshold should divide them.
+TIE = 1e-3
+_GAPS_TRIED = 20
+_FURTHEST_SHIFT = 50  # how far a threshold moves into a gap, in multiples of a tie's width
 
 
 def needed_for_coverage(coverage: float) -> int:
-    """The fewest scores whose conformal quantile has this coverage."""
+    """The fewest independent scores whose conformal quantile has this coverage."""
     if not 0 < coverage < 1:
         raise HatchrunError(f"coverage must be between 0 and 1, such as 0.9, not {coverage}.")
-    return max(1, math.ceil(coverage / (1 - coverage) - _ROUNDING))
+    return max(1, math.ceil(coverage / (1 - coverage) - ROUNDING))
 
 
-def check_coverage(coverage: float, count: int, unit: str) -> None:
-    if count < (needed := needed_for_coverage(coverage)):
+def can_cover(coverage: float, clusters: np.ndarray) -> bool:
+    return effective_count(clusters, len(clusters)) >= needed_for_coverage(coverage)
+
+
+def check_coverage(coverage: float, clusters: np.ndarray, unit: str) -> None:
+    if not can_cover(coverage, clusters):
+        unit, count = counted(clusters, unit)
         raise HatchrunError(
-            f"Too few held-out {unit} for coverage {coverage:g}: that needs at least {needed} in "
-            f"the half that is kept for it, and there are {count}. {HOLD_OUT_MORE}, or lower it."
+            f"Too few held-out {unit} for coverage {coverage:g}: that needs at least "
+            f"{needed_for_coverage(coverage)} in the half that is kept for it, and there are "
+            f"{count}. {HOLD_OUT_MORE}, or lower it."
         )
 
 
-def conformal_quantile(scores: np.ndarray, coverage: float) -> np.ndarray:
-    """The value, along the first axis, that a new score stays at or below this often.
+def counted(clusters: np.ndarray, unit: str) -> tuple[str, str]:
+    """For a message: what counts as evidence, which is groups or `unit`, and how many there are."""
+    count = len(clusters)
+    groups, worth = cluster_count(clusters, count), int(effective_count(clusters, count))
+    if groups == count:
+        return unit, str(count)
+    text = f"{groups:,} group{'s' * (groups > 1)} of {count:,} {unit} in all"
+    return "groups", text + f", whose unequal sizes make them worth {worth:,}" * (worth < groups)
 
-    With too few scores for that, it is the largest.
+
+def weightings(clusters: np.ndarray) -> list[np.ndarray]:
+    """The samples' weights in each of the ways in which a promise is to hold.
+
+    New inputs may come in clusters like the held-out ones, so that every sample counts the same.
+    Or one may come from each cluster, so that every cluster counts the same. These differ if large
+    clusters are easier or harder than small ones.
     """
-    rank = math.ceil((len(scores) + 1) * coverage - _ROUNDING)
-    return np.sort(scores, axis=0)[min(max(rank, 1), len(scores)) - 1]
+    sizes = np.bincount(clusters)[clusters]
+    return [np.ones(len(sizes)), *([1 / sizes] if len(np.unique(sizes)) > 1 else [])]
 
 
-def distance_limit(halves: Iterable[np.ndarray | None]) -> float | None:
-    """The distance above which `UNFAMILIAR_FRACTION` of inputs like these lie."""
-    distances = [half for half in halves if half is not None and len(half)]
-    if not distances:
+def conformal_quantile(
+    scores: np.ndarray, coverage: float, clusters: np.ndarray | None = None
+) -> np.ndarray:
+    """The value, along the first axis, that a score from a new cluster stays within this often.
+
+    The new cluster is counted as if all its scores were above the known ones, as in hierarchical
+    conformal prediction. With too few clusters for the coverage, the result is the largest score.
+    """
+    index, order = numbered(clusters, len(scores)), np.argsort(scores, axis=0)
+    ranks = []
+    for weights in weightings(index):
+        totals = np.bincount(index, weights)
+        new_cluster = totals @ totals / totals.sum()  # the mean weight of an input's cluster
+        needed = (totals.sum() + new_cluster) * coverage - ROUNDING
+        ranks.append((weights[order].cumsum(0) < needed).sum(0, keepdims=True))
+    rank = np.minimum(np.max(ranks, axis=0), len(scores) - 1)
+    return np.take_along_axis(scores, np.take_along_axis(order, rank, 0), 0)[0]
+
+
+def clear_of_ties(gaps: np.ndarray, ties: np.ndarray) -> tuple[int, float]:
+    """Which of some gaps between held-out values a threshold goes into, and how far.
+
+    `gaps` are in order of preference, and `ties` has the width of a tie at each. The first gap
+    that is wider than a tie is taken, or else the widest of the first few.
+    """
+    chosen = int(np.minimum(gaps / ties, 1)[:_GAPS_TRIED].argmax())
+    return chosen, float(min(gaps[chosen] / 2, _FURTHEST_SHIFT * ties[chosen]))
+
+
+def distance_limit(held_out: Outputs | None) -> float | None:
+    """The distance above which `UNFAMILIAR_FRACTION` of inputs like these lie.
+
+    None without distances, or if a single cluster cannot show how they vary.
+    """
+    if held_out is None or held_out.distances is None:
         return None
-    return float(conformal_quantile(np.concatenate(distances), 1 - UNFAMILIAR_FRACTION))
+    distances, level = held_out.distances.astype(np.float64), 1 - UNFAMILIAR_FRACTION
+    clusters = numbered(held_out.clusters, len(distances))
+    if cluster_count(clusters, len(clusters)) < 2:
+        return None
+    values = np.unique(distances[distances >= conformal_quantile(distances, level, clusters)])
+    if not can_cover(level, clusters):
+        from scipy.special import stdtrit  # the quantiles of t; slow to import
+
+        # Even the largest distance is exceeded too often, so go on to a normal prediction bound.
+        count = max(effective_count(clusters, len(clusters)), 2)
+        reach = stdtrit(count - 1, level) * math.sqrt((count + 1) / (count - 1))
+        values = np.maximum(values[-1:], distances.mean() + reach * distances.std())
+    gaps = np.diff(values, append=np.inf)
+    chosen, shift = clear_of_ties(gaps, TIE * np.maximum(np.abs(values), 1))
+    return float(values[chosen]) + shift
 
 
 def is_beyond(distances: Any, limit: float | None) -> Any:
     """Whether each input is unfamiliar, for an array or a tensor. NaN is beyond any limit."""
     return None if distances is None or limit is None else ~(distances <= limit)
-
-
-def needed_to_accept(max_error: float) -> int:
-    """The fewest accepted inputs, all of them right, that can promise this error rate."""
-    if not 0 < max_error < 1:
-        raise HatchrunError(f"max_error must be between 0 and 1, such as 0.05, not {max_error}.")
-    return math.ceil(math.log(FAILURE_CHANCE) / math.log1p(-max_error) - _ROUNDING)
-
-
-def most_accepted(confidences: np.ndarray, wrong: np.ndarray, max_error: float) -> int:
-    """How many held-out inputs, most confident first, can be accepted within `max_error`.
-
-    This is Learn then Test (Angelopoulos et al. 2021). "The first k have an error rate above
-    `max_error`" gets an exact binomial test for growing k, until one test fails. A few early
-    mistakes would end one such sequence, so up to three start at different k and divide
-    `FAILURE_CHANCE` between them. A sequence that reaches the start of the next passes its chance
-    on to that one (the fallback procedure of Wiens 2003).
-    """
-    from scipy.special import bdtr  # the binomial distribution function; slow to import
-
-    sizes = np.arange(1, len(wrong) + 1)
-    # The starts may depend on the confidences, but never on the labels. A start is wasted where
-    # the error rate is already too high, which is likely among the least confident inputs.
-    expected_to_pass = np.count_nonzero(np.cumsum(1 - confidences) <= max_error * sizes)
-    candidates = sizes[: max(expected_to_pass, 2 * len(sizes) // 3)]
-    starts = [needed_to_accept(max_error)]
-    for count in range(1, len(_TOLERATED_MISTAKES) + 1):
-        can_pass = [
-            candidates[bdtr(mistakes, candidates, max_error) <= FAILURE_CHANCE / count]
-            for mistakes in _TOLERATED_MISTAKES[:count]
-        ]
-        if len(can_pass[-1]):
-            starts = [int(each[0]) for each in can_pass]
-
-    p_values = bdtr(np.cumsum(wrong), sizes, max_error)
-    step, level, accepted = FAILURE_CHANCE / len(starts), 0.0, 0
-    for size in sizes[np.diff(confidences, append=-1) < 0]:  # a threshold cannot split a tie
-        while starts and starts[0] <= size:
-            level, starts = level + step, starts[1:]
-        if level and p_values[size - 1] <= level:
-            accepted = int(size)
-        else:
-            level = 0.0
-    return accepted

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, model_validator
 
 from hatchrun.calibration import thresholds
-from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration.outputs import Outputs, joined, read_clusters, stored_clusters
 
 _MIN_NOISE = 0.01  # as a fraction of the mean squared error, so that no interval has zero width
 _MAX_SEPARATE_OUTPUTS = 32  # with more, a score for each would make the saved file huge
@@ -28,12 +28,15 @@ class RegressionCalibration(BaseModel):
 
     noise: Sizes  # the variance of the data's noise, shaped like one output; 0 if unknown
     scores: Sizes  # [N, ...]: each conformal input's errors, in standard deviations
+    score_clusters: tuple[int, ...] = ()  # of the same inputs; empty if each is alone
     unfamiliar_above: float | None = None
 
     @model_validator(mode="after")
     def _has_a_row_for_each_input(self) -> Self:
         if not self.scores.ndim:
             raise ValueError("its scores are not a list")
+        if len(self.score_clusters) not in (0, len(self.scores)):
+            raise ValueError("score_clusters has the wrong length")
         return self
 
     @classmethod
@@ -47,20 +50,26 @@ class RegressionCalibration(BaseModel):
             noise = np.asarray(np.maximum(squared - explained, _MIN_NOISE * squared))
         if conformal is not None:
             variance = np.maximum(conformal.disagreement + noise, np.finfo(np.float32).tiny)
-            scores = np.abs(errors(conformal)) / np.sqrt(variance)
+            # They are a little enlarged, so that rounding cannot uncover inputs that tie with one.
+            scores = np.abs(errors(conformal)) / np.sqrt(variance) * (1 + thresholds.TIE)
             if noise.size > _MAX_SEPARATE_OUTPUTS:  # one random output stands for each input
                 chosen = np.random.default_rng(0).integers(noise.size, size=len(scores))
                 scores = scores.reshape(len(scores), -1)[np.arange(len(scores)), chosen]
-        limit = thresholds.distance_limit(half.distances for half in halves)
-        return cls(noise=noise, scores=scores, unfamiliar_above=limit)
+        return cls(
+            noise=noise,
+            scores=scores,
+            score_clusters=stored_clusters(conformal.clusters) if conformal else (),
+            unfamiliar_above=thresholds.distance_limit(joined(tuning, conformal)),
+        )
 
     def half_width(self, coverage: float) -> np.ndarray:
         """The factor for which mean ± factor × √variance holds each target this often.
 
         It is shaped like one output. Over 32 outputs have one factor, which holds on average.
         """
-        thresholds.check_coverage(coverage, len(self.scores), "inputs")
-        return np.asarray(thresholds.conformal_quantile(self.scores, coverage))
+        clusters = read_clusters(self.score_clusters, len(self.scores))
+        thresholds.check_coverage(coverage, clusters, "inputs")
+        return np.asarray(thresholds.conformal_quantile(self.scores, coverage, clusters))
 
 
 def errors(outputs: Outputs) -> np.ndarray:

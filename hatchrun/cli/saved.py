@@ -45,7 +45,8 @@ def open_ensemble(options: argparse.Namespace, device: str) -> Predictor:
     ensemble = load_predictor(options.ensemble.expanduser(), model, device, options.method)
     if (ensemble.check(None, options.max_error) or 0) > 1:
         log.warning(
-            f"Nothing will be accepted: the held-out images had too many mistakes to promise an "
-            f"error rate of {options.max_error:g}. The report shows which rates can be promised."
+            "Nothing will be accepted: the held-out images had too many mistakes, overall or in "
+            f"one class, for an error rate of {options.max_error:g}. The report shows which rates "
+            "can be promised."
         )
     return ensemble

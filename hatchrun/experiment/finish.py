@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from operator import attrgetter
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from hatchrun import runfolder
@@ -15,7 +14,6 @@ from hatchrun.experiment.runs import Run
 from hatchrun.inference.manifest import USER_METHOD, Manifest
 from hatchrun.inference.parts import Part
 from hatchrun.inference.predictor import Predictor
-from hatchrun.methods import NetworkSpec
 from hatchrun.runfolder import scores
 from hatchrun.settings import is_user_method
 
@@ -36,8 +34,7 @@ def finish_run(
         return pooled_outputs(parts, attrgetter(split))._replace(clusters=task.clusters[split])
 
     tuning, conformal, test = map(outputs, ("tuning", "conformal", "test"))
-    usual = fmean(_usual_temperature(part.plan.members[0]) for part in parts)
-    target = task.target.calibrated(tuning, conformal, usual)
+    target = task.target.calibrated(tuning, conformal)
     ensemble = Predictor([_built(run, part, part is parts[0]) for part in parts], target)
     if folder:
         ensemble.save(folder / run.name / "ensemble")
@@ -67,11 +64,3 @@ def _built(run: Run, part: TrainedPart, measures_distance: bool) -> Part:
     networks = [part.model(member) for member in plan.members]
     distance = part.distance() if measures_distance else None
     return Part(networks, manifest, method, part.draws, task.trunk, distance)
-
-
-def _usual_temperature(member: NetworkSpec) -> float:
-    """A pretrained model grows overconfident as it is tuned, which a few images cannot show."""
-    trained = [x.training for x in member.lineage if x.training and x.training.takes_steps]
-    if member.lineage[0].role != "probe" or not trained:
-        return 1.0
-    return min(2.4, max(1.0, round(0.72 * trained[-1].epochs ** 0.5, 1)))

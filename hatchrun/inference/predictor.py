@@ -105,7 +105,7 @@ class Predictor(nn.Module):
             coverage: Also give sets of classes, or a regression's intervals, that hold the truth
                 this often.
             max_error: Also decide on each input. With 90 % confidence, at most this share of those
-                that are accepted is wrong.
+                that are accepted is wrong. No class is given up to reach that rate.
             calibrated: False gives the plain mean of the members' probabilities.
             batch_size: By default it follows the model's size.
 

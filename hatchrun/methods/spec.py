@@ -29,6 +29,7 @@ class Training:
     normalised: bool = False  # Muon rescales each matrix before a step, in place of weight decay
     label_smoothing: float = 0.0
     mixup: float = 0.0
+    revision: int = 0  # raised when one optimizer's results change, so that only its keys do
 
     @property
     def takes_steps(self) -> bool:
@@ -36,7 +37,7 @@ class Training:
 
 
 # A linear probe: only the last layer is fitted, to convergence, after one forward pass.
-PROBE = Training(1 / 3, 32, "probe", "", 0, 0, 0, 0, None, "auto")
+PROBE = Training(1 / 3, 32, "probe", "", 0, 0, 0, 0, None, "auto", revision=1)
 NO_OPTIMIZER = "none"  # the network takes no steps, and its method only collects
 
 

@@ -56,7 +56,7 @@ def build(directory: Path, runs: Sequence[Path] | None = None) -> str:
 def _terminal_summary(found: list[setups.Setup], frames: dict[str, pd.DataFrame]) -> list[str]:
     tasks = setups.comparable(found)
     warnings = filter(None, map(opening.guessing, tasks.values()))
-    text, notes = list(map(formats.sentences_to_terminal, warnings)), []
+    text = list(map(formats.sentences_to_terminal, warnings))
     for title, of_task in tasks.items():
         best = setups.ranked(of_task)[0]
         if best.run.own_images:
@@ -66,8 +66,6 @@ def _terminal_summary(found: list[setups.Setup], frames: dict[str, pd.DataFrame]
                 rest.insert(0, f"Of {len(of_task)} setups, it has the lowest held-out NLL.")
             text.append(formats.sentences_to_terminal([named, *rest]))
             text.append(formats.to_terminal(details.acceptance(best.run)))
-        elif note := display.pooled_note(best.run):
-            notes.append(formats.sentences_to_terminal([f"{title}: {note}"]))
     scores, title = METRICS, "Table 1"
     if any(setup.run.shows_calibrated for setup in found):
         scores, title = ["acc", "calibrated_nll", "calibrated_ece"], "As predict gives it"
@@ -77,7 +75,7 @@ def _terminal_summary(found: list[setups.Setup], frames: dict[str, pd.DataFrame]
     contents.append(("Cost", frames["table2"], display.TRAINING_COSTS + display.EPOCH_COSTS))
     for arguments in contents:
         text.append(formats.to_terminal(display.display_table(*arguments, found, typed=True)))
-    return text + notes
+    return text
 
 
 def _is_users(table: Path) -> bool:

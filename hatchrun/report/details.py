@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import PureWindowsPath
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from hatchrun.metrics import wilson_interval
 from hatchrun.report.display import Row, Table, pooled_note
 from hatchrun.runfolder import FinishedRun, read_pictures
 
@@ -37,15 +37,40 @@ def percent(value: float | None) -> str:
     return f"{min(max(value, 0.001), 0.999) if 0 < value < 1 else value:.1%}"
 
 
-def percent_interval(count: int, whole: int) -> str:
-    return " to ".join(map(percent, wilson_interval(count, whole))) if whole else "–"
+def percent_interval(ends: Sequence[float] | None) -> str:
+    return " to ".join(map(percent, ends)) if ends else "–"
+
+
+def featured_rule(run: FinishedRun) -> dict[str, Any] | None:
+    """The strictest rule that accepts at least half as many test images as the loosest.
+
+    A stricter one may accept only a handful. None if no rule accepts any.
+    """
+    rules = [rule for rule in run.acceptance if rule["accepted"]]
+    return next((x for x in rules if 2 * x["accepted"] >= rules[-1]["accepted"]), None)
+
+
+def accepted_wrongly(run: FinishedRun, rule: dict[str, Any]) -> list[tuple[str, int, int]]:
+    """Each class that has some: its name, its wrongly accepted test images, and all of its own.
+
+    The class with the largest fraction comes first.
+    """
+    pairs = zip(run.per_class, rule["wrong_by_class"], strict=False)  # an older run has no counts
+    found = [(row["class"], wrong, row["images"]) for row, wrong in pairs if wrong]
+    return sorted(found, key=lambda each: -each[1] / each[2])
 
 
 def acceptance(run: FinishedRun) -> Table:
     rows = []
     for rule in run.acceptance:
         accepted, wrong = rule["accepted"], rule["wrong"]
-        if rule["too_few"]:
+        if rule["too_few"] and rule["groups"]:
+            cells = [
+                "–",
+                "–",
+                f"too few held-out groups: needs {rule['needed']}, has {rule['groups']}",
+            ]
+        elif rule["too_few"]:
             cells = ["–", "–", f"too few held-out images: needs {rule['needed']} accepted"]
         elif rule["accept_from"] is None:
             cells = ["0%", "–", "too many held-out mistakes to promise it"]
@@ -72,12 +97,21 @@ def _classes(run: FinishedRun) -> Table:
         "Precision",
         "Set coverage",
     ]
+    # An older run did not count each class's wrongly accepted images.
+    rule = featured_rule(run) if any(x["wrong_by_class"] for x in run.acceptance) else None
+    wrong = {name: count for name, count, _ in accepted_wrongly(run, rule)} if rule else {}
+    if rule:
+        headings.append(f"Accepted wrongly at --max-error {rule['max_error']:g}")
     rows, pooled = [], {run.classes[k] for k in run.pooled_classes}
     for row in by_recall(run):
         counts = ["–" if row[k] is None else f"{row[k]:,}" for k in ("train_images", "images")]
-        recall = [percent(row["recall"]), percent_interval(row["right"], row["images"])]
+        recall = [percent(row["recall"]), percent_interval(row["recall_interval"])]
         coverage = percent(row["coverage"]) + " (pooled)" * (row["class"] in pooled)
         others = [percent(row["precision"]), coverage]
+        if rule:
+            others.append(
+                percent(wrong.get(row["class"], 0) / row["images"] if row["images"] else None)
+            )
         rows.append(Row(row["class"], counts + recall + others))
     notes = [note] if (note := pooled_note(run)) else []
     return Table("Classes, weakest first", headings, {"": rows}, notes, subject="Class")

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hatchrun.clusters import interval_factor
+from hatchrun.metrics import has_too_few_clusters
 from hatchrun.report.setups import Setup, ranked
 from hatchrun.runfolder import PROBABILITIES_FILE, FinishedRun
 
@@ -21,6 +23,11 @@ class Interval(NamedTuple):
     @property
     def is_tie(self) -> bool:
         return self.low <= 0 <= self.high
+
+
+class _TestScores(NamedTuple):
+    scores: np.ndarray  # [scores, seeds, images]
+    clusters: np.ndarray | None  # [images]
 
 
 @dataclass(frozen=True)
@@ -49,16 +56,21 @@ def against_best(setups: list[Setup]) -> list[Difference]:
     for setup in others if theirs is not None else []:
         if (ours := _image_scores(setup)) is not None and theirs is not None:
             paired = [run.seed for run in setup.runs] == [run.seed for run in best.runs]
-            intervals = (interval(*pair, paired) for pair in zip(ours, theirs, strict=True))
-            found.append(Difference(setup, best, *intervals))
+            # A run from an earlier release has no clusters, but the other's are of the same images.
+            clusters = ours.clusters if theirs.clusters is None else theirs.clusters
+            pairs = zip(ours.scores, theirs.scores, strict=True)
+            found.append(Difference(setup, best, *(interval(*x, paired, clusters) for x in pairs)))
     return found
 
 
-def interval(ours: np.ndarray, theirs: np.ndarray, paired: bool) -> Interval:
+def interval(
+    ours: np.ndarray, theirs: np.ndarray, paired: bool, clusters: np.ndarray | None = None
+) -> Interval:
     """The 95% interval of the difference between the means of two [seeds, images] arrays.
 
     The variances from sampling images and from sampling seeds are added, which counts their
-    interaction twice and so errs on the wide side. The degrees of freedom are Welch's.
+    interaction twice and so errs on the wide side. The degrees of freedom are Welch's. With too
+    few clusters among the images, the interval is infinite.
     """
     from scipy.special import stdtrit  # the quantiles of t; slow to import
 
@@ -66,6 +78,10 @@ def interval(ours: np.ndarray, theirs: np.ndarray, paired: bool) -> Interval:
     by_image = ours.mean(0) - theirs.mean(0)
     samples = [each for each in (by_image, *by_seed) if len(each) > 1]
     variances, mean = [each.var(ddof=1) / len(each) for each in samples], float(by_image.mean())
+    if has_too_few_clusters(clusters):
+        return Interval(mean, -math.inf, math.inf)
+    if len(by_image) > 1:
+        variances[0] *= interval_factor(by_image, clusters) ** 2
     if not sum(variances):
         return Interval(mean, mean, mean) if samples else Interval(mean, -math.inf, math.inf)
     fractions = np.array(variances) / sum(variances)
@@ -74,22 +90,23 @@ def interval(ours: np.ndarray, theirs: np.ndarray, paired: bool) -> Interval:
     return Interval(mean, mean - half, mean + half)
 
 
-def _image_scores(setup: Setup) -> np.ndarray | None:
-    """Each test image's scores, as [scores, seeds, images].
-
-    None if a run's predictions are gone.
-    """
+def _image_scores(setup: Setup) -> _TestScores | None:
+    """None if a run's predictions are gone."""
     try:
-        return np.stack([_of_run(run) for run in setup.runs], 1)
+        scores, clusters = zip(*map(_of_run, setup.runs), strict=True)
+        known = (each for each in clusters if each is not None)
+        return _TestScores(np.stack(scores, 1), next(known, None))
     except OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile:
         return None
 
 
-def _of_run(run: FinishedRun) -> np.ndarray:
+def _of_run(run: FinishedRun) -> tuple[np.ndarray, np.ndarray | None]:
     with (run.folder / PROBABILITIES_FILE).open("rb") as file, np.load(file) as arrays:
-        probs, labels = arrays["probs"], arrays["labels"]
+        probs, labels, clusters = arrays["probs"], arrays["labels"], arrays.get("clusters")
     log_probs = np.log(probs.clip(min=np.finfo(float).tiny, out=probs), out=probs)
     if run.shows_calibrated:
         log_probs /= run.scores["temperature"]
+        log_probs += np.array(run.bias or 0.0)
         log_probs -= np.logaddexp.reduce(log_probs, 1, keepdims=True)
-    return np.stack([-log_probs[np.arange(len(labels)), labels], log_probs.argmax(1) == labels])
+    nll = -log_probs[np.arange(len(labels)), labels]
+    return np.stack([nll, log_probs.argmax(1) == labels]), clusters

@@ -1,11 +1,12 @@
 """Tables as people read them: rounded, with the single network and the paper under each row."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 
-from hatchrun.metrics import METRICS
+from hatchrun.metrics import FEWEST_CLUSTERS, METRICS
 from hatchrun.report.setups import Setup
 from hatchrun.report.tables import PARTIAL_COST
 from hatchrun.runfolder import FinishedRun
@@ -102,6 +103,15 @@ def pooled_note(run: FinishedRun) -> str:
     )
 
 
+def few_groups_note(run: FinishedRun) -> str:
+    if "nll_low" in run.scores or not run.in_groups:
+        return ""
+    return (
+        f"The {run.test_images:,} test images are{run.in_groups}. Only accuracy has an interval, "
+        f"since other scores and differences need {FEWEST_CLUSTERS} groups."
+    )
+
+
 def display_table(
     title: str, frame: pd.DataFrame, columns: list[str], setups: list[Setup], typed: bool = False
 ) -> Table:
@@ -125,6 +135,7 @@ def display_table(
                 rows.append(Row(name, cells, is_reference=True))
         notes += [
             run.shortened and SHORTENED,
+            "acc" in columns and few_groups_note(run),
             "conformal_coverage" in columns and (run.conformal_note or pooled_note(run)),
             "seconds" in columns and setup.cost_is_partial and f"{label}: {PARTIAL_COST}",
             record.get("source") == "generated" and GENERATED,
@@ -173,7 +184,7 @@ def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[
 def _interval(record: dict[Any, Any], column: str) -> str:
     low, high = record.get(f"{column}_low"), record.get(f"{column}_high")
     spec = _FORMATS.get(column, ".3f")
-    return "" if pd.isna(low) else f"{low:{spec}} to {high:{spec}}"
+    return "" if pd.isna(low) or math.isinf(low) else f"{low:{spec}} to {high:{spec}}"
 
 
 def _cell(record: dict[Any, Any], column: str, prefix: str = "") -> str:

@@ -1,13 +1,20 @@
 """What the page and the terminal say first: a failed run, and how good a user's ensemble is."""
 
-from hatchrun.report.details import by_recall, percent, percent_interval
-from hatchrun.report.display import SHORTENED, listed, pooled_note
+from hatchrun.report.details import (
+    accepted_wrongly,
+    by_recall,
+    featured_rule,
+    percent,
+    percent_interval,
+)
+from hatchrun.report.display import SHORTENED, listed
 from hatchrun.report.setups import Setup
 from hatchrun.runfolder import FinishedRun
 
 _FEW_TEST_IMAGES = 50
 _FEW_FOR_A_CLASS = 20
 _WEAKEST = 3
+_OFTEN = 0.1  # a class is named if more of it than this is accepted wrongly
 
 
 def guessing(setups: list[Setup]) -> list[str]:
@@ -23,6 +30,9 @@ def guessing(setups: list[Setup]) -> list[str]:
     counted = run.per_class[0]["train_images"] is not None
     causes = [
         run.test_images < _FEW_TEST_IMAGES and "There are too few test images to tell.",
+        run.test_groups < _FEW_TEST_IMAGES <= run.test_images
+        and run.in_groups
+        and f"The test images are{run.in_groups}, which may be too few to tell.",
         counted
         and smallest < _FEW_FOR_A_CLASS
         and f"There are too few training images: the smallest class has {smallest}.",
@@ -48,18 +58,20 @@ def for_owner(setup: Setup) -> list[str]:
     The first gives its accuracy, and the others add detail.
     """
     run, scores = setup.run, setup.run.scores
-    right = sum(row["right"] for row in run.per_class)
     prefix = "calibrated_" if "temperature" in scores else ""
-    nll, ece = (
-        "{:.3f} ({:.3f} to {:.3f})".format(
-            *(scores[prefix + name + end] for end in ("", "_low", "_high"))
-        )
-        for name in ("nll", "ece")
-    )
+
+    def with_interval(name: str) -> str:
+        if f"{name}_low" not in scores:  # there are too few groups
+            return f"{scores[name]:.3f}"
+        return f"{scores[name]:.3f} ({scores[f'{name}_low']:.3f} to {scores[f'{name}_high']:.3f})"
+
+    nll, ece = with_interval(f"{prefix}nll"), with_interval(f"{prefix}ece")
+    interval = percent_interval((scores["acc_low"], scores["acc_high"]))
     sentences = [
-        f"{percent(scores['acc'])} of {run.test_images:,} test images are classified correctly "
-        f"(95% interval {percent_interval(right, run.test_images)}).",
+        f"{percent(scores['acc'])} of {run.test_images:,} test images{run.in_groups} are "
+        f"classified correctly (95% interval {interval}).",
         _accepted(run),
+        _often_accepted_wrongly(run),
         _weakest(run),
         f"The calibrated probabilities, which predict gives, have NLL {nll} and ECE {ece}."
         if prefix
@@ -67,25 +79,32 @@ def for_owner(setup: Setup) -> list[str]:
         "unfamiliar" in scores
         and f"{percent(scores['unfamiliar'])} of the test images are flagged as unfamiliar; about "
         "5% is normal.",
-        pooled_note(run),
         run.shortened and SHORTENED,
     ]
     return [sentence for sentence in sentences if sentence]
 
 
 def _accepted(run: FinishedRun) -> str:
-    rules = [rule for rule in run.acceptance if rule["accepted"]]
-    if not rules:
+    if (rule := featured_rule(run)) is None:
         loosest = run.acceptance[-1]
-        reason = "too few held-out images" if loosest["too_few"] else "too many mistakes"
+        too_few = f"too few held-out {'groups' if loosest['groups'] else 'images'}"
+        reason = too_few if loosest["too_few"] else "too many mistakes"
         return f"Nothing can be accepted, even at {loosest['max_error']:.0%} errors: {reason}."
-    # Take the strictest rule that accepts at least half as many images as the loosest. A stricter
-    # rule may accept only a handful.
-    rule = next(r for r in rules if 2 * r["accepted"] >= rules[-1]["accepted"])
     return (
         f"With --max-error {rule['max_error']:g}, {percent(rule['accepted'] / run.test_images)} of "
         f"them are accepted without review ({rule['wrong']:,} wrong among {rule['accepted']:,})."
     )
+
+
+def _often_accepted_wrongly(run: FinishedRun) -> str:
+    if (rule := featured_rule(run)) is None:
+        return ""
+    named = [
+        f"{name} ({wrong:,} of {images:,})"
+        for name, wrong, images in accepted_wrongly(run, rule)
+        if wrong > max(1, _OFTEN * images, rule["max_error"] * images)
+    ]
+    return f"Often accepted under a wrong label: {listed(named, _WEAKEST)}." if named else ""
 
 
 def _weakest(run: FinishedRun) -> str:

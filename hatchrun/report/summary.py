@@ -49,6 +49,8 @@ def _rivals(best: Setup, others: list[Setup], differences: list[Difference]) -> 
         if (difference := found.get(id(setup))) is None:
             return text if setup is best else f"{text} Its predictions are gone, so it is untested."
         mean, low, high = difference.nll
+        if math.isinf(high):
+            return f"{text} There are too few test images or groups to compare it."
         verdict = "a tie" if difference.nll.is_tie else f"it is {difference.verdict}"
         return (
             f"{text} Its test NLL differs by {mean:+.4f} (95% interval {low:+.4f} to {high:+.4f}): "

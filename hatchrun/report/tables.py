@@ -14,7 +14,8 @@ from hatchrun.runfolder import FinishedRun
 
 _SCORES = [
     *METRICS,
-    *["calibrated_nll", "calibrated_ece", "temperature", "single_acc", "single_nll", "aurc"],
+    *["calibrated_acc", "calibrated_nll", "calibrated_ece", "temperature"],
+    *["single_acc", "single_nll", "aurc"],
     *["conformal_coverage", "conformal_set_size", "val_acc", "val_nll"],
 ]
 _INTERVALS = [

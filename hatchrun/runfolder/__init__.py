@@ -31,8 +31,10 @@ class FinishedRun(RunInfo):
     folder: Path  # where it was read from; not stored
     finished: float  # Unix time
     held_out_images: int
+    test_groups: int  # the clusters among the test images; 0 if an older run did not count them
     networks: list[dict[str, Any]]  # each a `NetworkSummary`
     scores: dict[str, float]  # Table 1's columns, without those that could not be measured
+    bias: list[float]  # the calibration's, for each class; empty if it has none
     conformal_note: str  # why there are no conformal scores, if there are none
     cost: dict[str, float]  # Table 2's columns
     by_size: list[dict[str, float]]  # scores of the first 1, 2, ... members
@@ -42,7 +44,8 @@ class FinishedRun(RunInfo):
     ood: dict[str, dict[str, Any]]  # by out-of-distribution set
     left_out_images: int
     guessing: dict[str, Any]  # `acc` and `nll` of the class shares, and whether they were `beaten`
-    per_class: list[dict[str, Any]]  # classes.csv's columns, `right` and `train_images`
+    # classes.csv's columns, and `right`, `recall_interval` and `train_images`
+    per_class: list[dict[str, Any]]
     confusion: dict[str, list[int]]  # `true`, `predicted` and `images` of each pair that occurs
     pooled_classes: list[int]  # too rare for a conformal threshold of their own
     acceptance: list[dict[str, Any]]  # what each of a few `max_error`s does to the test images
@@ -52,6 +55,12 @@ class FinishedRun(RunInfo):
     @property
     def test_images(self) -> int:
         return int(sum(self.reliability["raw"]["images"]))
+
+    @property
+    def in_groups(self) -> str:
+        """The words that follow the number of test images, if some of them form groups."""
+        count = self.test_groups
+        return f" in {count:,} group{'s' * (count > 1)}" if 0 < count < self.test_images else ""
 
     @property
     def shows_calibrated(self) -> bool:

@@ -15,11 +15,14 @@ def pictures_of(result: Result, record: dict[str, Any]) -> dict[str, Any]:
     """`record` holds the fields of the run's `FinishedRun`."""
     pictures = _embeddings(result)
     if result.test_images is not None:
-        chosen = np.argsort(-entropies(result.test.pooled), kind="stable")[:_UNCERTAIN_IMAGES]
+        log_probs = result.test.pooled
+        if result.own_images:  # a user is shown what `predict` gives
+            log_probs = result.calibration.apply(log_probs)
+        chosen = np.argsort(-entropies(log_probs), kind="stable")[:_UNCERTAIN_IMAGES]
         pictures |= {
             "images": _stack(result.test_images, chosen),
             "labels": result.labels[chosen],
-            "probs": probabilities(result.test.pooled[chosen]),
+            "probs": probabilities(log_probs[chosen]),
         }
         if mistakes := record["mistakes"]:
             pictures["mistakes"] = _stack(result.test_images, (row["index"] for row in mistakes))

@@ -9,6 +9,7 @@ import numpy as np
 from hatchrun import metrics
 from hatchrun.calibration.classes import Calibration
 from hatchrun.calibration.outputs import Outputs
+from hatchrun.clusters import cluster_count
 from hatchrun.metrics import ImageScores
 from hatchrun.runfolder import findings
 from hatchrun.runfolder.chunks import chunks, entropies, probabilities
@@ -23,23 +24,26 @@ _HISTOGRAM_BINS = 30
 def evaluate(result: Result) -> dict[str, Any]:
     """The measured fields of a `runfolder.FinishedRun`."""
     labels, bins, calibration = result.labels, result.ece_bins, result.calibration
+    clusters = result.test.clusters
     raw = _image_scores(result.test.pooled, labels)
     calibrated = _image_scores(result.test.pooled, labels, calibration)
     single = _image_scores(result.single_log_probs, labels).summary(bins)
-    coverage, risk = raw.risk_coverage()
+    # A bias can change the predicted class, and a user is told what `predict` will give.
+    coverage, risk = (calibrated if result.own_images else raw).risk_coverage()
     shown = np.unique(np.linspace(0, len(labels) - 1, _CURVE_POINTS).astype(int))
-    scores = _with_intervals(raw, bins) | {
+    scores = _with_intervals(raw, bins, clusters) | {
         "single_acc": single["acc"],
         "single_nll": single["nll"],
         "aurc": float(risk.mean()),
     }
     reliability = {"raw": _reliability(raw, bins)}
-    if result.tuning is not None:
-        after = _with_intervals(calibrated, bins)
-        scores |= {f"calibrated_{key}": x for key, x in after.items() if not key.startswith("acc")}
+    if halves := [half for half in (result.tuning, result.conformal) if half is not None]:
+        after = _with_intervals(calibrated, bins, clusters)
+        scores |= {f"calibrated_{key}": x for key, x in after.items()}
+        if result.own_images:
+            scores |= {key: x for key, x in after.items() if key.startswith("acc")}
         scores["temperature"] = calibration.temperature
         reliability["calibrated"] = _reliability(calibrated, bins)
-    if halves := [half for half in (result.tuning, result.conformal) if half is not None]:
         held_out = _joined([_image_scores(x.pooled, x.targets) for x in halves]).summary(bins)
         scores |= {"val_acc": held_out["acc"], "val_nll": held_out["nll"]}
     conformal_note, covered, pooled = "", None, []
@@ -57,7 +61,9 @@ def evaluate(result: Result) -> dict[str, Any]:
     return {
         "held_out_images": sum(len(half.targets) for half in halves),
         "left_out_images": len(result.left_out),
+        "test_groups": cluster_count(clusters, len(labels)),
         "scores": scores,
+        "bias": list(calibration.bias),
         "conformal_note": conformal_note,
         "pooled_classes": pooled,
         "cost": _cost(result),
@@ -87,9 +93,11 @@ def _joined(pieces: list[ImageScores]) -> ImageScores:
     return ImageScores(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
-def _with_intervals(images: ImageScores, bins: int) -> dict[str, float]:
+def _with_intervals(
+    images: ImageScores, bins: int, clusters: np.ndarray | None
+) -> dict[str, float]:
     scores = images.summary(bins)
-    for name, (low, high) in images.intervals(bins).items():
+    for name, (low, high) in images.intervals(bins, clusters).items():
         scores |= {f"{name}_low": low, f"{name}_high": high}
     return scores
 

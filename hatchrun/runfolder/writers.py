@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hatchrun.clusters import numbered
 from hatchrun.runfolder.chunks import chunks
 from hatchrun.runfolder.result import Result, Suspect
 from hatchrun.utils.errors import HatchrunError
@@ -34,6 +35,8 @@ def write_probabilities(path: Path, result: Result) -> None:
     with atomic(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         with archive.open("labels.npy", "w") as file:
             np.save(file, result.labels.astype(np.int64))
+        with archive.open("clusters.npy", "w") as file:
+            np.save(file, numbered(result.test.clusters, len(pooled)).astype(np.int64))
         for name, dtype, shape, pieces in arrays:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 header = {"descr": dtype, "fortran_order": False, "shape": shape}

@@ -29,9 +29,7 @@ class Target(ABC):
         """The mean of the members' outputs, which are [M, N, ...], and their disagreement."""
 
     @abstractmethod
-    def calibrated(
-        self, tuning: Outputs | None, conformal: Outputs | None, usual_temperature: float = 1.0, /
-    ) -> Self:
+    def calibrated(self, tuning: Outputs | None, conformal: Outputs | None) -> Self:
         """A copy that is calibrated on the two halves of the held-out samples."""
 
     @abstractmethod

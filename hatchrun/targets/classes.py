@@ -57,14 +57,16 @@ class Classes(Target):
         pooled = members.logsumexp(0) - math.log(members.shape[0])
         return pooled, (_entropy(pooled) - _entropy(members).mean(0)).clamp(min=0)
 
-    def calibrated(
-        self, tuning: Outputs | None, conformal: Outputs | None, usual_temperature: float = 1.0
-    ) -> Self:
-        return type(self)(Calibration.fit(tuning, conformal, usual_temperature))
+    def calibrated(self, tuning: Outputs | None, conformal: Outputs | None) -> Self:
+        return type(self)(Calibration.fit(tuning, conformal))
 
     def summarise(self, members: Tensor, calibrated: bool) -> dict[str, Tensor]:
         pooled, disagreement = self.pool(members)
-        log_probs = (pooled / (self.calibration.temperature if calibrated else 1.0)).log_softmax(-1)
+        if calibrated:
+            pooled = pooled / self.calibration.temperature
+            if self.calibration.bias:
+                pooled = pooled + pooled.new_tensor(self.calibration.bias)
+        log_probs = pooled.log_softmax(-1)
         found = {"probs": log_probs.exp(), "entropy": _entropy(log_probs)}
         return found | {"mutual_information": torch.minimum(disagreement, found["entropy"])}
 
@@ -108,7 +110,7 @@ class Classes(Target):
             "label": [escape_formula(classes[k]) for k in probs.argmax(1)],
             "confidence": _numbers(probs.max(1)),
             "entropy": _numbers(entropy),
-            # Disagreement is included in the entropy, which temperature scaling may have lowered.
+            # Disagreement is included in the entropy, which calibration may have lowered.
             "mutual_information": _numbers(np.minimum(mutual_information, entropy)),
         }
         if unfamiliar is not None:

@@ -43,7 +43,7 @@ class Regression(Target):
     def pool(self, members: Tensor) -> tuple[Tensor, Tensor]:
         return members.mean(0), members.var(0, correction=0)
 
-    def calibrated(self, tuning: Outputs | None, conformal: Outputs | None, _: float = 1.0) -> Self:
+    def calibrated(self, tuning: Outputs | None, conformal: Outputs | None) -> Self:
         return type(self)(RegressionCalibration.fit(tuning, conformal))
 
     def summarise(self, members: Tensor, calibrated: bool) -> dict[str, Tensor]:

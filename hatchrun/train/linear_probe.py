@@ -46,8 +46,9 @@ def fit_probe(
     for strength in STRENGTHS:
         for k, each in enumerate(solvers):
             logits[folds == k] = each.fit(strength).logits(x[folds == k])
-        losses = [cross_entropy(logits[scored] * t, labels[scored]) for t in INVERSE_TEMPERATURES]
-        path.append((float(min(losses)), strength, INVERSE_TEMPERATURES[np.argmin(losses)]))
+        sharpening = _sharpening(logits[scored], labels[scored], len(x))
+        loss = cross_entropy(logits[scored] * sharpening, labels[scored])
+        path.append((float(loss), strength, sharpening))
         if len(path) > 2 and path[-1][0] > path[-2][0] / 1.002:
             break
     _, strength, sharpening = next(x for x in path if x[0] <= SLACK * min(path)[0])
@@ -57,6 +58,22 @@ def fit_probe(
         logits[folds == k] = solver(folds != k).fit(strength, final).logits(x[folds == k])
     weight = (axes @ final.weight).T * sharpening / scale
     return Probe(weight, final.bias * sharpening - weight @ centre, logits * sharpening)
+
+
+def _sharpening(logits: Tensor, labels: Tensor, samples: int) -> Tensor:
+    """The inverse temperature that calibrates these cross-validated logits.
+
+    If they separate the classes, sharper is always better on the labels themselves. But n samples
+    that are all right still leave a chance of 1 in n + 2 that the next is wrong, so the labels are
+    smoothed by that much (Platt 1999).
+    """
+    classes = logits.shape[1]
+    smoothing = classes / max(classes - 1, 1) / (samples + 2)
+    losses = [
+        cross_entropy(logits * each, labels, label_smoothing=smoothing)
+        for each in INVERSE_TEMPERATURES
+    ]
+    return INVERSE_TEMPERATURES[torch.stack(losses).argmin()]
 
 
 def _principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,76 @@
+"""Fitting the temperature, and a bias for each class where the held-out samples call for one."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from hatchrun.calibration.outputs import Outputs
+from hatchrun.clusters import design_effect
+
+# The deviation of a normal prior on ln T, around T = 1. Without it, a few images that are all right
+# drive T to 0 and a few that are all wrong drive it to infinity. It is tighter below 1, since
+# sharpening on thin evidence costs more than softening does.
+_SOFTER_DEVIATION, _SHARPER_DEVIATION = 0.5, 0.2
+_MAX_TEMPERATURE = 100.0
+_BIAS_DEVIATIONS = (0.3, 1.0, 3.0)  # the normal priors on the biases that are tried
+_ODDS_FOR_A_BIAS = 10  # how many times likelier biases must make the held-out labels
+
+
+class _Fit(NamedTuple):
+    temperature: float
+    bias: tuple[float, ...]
+    log_evidence: float  # how likely the labels are under this prior, up to a constant
+
+
+def fit_scaling(held_out: Outputs) -> tuple[float, tuple[float, ...]]:
+    """The temperature and the biases. Those are empty unless the evidence for them is strong."""
+    # A class of probability 0 would put 0 * inf in the gradient.
+    logits = np.nan_to_num(np.asarray(held_out.pooled, dtype=np.float64), neginf=-1e3)
+    labels = held_out.targets.astype(np.intp)
+    weight = 1 / design_effect(_errors(log_softmax(logits), labels), held_out.clusters)
+    plain = _fit(logits, labels, weight, 0.0)
+    fits = [_fit(logits, labels, weight, deviation) for deviation in _BIAS_DEVIATIONS]
+    biased = max(fits, key=lambda fit: fit.log_evidence)
+    is_supported = biased.log_evidence - plain.log_evidence > math.log(_ODDS_FOR_A_BIAS)
+    return (biased if is_supported else plain)[:2]
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def _fit(logits: np.ndarray, labels: np.ndarray, weight: float, bias_deviation: float) -> _Fit:
+    """The most probable temperature and biases, if each sample counts `weight` times."""
+    from scipy.optimize import minimize  # slow to import
+
+    rows, classes = np.arange(len(labels)), logits.shape[1]
+
+    def log_probs(x: np.ndarray) -> np.ndarray:
+        """`x` is ln T, and then the biases in units of their deviation."""
+        return log_softmax(logits * math.exp(-x[0]) + bias_deviation * x[1:])
+
+    def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+        found = log_probs(x)
+        errors = weight * _errors(found, labels)
+        slopes = np.r_[-np.vdot(errors, logits) * math.exp(-x[0]), bias_deviation * errors.sum(0)]
+        deviation = _SOFTER_DEVIATION if x[0] > 0 else _SHARPER_DEVIATION
+        prior_slopes = np.r_[x[0] / deviation**2, x[1:]]
+        return x @ prior_slopes / 2 - weight * found[rows, labels].sum(), slopes + prior_slopes
+
+    bounds = [(-math.log(_MAX_TEMPERATURE), math.log(_MAX_TEMPERATURE)), *[(None, None)] * classes]
+    best = minimize(objective, np.zeros(classes + 1), jac=True, method="L-BFGS-B", bounds=bounds)
+    # Laplace's approximation: a bias costs more, the more narrowly the samples had to choose it.
+    probs = np.exp(log_probs(best.x))
+    curvatures = weight * (probs * (1 - probs)).sum(0) * classes / max(classes - 1, 1)
+    cost = np.log1p(bias_deviation**2 * curvatures).sum() / 2 * (1 - 1 / classes)
+    bias = tuple((bias_deviation * best.x[1:]).tolist()) if bias_deviation else ()
+    return _Fit(math.exp(best.x[0]), bias, -best.fun - cost)
+
+
+def _errors(log_probs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The probabilities less the one-hot labels, which is the NLL's gradient in the logits."""
+    errors = np.exp(log_probs)
+    errors[np.arange(len(labels)), labels] -= 1
+    return errors
