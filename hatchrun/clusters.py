@@ -66,6 +66,15 @@ def interval_factor(values: np.ndarray, clusters: np.ndarray | None) -> float:
     return factor * max(1.0, float(together / alone))
 
 
+def unseen_fraction(clusters: np.ndarray | None, count: int) -> float:
+    """The further fraction of new inputs that clusters may hide from `count` samples.
+
+    A kind of input that n independent samples all missed can still be 3 in n of new inputs, at
+    95 % confidence. This is by how much that grows when the clusters' effective count replaces n.
+    """
+    return 3 / effective_count(clusters, count) - 3 / count
+
+
 def _squared_deviations(
     values: np.ndarray, clusters: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hatchrun.clusters import cluster_count, design_effect, effective_count, interval_factor
+from hatchrun.clusters import (
+    cluster_count,
+    design_effect,
+    effective_count,
+    interval_factor,
+    unseen_fraction,
+)
 from hatchrun.utils.errors import HatchrunError
 
 METRICS = ["acc", "nll", "brier", "ece"]  # the keys of a `summary`
@@ -17,6 +23,7 @@ METRICS = ["acc", "nll", "brier", "ece"]  # the keys of a `summary`
 # How far a row's sum may be from 1. A softmax rounded to bfloat16 passes, and logits do not.
 _SUM_TOLERANCE = 0.02
 _WIDEST = 10.0  # the log of the largest ratio between a mean loss and its interval's ends
+_LOSS_OF_A_MISTAKE = 2.0  # the highest Brier score, and a usual NLL of a wrong prediction
 FEWEST_CLUSTERS = 5  # fewer cannot show how far a mean loss varies between clusters
 Z_95 = 1.959964  # a normal variable is within this many deviations of its mean 95 % of the time
 
@@ -257,7 +264,9 @@ def _interval_of_mean(losses: np.ndarray, clusters: np.ndarray | None) -> tuple[
         return mean, mean
     relative_error = losses.std(ddof=1) / math.sqrt(len(losses)) / mean if len(losses) > 1 else 1
     factor = math.exp(min(Z_95 * relative_error * interval_factor(losses, clusters), _WIDEST))
-    return mean / factor, mean * factor
+    # A few easy clusters show little spread, although a hard one may be common.
+    unseen = _LOSS_OF_A_MISTAKE * unseen_fraction(clusters, len(losses))
+    return mean / factor, max(mean * factor, mean + unseen)
 
 
 def _entropy(p: np.ndarray) -> np.ndarray:

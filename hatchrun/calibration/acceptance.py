@@ -25,7 +25,7 @@ def needed_to_accept(max_error: float) -> int:
 
 def class_limit(max_error: float) -> float:
     """The largest fraction of any one class that may be accepted under a wrong label."""
-    return max(0.2, 1.5 * max_error)
+    return max_error + 0.1
 
 
 def worst_class_rates(

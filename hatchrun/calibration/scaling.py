@@ -14,26 +14,36 @@ from hatchrun.clusters import design_effect
 _SOFTER_DEVIATION, _SHARPER_DEVIATION = 0.5, 0.2
 _MAX_TEMPERATURE = 100.0
 _BIAS_DEVIATIONS = (0.3, 1.0, 3.0)  # the normal priors on the biases that are tried
-_ODDS_FOR_A_BIAS = 10  # how many times likelier biases must make the held-out labels
+# How many times likelier the held-out labels must become for biases to be used, and for a fitted
+# temperature to be used in full.
+_ODDS_FOR_A_BIAS, _ODDS_FOR_A_TEMPERATURE = 10, 2
 
 
 class _Fit(NamedTuple):
     temperature: float
     bias: tuple[float, ...]
-    log_evidence: float  # how likely the labels are under this prior, up to a constant
+    log_evidence: float  # the log of how likely the labels are under the priors
 
 
 def fit_scaling(held_out: Outputs) -> tuple[float, tuple[float, ...]]:
-    """The temperature and the biases. Those are empty unless the evidence for them is strong."""
+    """The temperature and the biases, as far as the evidence supports them.
+
+    The biases are empty unless they explain the labels much better. Without biases, the temperature
+    stays 1 unless the odds favour a fitted one, and moves to that one as they grow.
+    """
     # A class of probability 0 would put 0 * inf in the gradient.
     logits = np.nan_to_num(np.asarray(held_out.pooled, dtype=np.float64), neginf=-1e3)
     labels = held_out.targets.astype(np.intp)
-    weight = 1 / design_effect(_errors(log_softmax(logits), labels), held_out.clusters)
+    log_probs = log_softmax(logits)
+    weight = 1 / design_effect(_errors(log_probs, labels), held_out.clusters)
+    unscaled = weight * log_probs[np.arange(len(labels)), labels].sum()
     plain = _fit(logits, labels, weight, 0.0)
     fits = [_fit(logits, labels, weight, deviation) for deviation in _BIAS_DEVIATIONS]
     biased = max(fits, key=lambda fit: fit.log_evidence)
-    is_supported = biased.log_evidence - plain.log_evidence > math.log(_ODDS_FOR_A_BIAS)
-    return (biased if is_supported else plain)[:2]
+    if biased.log_evidence - max(plain.log_evidence, unscaled) > math.log(_ODDS_FOR_A_BIAS):
+        return biased.temperature, biased.bias
+    trust = min(max(plain.log_evidence - unscaled, 0) / math.log(_ODDS_FOR_A_TEMPERATURE), 1)
+    return plain.temperature**trust, ()
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -61,10 +71,13 @@ def _fit(logits: np.ndarray, labels: np.ndarray, weight: float, bias_deviation: 
 
     bounds = [(-math.log(_MAX_TEMPERATURE), math.log(_MAX_TEMPERATURE)), *[(None, None)] * classes]
     best = minimize(objective, np.zeros(classes + 1), jac=True, method="L-BFGS-B", bounds=bounds)
-    # Laplace's approximation: a bias costs more, the more narrowly the samples had to choose it.
-    probs = np.exp(log_probs(best.x))
+    # Laplace's approximation: a parameter costs more, the more narrowly it had to be chosen.
+    found = log_probs(best.x)
+    probs = np.exp(found)
+    spread = np.vdot(probs, np.square(found - (probs * found).sum(1, keepdims=True)))
+    cost = math.log1p(weight * spread * ((_SOFTER_DEVIATION + _SHARPER_DEVIATION) / 2) ** 2) / 2
     curvatures = weight * (probs * (1 - probs)).sum(0) * classes / max(classes - 1, 1)
-    cost = np.log1p(bias_deviation**2 * curvatures).sum() / 2 * (1 - 1 / classes)
+    cost += np.log1p(bias_deviation**2 * curvatures).sum() / 2 * (1 - 1 / classes)
     bias = tuple((bias_deviation * best.x[1:]).tolist()) if bias_deviation else ()
     return _Fit(math.exp(best.x[0]), bias, -best.fun - cost)
 

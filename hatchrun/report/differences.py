@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatchrun.clusters import interval_factor
+from hatchrun.clusters import interval_factor, unseen_fraction
 from hatchrun.metrics import has_too_few_clusters
 from hatchrun.report.setups import Setup, ranked
 from hatchrun.runfolder import PROBABILITIES_FILE, FinishedRun
@@ -82,11 +82,14 @@ def interval(
         return Interval(mean, -math.inf, math.inf)
     if len(by_image) > 1:
         variances[0] *= interval_factor(by_image, clusters) ** 2
+    # In a kind of cluster that the test set lacks, they may differ by a mistake, or by one nat.
+    unseen = unseen_fraction(clusters, len(by_image))
     if not sum(variances):
-        return Interval(mean, mean, mean) if samples else Interval(mean, -math.inf, math.inf)
+        half = unseen if samples else math.inf
+        return Interval(mean, mean - half, mean + half)
     fractions = np.array(variances) / sum(variances)
     freedom = 1 / (fractions**2 / [len(each) - 1 for each in samples]).sum()
-    half = float(stdtrit(freedom, 0.975) * math.sqrt(sum(variances)))
+    half = max(float(stdtrit(freedom, 0.975) * math.sqrt(sum(variances))), unseen)
     return Interval(mean, mean - half, mean + half)
 
 

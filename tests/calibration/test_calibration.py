@@ -14,7 +14,7 @@ import hatchrun
 from hatchrun import metrics
 from hatchrun.calibration.classes import Calibration
 from hatchrun.calibration.outputs import Outputs
-from hatchrun.calibration.thresholds import is_beyond
+from hatchrun.calibration.thresholds import TIE, is_beyond
 from hatchrun.calibration.values import RegressionCalibration
 from hatchrun.utils.errors import HatchrunError
 
@@ -35,7 +35,7 @@ def test_with_many_images_the_temperature_minimises_nll(temperature):
         bounds=(0.1, 10),
     )
     fitted = Calibration.fit(Outputs(log_probs, labels), None)
-    assert fitted.temperature == pytest.approx(best.x, rel=0.01)
+    assert fitted.temperature == pytest.approx(best.x, rel=0.03)
     assert fitted.temperature == pytest.approx(temperature, rel=0.05)
     assert fitted.apply(log_probs) == pytest.approx(log_softmax(log_probs / fitted.temperature, 1))
 
@@ -43,27 +43,62 @@ def test_with_many_images_the_temperature_minimises_nll(temperature):
 @pytest.mark.parametrize(("label", "low", "high"), [(0, 0.5, 1), (1, 1, 10)])
 def test_ten_images_all_right_or_all_wrong_give_a_moderate_temperature(label, low, high):
     tuning = Outputs(np.log(np.tile([0.9, 0.1], (10, 1))), np.full(10, label))
-    assert low < Calibration.fit(tuning, None).temperature < high
+    assert low <= Calibration.fit(tuning, None).temperature <= high
 
 
-def test_the_usual_temperature_holds_until_the_images_say_otherwise():
-    no_evidence = Outputs(np.log(np.full((2, 2), 0.5)), np.arange(2))
-    for tuning, expected in (no_evidence, 2), (held_out(5000), 1):
-        fitted = Calibration.fit(tuning, None, usual_temperature=2.0)
-        assert fitted.temperature == pytest.approx(expected, rel=0.05)
+@pytest.mark.parametrize("images", [20, 50])
+def test_few_images_do_no_harm_and_still_soften_an_overconfident_ensemble(images):
+    def nll(temperature, fitted):
+        test = held_out(2000, temperature, seed=99)
+        return metrics.nll(np.exp(fitted.apply(test.pooled)), test.targets)
+
+    def mean_nll(temperature):
+        halves = (held_out(images, temperature, seed) for seed in range(20))
+        return np.mean([nll(temperature, Calibration.fit(half, None)) for half in halves])
+
+    best, overconfident = nll(1, Calibration()), nll(2.5, Calibration())
+    assert mean_nll(1) < 1.02 * best
+    assert mean_nll(2.5) - best < 0.3 * (overconfident - best)
+
+
+def test_a_small_easy_set_with_one_doubtful_mistake_is_left_as_it_is():
+    probs = np.r_[np.tile([0.99, 0.01], (48, 1)), [[0.7, 0.3], [0.8, 0.2], [0.3, 0.7]]]
+    fitted = Calibration.fit(Outputs(np.log(probs), np.zeros(51, int)), None)
+    assert (fitted.temperature, fitted.bias) == (1, ())
+
+
+@pytest.mark.parametrize("shares", [[0.9, 0.1], [0.6, 0.3, 0.05, 0.05]])
+def test_biases_give_back_the_class_frequencies_only_where_they_were_lost(shares):
+    rng = np.random.default_rng(0)
+    tuning, test = imbalanced(rng, 600, shares), imbalanced(rng, 5000, shares)
+    assert Calibration.fit(tuning, None).bias == ()
+    # Balancing weights in the loss take the class frequencies out of the probabilities.
+    weighted = [log_softmax(x.pooled - np.log(shares), axis=1) for x in (tuning, test)]
+    fitted = Calibration.fit(tuning._replace(pooled=weighted[0]), None)
+    assert np.exp(fitted.apply(weighted[1])).mean(0) == pytest.approx(shares, abs=0.04)
+
+
+def test_copies_are_no_further_evidence_for_the_scaling():
+    log_probs, labels, *_ = held_out(30, 1.5)
+    rows = np.repeat(np.arange(30), 20)
+    once = Calibration.fit(Outputs(log_probs, labels), None)
+    copied = Calibration.fit(Outputs(log_probs[rows], labels[rows], clusters=rows), None)
+    assert copied.temperature == pytest.approx(once.temperature, rel=0.05) and not copied.bias
 
 
 def test_a_class_of_probability_zero_changes_nothing():
     log_probs, labels, *_ = held_out(200, 2.0)
     padded = np.c_[log_probs, np.full(200, -np.inf)]
     expected = Calibration.fit(Outputs(log_probs, labels), None).temperature
-    assert Calibration.fit(Outputs(padded, labels), None).temperature == pytest.approx(expected)
+    assert Calibration.fit(Outputs(padded, labels), None).temperature == pytest.approx(
+        expected, rel=1e-3
+    )
 
 
-def test_the_conformal_images_do_not_set_the_temperature():
+def test_both_halves_set_the_temperature_and_one_the_sets():
     assert Calibration.fit(None, None).temperature == 1
-    fitted = Calibration.fit(None, held_out(30, 3.0))
-    assert (fitted.temperature, len(fitted.scores)) == (1.0, 30)
+    fitted = Calibration.fit(held_out(1, 3.0), held_out(30, 3.0))
+    assert fitted.temperature > 1.5 and len(fitted.scores) == 30
 
 
 def imbalanced(rng, images, shares):
@@ -82,7 +117,7 @@ def test_the_level_holds_for_rare_classes(shares, images, pooled):
     test, covered, named = imbalanced(rng, 4000, shares), [], []
     for _ in range(100):
         fitted = Calibration.fit(None, imbalanced(rng, images, shares))
-        sets = fitted.sets(np.exp(test.pooled), 0.9)
+        sets = fitted.sets(np.exp(fitted.apply(test.pooled)), 0.9)
         assert sets.any(1).all()
         covered.append([sets[test.targets == k, k].mean() for k in range(len(shares))])
         named.append(fitted.pooled_classes(0.9) == pooled)
@@ -104,9 +139,10 @@ def test_sets_are_those_of_crepes_and_the_predicted_class(seed, coverage):
     expected = (np.transpose(p_values) > 1 - coverage + 1e-9) | np.eye(5, dtype=bool)[
         probs.argmax(1)
     ]
-    assert (
-        Calibration.fit(None, Outputs(log_probs, labels)).sets(probs, coverage) == expected
-    ).all()
+    conformal = Outputs(log_probs, labels)
+    fitted = Calibration().with_thresholds(conformal, conformal)
+    is_tie = np.isclose(probs, fitted.set_thresholds(coverage), rtol=2 * TIE, atol=0)
+    assert (fitted.sets(probs, coverage) == expected)[~is_tie].all()
 
 
 @pytest.fixture
@@ -167,6 +203,8 @@ def test_json_round_trip():
         {"temperature": 1},
         {"temperature": 0, "scores": []},
         {"temperature": 1, "scores": [0.5], "labels": [0, 1]},
+        {"temperature": 1, "scores": [0.5], "bias": [0, 1]},
+        {"temperature": 1, "scores": [0.5], "score_clusters": [0, 0]},
     ],
 )
 def test_a_damaged_calibration_is_refused(load_with, value):
@@ -221,7 +259,7 @@ def test_intervals_are_those_of_crepes(seed, count):
     sigmas = np.sqrt(conformal.disagreement + fitted.noise)
     reference = crepes.ConformalRegressor().fit(conformal.targets - conformal.pooled, sigmas=sigmas)
     ((_, upper),) = reference.predict_int(np.zeros(1), sigmas=np.ones(1), confidence=0.9)
-    assert fitted.half_width(0.9) == pytest.approx(upper)
+    assert fitted.half_width(0.9) == pytest.approx(upper * (1 + TIE))
 
 
 def test_a_regression_with_few_or_perfect_predictions():

@@ -86,6 +86,6 @@ def test_one_fit_lists_plans_calibrates_and_scores_once(tmp_path, models):
     calls = Counter()
     for (file, _, name), (count, *_) in pstats.Stats(profile).stats.items():
         calls[name] += count * ("hatchrun" in file)
-    once = "list_images", "calibrated", "_fit_temperature", "evaluate"
+    once = "list_images", "calibrated", "fit_scaling", "evaluate"
     assert [calls[name] for name in once] == [1, 1, 1, 1]
     assert calls["hatched"] == len(models or ["convnet"])

@@ -40,6 +40,16 @@ def test_cross_validation_keeps_a_groups_samples_together():
     assert accuracy(rows) < 0.55 < 0.9 < accuracy(None)
 
 
+@pytest.mark.parametrize(("count", "classes"), [(30, 2), (90, 3), (600, 3)])
+def test_classes_that_it_separates_make_it_no_surer_than_their_number_allows(count, classes):
+    generator, y = torch.Generator().manual_seed(0), torch.arange(count) % classes
+    x = torch.randn(count, 20, generator=generator) + 15 * torch.eye(20)[y]
+    probe = fit_probe(x, y, classes, None)
+    logits = x @ probe.weight.T + probe.bias
+    assert torch.equal(logits.argmax(1), y) and logits.abs().max() < 10
+    assert 0.3 / count < 1 - logits.softmax(1).amax(1).mean() < 3 / count
+
+
 def test_a_class_of_one_sample_and_fewer_samples_than_folds():
     probe = fit_probe(torch.eye(3), torch.tensor([0, 1, 1]), 3, None)
     assert probe.weight.isfinite().all()
