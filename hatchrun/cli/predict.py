@@ -21,7 +21,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "--score", action="store_true", help="IMAGES hold class folders: also print the metrics"
     )
-    parser.add_argument("--raw", action="store_true", help="do not apply the temperature")
+    parser.add_argument("--raw", action="store_true", help="do not apply the calibration")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     options = parser.parse_intermixed_args(arguments)
 
