@@ -15,8 +15,8 @@ ROUNDING = 1e-9  # 0.9 / (1 - 0.9) is a little above 9 in floating point
 # An input's outputs change in their last digits with its batch and the device. Values that differ
 # by less than this fraction may therefore be one value, and no threshold should divide them.
 TIE = 1e-3
-_GAPS_TRIED = 20
-_FURTHEST_SHIFT = 50  # how far a threshold moves into a gap, in multiples of a tie's width
+# How far a threshold moves in search of a gap, and how far into it, in multiples of a tie's width.
+_FURTHEST_SEARCH, _FURTHEST_SHIFT = 5, 50
 
 
 def needed_for_coverage(coverage: float) -> int:
@@ -84,9 +84,10 @@ def clear_of_ties(gaps: np.ndarray, ties: np.ndarray) -> tuple[int, float]:
     """Which of some gaps between held-out values a threshold goes into, and how far.
 
     `gaps` are in order of preference, and `ties` has the width of a tie at each. The first gap
-    that is wider than a tie is taken, or else the widest of the first few.
+    that is wider than a tie is taken, or where the values lie too densely the widest one nearby.
     """
-    chosen = int(np.minimum(gaps / ties, 1)[:_GAPS_TRIED].argmax())
+    nearby = 1 + np.count_nonzero(np.cumsum(gaps / ties) < _FURTHEST_SEARCH)
+    chosen = int(np.minimum(gaps / ties, 1)[:nearby].argmax())
     return chosen, float(min(gaps[chosen] / 2, _FURTHEST_SHIFT * ties[chosen]))
 
 

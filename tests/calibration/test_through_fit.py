@@ -43,9 +43,11 @@ def test_equal_rows_get_one_answer_in_any_batch():
     assert (alone.confidence - ensemble.check(None, 0.1)).abs().min() > 1e-5
 
 
-@pytest.mark.parametrize("counts", [(10, 10), (5, 5), (12, 3, 2)])
+@pytest.mark.parametrize("counts", [(10, 10, 0), (5, 5, 0), (12, 3, 2)])
 def test_a_tiny_folder_is_scored(cli, no_figures, tmp_path, counts):
-    image_folder(tmp_path / "few", counts, ("red", "green", "blue")[: len(counts)])
+    image_folder(tmp_path / "few", counts)
+    if not counts[2]:
+        (tmp_path / "few/red").rmdir()
     cli(
         "task=folder",
         "task.path=few",
