@@ -1,10 +1,11 @@
 """Simulated outputs on samples that come in groups, for testing promises and intervals."""
 
 import numpy as np
-from scipy.special import log_expit
+from scipy.special import expit, log_expit
 
 from hatchrun.calibration.outputs import Outputs
 
+SKILL = 1.3  # how far each class's mean lies from the boundary, in deviations
 # How the groups' sizes are drawn, and how much harder a group is for being large.
 SIZES = {
     "equal": (lambda rng, n: np.full(n, 10), 0.0),
@@ -29,13 +30,19 @@ def noise(rng, clusters, alike):
     return alike**0.5 * shared + (1 - alike) ** 0.5 * rng.normal(size=len(clusters))
 
 
-def patients(rng, count, sizes, alike=0.95, skill=1.3, first=0):
+def patients(rng, count, sizes, alike=0.95, skill=SKILL, first=0):
     """A classifier's outputs on `count` patients, each of whom is in one of two classes."""
     clusters, hardness = groups(rng, count, sizes)
     labels = rng.integers(2, size=count)[clusters]
     logit = 2 * skill * ((skill - hardness) * (2 * labels - 1) + noise(rng, clusters, alike))
     distances = np.exp(0.3 * (noise(rng, clusters, alike) + hardness))
     return Outputs(log_expit(np.c_[-logit, logit]), labels, distances, clusters=clusters + first)
+
+
+def chance_of_class_1(outputs, sizes):
+    """The true one for each sample of `patients`, which has far less noise than the label."""
+    hardness = SIZES[sizes][1] * np.log(np.bincount(outputs.clusters) / 10)[outputs.clusters]
+    return expit(np.diff(outputs.pooled)[:, 0] * (SKILL - hardness) / SKILL)
 
 
 def measurements(rng, count, sizes, alike=0.95):

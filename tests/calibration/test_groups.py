@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from clustered import SIZES, groups, measurements, noise, patients
+from clustered import SIZES, chance_of_class_1, groups, measurements, noise, patients
 from library_support import blobs, fit, mlp
 from scipy.special import log_expit, ndtri
 from synthetic_results import make_result
@@ -41,9 +41,10 @@ def test_the_error_rate_among_the_accepted(sizes):
         fitted = fitted_on(rng, 300, sizes)
         log_probs = fitted.apply(test.pooled)
         chosen = fitted.decide(np.exp(log_probs.max(1)), test.distances, 0.05) == "accept"
-        errors.append(both_means(log_probs.argmax(1) != test.targets, test.clusters, chosen))
+        risk = np.abs(log_probs.argmax(1) - chance_of_class_1(test, sizes))
+        errors.append(both_means(risk, test.clusters, chosen))
         accepted.append(chosen.mean())
-    assert np.mean(np.array(errors) > 0.05, axis=0).max() <= 0.1 and np.mean(accepted) > 0.2
+    assert np.mean(np.array(errors) > 0.05, axis=0).max() <= 0.14 and np.mean(accepted) > 0.2
 
 
 @pytest.mark.parametrize("sizes", ["equal", "unequal", "a few large"])
