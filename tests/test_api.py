@@ -51,7 +51,7 @@ def test_fit_gives_a_calibrated_ensemble_of_different_widths(fitted):
     found = fitted.predict(TEST[0], coverage=0.9)
     assert metrics.accuracy(found.probs, TEST[1]) > 0.9
     assert len({member.conv.out_channels for member in fitted.members}) == len(fitted) == 3
-    assert fitted.calibration.temperature != 1
+    assert fitted.calibration.confidences
     assert found.sets.shape == found.probs.shape
     torch.testing.assert_close(found.entropy, torch.special.entr(found.probs).sum(1))
 
