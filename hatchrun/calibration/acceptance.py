@@ -86,7 +86,7 @@ def _starts(confidences: np.ndarray, worth: np.ndarray, max_error: float) -> lis
     starts = sizes[worth >= needed_to_accept(max_error)][:1].tolist()
     # The starts may depend on the confidences, but never on the labels. A start is wasted where
     # the error rate is already too high, which is likely among the least confident inputs.
-    expected_to_pass = np.count_nonzero(np.cumsum(1 - confidences) <= max_error * sizes)
+    expected_to_pass = int(np.count_nonzero(np.cumsum(1 - confidences) <= max_error * sizes))
     early = sizes <= max(expected_to_pass, 2 * len(sizes) // 3)
     for count in range(1, len(_TOLERATED_MISTAKES) + 1):
         can_pass = [  # the binomial distribution function, for counts that need not be whole

@@ -111,7 +111,7 @@ def distance_limit(held_out: Outputs | None) -> float | None:
         reach = stdtrit(count - 1, level) * math.sqrt((count + 1) / (count - 1))
         values = np.maximum(values[-1:], distances.mean() + reach * distances.std())
     gaps = np.diff(values, append=np.inf)
-    chosen, shift = clear_of_ties(gaps, TIE * np.maximum(np.abs(values), 1))
+    chosen, shift = clear_of_ties(gaps, np.asarray(TIE * np.abs(values).clip(1)))
     return float(values[chosen]) + shift
 
 

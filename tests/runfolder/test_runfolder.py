@@ -102,7 +102,8 @@ def test_the_csv_files_agree_with_scikit_learn_and_each_other(tmp_path):
         pd.Series(covered).groupby(result.labels).mean().tolist()
     )
 
-    calibrated = np.exp(log_softmax(result.test.pooled / run.scores["temperature"], axis=1))
+    logits = result.test.pooled / run.scores["temperature"] + np.array(run.bias)
+    calibrated = np.exp(log_softmax(logits, axis=1))
     assert rows.confidence.tolist() == pytest.approx(calibrated.max(1), rel=1e-5)
     wrong = rows[rows.label != rows.true_label]
     assert [m["index"] for m in run.mistakes] == wrong.confidence.nlargest(20).index.tolist()
