@@ -182,9 +182,9 @@ def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[
 
 
 def _interval(record: dict[Any, Any], column: str) -> str:
-    low, high = record.get(f"{column}_low"), record.get(f"{column}_high")
+    low, high = (record.get(f"{column}_{end}", math.nan) for end in ("low", "high"))
     spec = _FORMATS.get(column, ".3f")
-    return "" if pd.isna(low) or math.isinf(low) else f"{low:{spec}} to {high:{spec}}"
+    return f"{low:{spec}} to {high:{spec}}" if math.isfinite(low) else ""
 
 
 def _cell(record: dict[Any, Any], column: str, prefix: str = "") -> str:
