@@ -66,10 +66,11 @@ class Manifest(TaskManifest):
     feature_layers: list[str] = []  # whose inputs give the distance to the training set
     calibration: Calibration | None = None  # of a classifier
     regression: RegressionCalibration | None = None  # of any other ensemble
-    # Users' code is not saved. A mark is some outputs on `example`, by which `load` checks that it
-    # is given the same code again: `mark` for a custom class, and `method_mark` for a method.
+    # Code is not saved. A mark is some outputs on `example`, by which `load` checks that the code
+    # still computes the same: `mark` for a custom class, and `members_mark` for all the members.
     mark: list[float] | None = None
-    method_mark: list[float] | None = None
+    members_mark: list[float] | None = None
+    libraries: dict[str, str] = {}  # the releases that computed the marks
     needs_code: bool = False  # the members cannot be rebuilt without the user's method
     mixed: int = 0  # the number of architectures, if each has a subfolder
 
