@@ -58,7 +58,9 @@ def peek(path: Path) -> dict[str, Any]:
 
 def _open(path: Path, with_tensors: bool) -> tuple[dict[str, str], Tensors]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        # By default the file would stay mapped while its tensors live. Windows could then neither
+        # replace nor delete it.
+        with safetensors.safe_open(path, "pt", backend="pread") as file:
             metadata = {key: (file.metadata() or {})[key] for key in ("format", "record", "sha256")}
             version = int(metadata["format"])
             names = file.keys() if with_tensors else []
