@@ -12,10 +12,11 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--int8", action="store_true", help="a smaller and faster file")
     parser.add_argument(
         "--check",
-        metavar="IMAGES",
+        metavar="INPUTS",
         type=Path,
         nargs="+",
-        help="compare it with the ensemble on these",
+        help="compare the file with the ensemble on these, and not on made-up inputs: images and "
+        "folders, or for an ensemble trained on tensors .csv, .xlsx or .npy files",
     )
     options = parser.parse_args(arguments)
 

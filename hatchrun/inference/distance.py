@@ -97,6 +97,20 @@ class FeatureDistance(nn.Module):
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         return self._standardised(self._nearest(features))
 
+    @property
+    def reference_count(self) -> int:
+        return len(self.get_buffer("norms_0"))
+
+    def to_references(self, features: Sequence[Tensor], chosen: Tensor) -> Tensor:
+        """Each input's distance to the reference that is `chosen` for it, not to the nearest."""
+        squared = [x.gather(1, chosen[:, None]) for x in self._squared_distances(features)]
+        return self._standardised(torch.cat(squared, 1).clamp(min=1e-4).sqrt())
+
+    def first_features(self) -> Tensor:
+        """The references in the first layer, as far as their principal components hold them."""
+        scale, axes, references, _ = (x.double() for x in self._layer(0))
+        return scale * references @ axes.pinverse()  # rounding has left the axes a little skewed
+
     def _standardised(self, nearest: Tensor) -> Tensor:
         mean, std = self.get_buffer("mean"), self.get_buffer("std")
         return ((nearest - mean) / std).mean(1).nan_to_num(_FAR, _FAR)
@@ -104,19 +118,23 @@ class FeatureDistance(nn.Module):
     def _nearest(self, features: Sequence[Tensor], left_out: Tensor | None = None) -> Tensor:
         """[N, 2 × layers]."""
         distances = []
+        for each in self._squared_distances(features):
+            each = each if left_out is None else each.scatter_(1, left_out[:, None], _FAR)
+            distances.append(each.amin(1).clamp(min=1e-4).sqrt())
+        return torch.stack(distances, 1)
+
+    def _squared_distances(self, features: Sequence[Tensor]) -> Iterator[Tensor]:
+        """[N, references], for each layer: the Euclidean and then the cosine one."""
         for index, x in enumerate(features):
-            names = ("scale", "axes", "references", "norms")
-            scale, axes, references, norms = (
-                self.get_buffer(f"{k}_{index}").float() for k in names
-            )
+            scale, axes, references, norms = self._layer(index)
             x = x / scale
             products, sizes = (x @ axes) @ references.T, x.square().sum(1, keepdim=True)
-            squared = sizes + norms.square() - 2 * products
-            cosine = 1 - products / (sizes.sqrt() * norms).clamp(min=1e-12)
-            for each in (squared / x.shape[1], cosine):
-                each = each if left_out is None else each.scatter_(1, left_out[:, None], _FAR)
-                distances.append(each.amin(1).clamp(min=1e-4).sqrt())
-        return torch.stack(distances, 1)
+            yield (sizes + norms.square() - 2 * products) / x.shape[1]
+            yield 1 - products / (sizes.sqrt() * norms).clamp(min=1e-12)
+
+    def _layer(self, index: int) -> list[Tensor]:
+        names = ("scale", "axes", "references", "norms")
+        return [self.get_buffer(f"{name}_{index}").float() for name in names]
 
 
 def _clusters(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hatchrun.inference import saving
 from hatchrun.inference.distance import FeatureDistance
 from hatchrun.inference.manifest import Manifest, Model
-from hatchrun.inference.parts import Part
+from hatchrun.inference.parts import Part, libraries
 from hatchrun.inference.predictor import Predictor
 from hatchrun.methods import Method
 from hatchrun.models.checkpoint import load_exactly
@@ -54,24 +54,46 @@ def _part(folder: Path, manifest: Manifest, model: Any, method_name: str | None)
     if manifest.feature_layers:
         distance = FeatureDistance(saving.read_tensors(folder / saving.FEATURES_FILE))
     part = Part(networks, manifest, method, draws, trunk, distance)
-    if manifest.mark and _differs(part.mark(), manifest.mark):
-        raise HatchrunError(
-            "The weights fit this model, but it computes something else with them than the "
-            f"{manifest.architecture.get('custom', 'one')} that was trained. Pass that model."
-        )
-    if manifest.method_mark and _differs(part.method_mark(), manifest.method_mark):
-        raise HatchrunError(
+    _check_marks(part, folder, method_name, has_given_model=model is not None)
+    return part
+
+
+def _check_marks(part: Part, folder: Path, method_name: str | None, has_given_model: bool) -> None:
+    """Raise if the members no longer compute what they did when they were saved."""
+    manifest = part.manifest
+    model_differs = manifest.mark and _differs(part.mark(), manifest.mark)
+    members_differ = manifest.members_mark and _differs(part.members_mark(), manifest.members_mark)
+    if not (model_differs or members_differ):
+        return
+    if manifest.needs_code and not model_differs:
+        problem = (
             f"{method_name} no longer gives the members that were saved and calibrated. Pass the "
             "method as it was then, or train the ensemble again."
         )
-    return part
+    elif has_given_model:
+        problem = (
+            "The weights fit this model, but it computes something else with them than the "
+            f"{manifest.architecture.get('custom', 'one')} that was trained. Pass that model."
+        )
+    else:
+        problem = (
+            f"The members in {folder} no longer compute what they did when they were saved. If "
+            "their layers were changed after training, pass a model with that change: "
+            "hatchrun.load(path, model=...). Or train the ensemble again."
+        )
+    installed = libraries()
+    if old := [f"{k}=={v}" for k, v in manifest.libraries.items() if installed.get(k) != v]:
+        problem += f" A library may have changed the model: it was saved with {' '.join(old)}."
+    raise HatchrunError(problem)
 
 
 def _differs(outputs: Tensor, mark: list[float]) -> bool:
     """Whether they differ by more than another device's rounding would explain."""
     saved = torch.tensor(mark)
-    same_size = len(outputs) == len(saved)
-    return not same_size or bool((outputs - saved).abs().max() > 0.01 * saved.abs().max())
+    if len(outputs) != len(saved):
+        return True
+    tolerance = 0.01 * float(saved.nan_to_num(0, 0, 0).abs().max())
+    return not torch.allclose(outputs, saved, rtol=0, atol=tolerance, equal_nan=True)
 
 
 def _template(folder: Path, manifest: Manifest, saved: Model, given: object) -> nn.Module:
