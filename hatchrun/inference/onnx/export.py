@@ -21,6 +21,9 @@ from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic
 
 MAX_BYTES = 2**31 - 2**24  # a protobuf holds under 2 GB, graph included
+# From this version of ONNX on, attention is one operation. Older runtimes do not know it, so only
+# an int8 transformer asks for it, which needs the speed.
+ATTENTION_OPSET = 23
 
 
 class _Exported(nn.Module):
@@ -59,7 +62,9 @@ def export(
     real = real_inputs.read(check, manifest) if check else []
     examiner = Examiner(ensemble, accept_from, real, int8)
     names = [*ensemble.target.onnx_outputs, *["decision"] * (max_error is not None)]
-    graph = _graph(_Exported(ensemble, accept_from, names + examiner.extra_outputs).eval())
+    model = _Exported(ensemble, accept_from, names + examiner.extra_outputs).eval()
+    attention = {kind for part in ensemble.parts for kind in part.model_info.attention}
+    graph = _graph(model, ATTENTION_OPSET if int8 and attention == {"plain"} else None)
     metadata = {"hatchrun": manifest.model_dump_json()}
     if max_error is not None:
         metadata |= {"decisions": json.dumps(DECISIONS), "max_error": str(max_error)}
@@ -97,7 +102,10 @@ def _in_int8(graph: Any, examiner: Examiner) -> tuple[bytes, list[str]]:
 
     if not (layers := quantise.inner_layers(graph.graph)):
         content, remarks = _in_float(graph, examiner)
-        return content, ["All is in float: --int8 leaves first and last layers so.", *remarks]
+        return content, [
+            "--int8 changed nothing: there is no layer between the first and the last.",
+            *remarks,
+        ]
     scale_from = examiner.set_aside() if quantise.has_plain_convolutions(graph) else []
     try:
         content, remarks = examiner.passed(quantise.with_integer_products(graph, scale_from))
@@ -127,7 +135,7 @@ def _require_onnx() -> None:
     )
 
 
-def _graph(model: _Exported) -> Any:
+def _graph(model: _Exported, opset: int | None) -> Any:
     to_memory_format(model, torch.contiguous_format)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -138,6 +146,7 @@ def _graph(model: _Exported) -> Any:
                 input_names=["input"],
                 output_names=model.names,
                 dynamic_shapes=({0: "batch"},),
+                opset_version=opset,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

@@ -4,6 +4,7 @@ Each member's first layer and head stay in float, as does the distance. A first 
 columns of very different sizes, and an error in the other two goes straight into a decision.
 """
 
+import copy
 import logging
 import tempfile
 from collections.abc import Iterable
@@ -16,6 +17,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 from onnx.helper import make_node
 from onnxruntime import quantization
 from torch import Tensor
+
+from hatchrun.inference.onnx.shortcuts import with_shortcuts
 
 # An x86 CPU without VNNI adds two products of an 8-bit input and a weight in 16 bits. With larger
 # weights than this, that sum can overflow. onnxruntime calls this limit `reduce_range`.
@@ -41,15 +44,17 @@ def with_integer_products(model: ModelProto, scale_from: list[Tensor]) -> ModelP
     Linear layers scale each row as it comes. Convolutions are fast only with fixed scales, which
     are set on the batches in `scale_from`. If there are none, they multiply in float.
     """
+    model = with_shortcuts(model)
     layers = {node.name for node in inner_layers(model.graph)}
-    model = _with_fixed_scales(model, layers, scale_from) if scale_from else _copy(model)
+    if scale_from:
+        model = _with_fixed_scales(model, layers, scale_from)
     return _rewritten(model, layers, integer_products=True)
 
 
 def with_small_weights(model: ModelProto) -> ModelProto:
     """A copy that is as small and closer to the original, but no faster: it computes in float."""
     layers = {node.name for node in inner_layers(model.graph)}
-    return _rewritten(_copy(model), layers, integer_products=False)
+    return _rewritten(copy.deepcopy(model), layers, integer_products=False)
 
 
 def inner_layers(graph: GraphProto) -> list[NodeProto]:
@@ -86,7 +91,6 @@ def _with_fixed_scales(model: ModelProto, layers: set[str], batches: list[Tensor
         if follows or (node.op_type == "Conv" and node.name in layers):
             chosen.append(node.name)
             outputs.update(node.output)
-    model = _copy(model)
     del model.graph.value_info[:]  # the quantiser infers the shapes again
     logging.disable(logging.WARNING)  # it has advice for every graph
     try:
@@ -120,10 +124,6 @@ def _rewritten(model: ModelProto, layers: set[str], integer_products: bool) -> M
     producers = {output: node.op_type for node in graph.node for output in node.output}
     writer = _Writer()
     for node in graph.node:
-        if integer_products and node.op_type == "Gelu":
-            # The approximation is faster, and its error is far below that of 8 bits.
-            node.ClearField("attribute")
-            node.attribute.append(onnx.helper.make_attribute("approximate", "tanh"))
         if node.name not in layers or node.input[1] not in weights:
             writer.nodes.append(node)
             continue
@@ -132,12 +132,12 @@ def _rewritten(model: ModelProto, layers: set[str], integer_products: bool) -> M
             _write_integer_product(writer, node, weight, producers[node.input[0]])
         else:
             _write_small_weight(writer, node, weight)
-    for field, values in (("node", writer.nodes), ("initializer", graph.initializer)):
-        used = {name for node in writer.nodes for name in _inputs(node)}
-        kept = [x for x in values if field == "node" or x.name in used]
-        graph.ClearField(field)  # type: ignore[arg-type]
-        getattr(graph, field).extend(kept)
-    graph.initializer.extend(writer.constants.values())
+    used = {name for node in writer.nodes for name in _inputs(node)}
+    kept = [tensor for name, tensor in weights.items() if name in used]
+    graph.ClearField("node")
+    graph.node.extend(writer.nodes)
+    graph.ClearField("initializer")
+    graph.initializer.extend([*kept, *writer.constants.values()])
     return model
 
 
@@ -220,9 +220,3 @@ def _inputs(node: NodeProto) -> list[str]:
     """With those that its branches or its loop read."""
     inner = (name for x in node.attribute for each in x.g.node for name in _inputs(each))
     return [*node.input, *inner]
-
-
-def _copy(model: ModelProto) -> ModelProto:
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    return copy

@@ -95,7 +95,8 @@ def _in_likely_units(part: Part, x: Tensor, chosen: Tensor) -> list[Tensor]:
     if (adapter := part.manifest.adapter) and adapter.scale:
         values = x.new_tensor([adapter.shift, adapter.scale])
         shift, scale = values[..., None] if adapter.channels_first else values
-        standardised = [shift + scale * each for each in standardised]
+        is_index = (shift == 0) & (scale == 1)  # such a column is never standardised
+        standardised = [torch.where(is_index, x, shift + scale * each) for each in standardised]
     return [x, 255 * x, *standardised]
 
 
