@@ -61,7 +61,7 @@ def test_from_scratch_wrong_labels_are_found_and_int8_agrees(cli):
     assert (first.path.str.contains("moved") & (first.suggested_label == "blue")).sum() >= 5
     cli("export", run / "ensemble", "float.onnx")
     printed = cli("export", run / "ensemble", "small.onnx", "--int8", "--check", "photos/green").out
-    assert "label on 60 (100.0%)" in printed
+    assert "label on 45 (100.0%)" in printed  # the other 15 set the scales
     assert Path("small.onnx").stat().st_size < Path("float.onnx").stat().st_size / 3
 
 

@@ -35,7 +35,7 @@ def _tensor(path: Path, manifest: Manifest) -> Tensor:
         )
     try:
         values = np.load(path) if suffix == ".npy" else _table(path, manifest.columns)
-    except (ValueError, EOFError, BadZipFile) as error:
+    except (ValueError, IndexError, EOFError, BadZipFile) as error:
         raise HatchrunError(f"--check cannot read {path}: {str(error).strip()}") from error
     if values.shape[:1] == (0,):
         raise HatchrunError(f"{path} has no rows.")
@@ -58,9 +58,9 @@ def _table(path: Path, columns: list[str] | None) -> Any:
             return pd.read_excel(path, **options)
         with path.open(encoding="utf-8-sig") as file:
             separator = max(",;\t", key=file.readline().count)
-        return pd.read_csv(path, sep=separator, float_precision="round_trip", **options)
+        return pd.read_csv(path, sep=separator, **options)
 
-    first = cells(header=None, nrows=1).squeeze(axis=0)
+    first = cells(header=None, nrows=1).iloc[0]
     names = first.dropna()
     # pandas numbers the columns if they have no names.
     is_numbered = len(names) > 1 and list(names) == list(range(len(names)))
