@@ -39,7 +39,7 @@ def _attention_in_place(op: Any, packed: Any, split: Any, mixed: Any, **_: Any) 
 
 
 def _layer_then_scale(op: Any, x: Any, weight: Any, bias: Any, scale: Any) -> Any:
-    return op.Mul(op.Add(op.MatMul(x, weight), bias), scale)
+    return op.Mul(op.Add(op.MatMul(x, weight), bias), scale, _outputs=["scaled"])
 
 
 def _has_constant_scale(_: Any, weight: Any, bias: Any, scale: Any, **__: Any) -> bool:
@@ -47,15 +47,13 @@ def _has_constant_scale(_: Any, weight: Any, bias: Any, scale: Any, **__: Any) -
     return None not in constants and [len(each.shape) for each in constants] == [2, 1, 1]
 
 
-def _scaled_layer(op: Any, x: Any, weight: Any, bias: Any, scale: Any) -> Any:
-    weight, bias = (
-        op.initializer(
-            ir.tensor(each.const_value.numpy() * scale.const_value.numpy()),
-            name=f"{each.name}*{scale.name}",
-        )
-        for each in (weight, bias)
-    )
-    return op.Add(op.MatMul(x, weight), bias)
+def _scaled_layer(op: Any, x: Any, weight: Any, bias: Any, scale: Any, scaled: Any) -> Any:
+    def times_scale(constant: Any, role: str) -> Any:
+        values = constant.const_value.numpy() * scale.const_value.numpy()
+        # Layers with equal values share their constants, so only the result's name is unique.
+        return op.initializer(ir.tensor(values), name=f"{scaled.name}.{role}")
+
+    return op.Add(op.MatMul(x, times_scale(weight, "weight")), times_scale(bias, "bias"))
 
 
 def _exact_gelu(op: Any, x: Any) -> Any:
