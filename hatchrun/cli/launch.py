@@ -18,6 +18,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from hatchrun.cli import logs
+from hatchrun.data.splitting.shots import Neighbours
 from hatchrun.experiment import pipeline
 from hatchrun.experiment.planning import plan_runs, task_key
 from hatchrun.experiment.runs import Run
@@ -39,6 +40,7 @@ class _Job:
     sweep: list[Settings]
     names: list[str]
     folder: Path
+    neighbours: dict[str, Neighbours]  # so that a job whose rounding differs splits alike
 
     def __call__(self, config: DictConfig) -> None:
         logs.to_terminal()
@@ -46,7 +48,7 @@ class _Job:
         settings, name = self.sweep[config.job], self.names[config.job]
         try:
             alike = [other for other in self.sweep if task_key(other) == task_key(settings)]
-            runs, failures = plan_runs([settings, *alike])
+            runs, failures = plan_runs([settings, *alike], neighbours=self.neighbours)
             if not runs or runs[0].name != name:
                 raise HatchrunError(failures[0] if failures else "Its data or model has changed.")
             store = Store(Path(settings.store_dir))
@@ -70,7 +72,9 @@ def launch(launcher: DictConfig, runs: Sequence[Run], _: object, folder: Any) ->
         (folder / run.name).mkdir(exist_ok=True)
         remove(folder / run.name / FAILURE_FILE)
         remove(folder / run.name / RUN_FILE)
-    job = _Job(sweep, [run.name for run in runs], folder.resolve())
+    splits = [run.task.splits for run in runs if run.task.splits]
+    neighbours = {key: found for each in splits for key, found in each.neighbours.items()}
+    job = _Job(sweep, [run.name for run in runs], folder.resolve(), neighbours)
     print(f"Launching {len(runs)} jobs. Each run's run.log under {folder} follows it.", flush=True)
     with hydra.initialize_config_module("hatchrun.conf", version_base="1.3"):
         config = hydra.compose("launch", ["hydra/hydra_logging=disabled"], return_hydra_config=True)

@@ -3,16 +3,18 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
 
 from hatchrun import methods
 from hatchrun.data import Images, Shift, load_ood, shifted
+from hatchrun.data.splitting.shots import Neighbours
 from hatchrun.experiment.runs import PlannedPart, Run
 from hatchrun.models.inspection import head_of
 from hatchrun.settings import Settings
-from hatchrun.tasks.images.image_task import image_task, listing_of
+from hatchrun.tasks.images.image_task import backbone_rank, image_task, listing_of
 from hatchrun.tasks.task import Task
 from hatchrun.tasks.trunk.choice import plan_on
 from hatchrun.train.plan_jobs import check_plan
@@ -21,24 +23,40 @@ from hatchrun.widening import WideningError
 
 
 def plan_runs(
-    sweep: list[Settings], make_task: Callable[[Settings], Task] | None = None
+    sweep: list[Settings],
+    make_task: Callable[[Settings], Task] | None = None,
+    neighbours: dict[str, Neighbours] | None = None,
 ) -> tuple[list[Run], list[str]]:
-    """The distinct runs of a sweep, and why any could not be planned."""
-    make_task = make_task or partial(image_task, listings=cache(listing_of))
+    """The distinct runs of a sweep, and why any could not be planned.
+
+    A cluster's job gives the `neighbours` that its command found, and so splits as that did.
+    """
+    listings, neighbours = cache(listing_of), dict(neighbours or {})
+    make_task = make_task or partial(image_task, listings=listings, neighbours=neighbours)
     tasks: dict[str, Task | HatchrunError] = {}
     derived: dict[object, Task | None] = {}
     others: dict[object, tuple[list[Shift], Images | None]] = {}
 
-    def planned(settings: Settings) -> PlannedPart:
+    def task_of(settings: Settings) -> Task | HatchrunError:
         if (key := task_key(settings)) not in tasks:
             try:
                 tasks[key] = make_task(settings)
             except HatchrunError as error:  # remembered, so that a download is tried only once
                 tasks[key] = error
-        if isinstance(whole := tasks[key], HatchrunError):
+        return tasks[key]
+
+    # Which repeated shots are found depends on the backbone, and the first task's counts for all.
+    if len(on_folders := _folder_tasks(sweep)) > 1:
+        for settings in sorted(on_folders, key=partial(backbone_rank, listings=listings)):
+            task_of(settings)
+
+    def planned(settings: Settings) -> PlannedPart:
+        if isinstance(whole := task_of(settings), HatchrunError):
             raise whole
         settings = _with_safe_precision(settings, whole)
         part = PlannedPart(settings, *plan_on(whole, settings, derived))
+        if settings.method.models:
+            _check_mixed(part)
         check_plan(part.plan, part.task.problem)
         if settings.report.tsne:
             head_of(whole.problem.template, whole.problem.model_info.head)
@@ -49,7 +67,7 @@ def plan_runs(
     for settings in sweep:
         try:
             settings = methods.with_defaults(settings)
-            parts = _mixed(settings, planned) if settings.method.models else (planned(settings),)
+            parts = tuple(map(planned, _by_model(settings)))
             task, shift = parts[0].task.whole, settings.shift and settings.shift_source
             if (key := (task, shift, settings.ood)) not in others:
                 others[key] = _other_images(task, settings)
@@ -67,6 +85,16 @@ def task_key(settings: Settings) -> str:
     key = settings.model_dump_json(include={"task", "validation"})
     key += str(settings.method.models)
     return f"{key} {settings.recipe.trained.optimizer}" if settings.task.model == "auto" else key
+
+
+def _folder_tasks(sweep: list[Settings]) -> list[Settings]:
+    """Settings for each distinct task on a folder."""
+    found: dict[str, Settings] = {}
+    for settings in (each for each in sweep if each.task.path):
+        with suppress(HatchrunError):  # which planning the run will raise again
+            for each in _by_model(methods.with_defaults(settings)):
+                found.setdefault(task_key(each), each)
+    return list(found.values())
 
 
 def _other_images(task: Task, settings: Settings) -> tuple[list[Shift], Images | None]:
@@ -89,11 +117,11 @@ def _with_safe_precision(settings: Settings, task: Task) -> Settings:
     return copy.replace(settings, train=copy.replace(settings.train, precision="fp32"))
 
 
-def _mixed(
-    settings: Settings, planned: Callable[[Settings], PlannedPart]
-) -> tuple[PlannedPart, ...]:
-    """A part for each of `method.models`, which take turns among the members."""
-    task, models = settings.task, settings.method.models or []
+def _by_model(settings: Settings) -> list[Settings]:
+    """The settings of each part. The models of `method.models` take turns among the members."""
+    task, models = settings.task, settings.method.models
+    if not models:
+        return [settings]
     if task.checkpoint:
         raise HatchrunError(
             "task.checkpoint has the weights of one model: leave out method.models."
@@ -106,11 +134,15 @@ def _mixed(
     for name, size in Counter(islice(cycle(models), settings.ensemble_size)).items():
         layers = task.layers if name == task.model else None  # they are layers of `task.model`
         chosen = copy.replace(task, model=name, layers=layers)
-        parts.append(part := planned(copy.replace(settings, task=chosen, ensemble_size=size)))
-        part.planner.use("method.models")
-        if part.plan.samples or settings.method.name == "vanilla" or part.size != size:
-            raise HatchrunError(
-                f"method.models needs a network for each member, and {settings.method.name} does "
-                "not train those. Use hatch_b, hatch_a, deep_ens, snapshot or swag."
-            )
-    return tuple(parts)
+        parts.append(copy.replace(settings, task=chosen, ensemble_size=size))
+    return parts
+
+
+def _check_mixed(part: PlannedPart) -> None:
+    method = part.settings.method.name
+    part.planner.use("method.models")
+    if part.plan.samples or method == "vanilla" or part.size != part.settings.ensemble_size:
+        raise HatchrunError(
+            f"method.models needs a network for each member, and {method} does not train those. "
+            "Use hatch_b, hatch_a, deep_ens, snapshot or swag."
+        )

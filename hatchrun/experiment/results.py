@@ -70,6 +70,7 @@ def result_of(
         train_counts=np.bincount(splits.train.labels, minlength=len(result.classes)),
         notes=splits.notes,
         left_out=splits.left_out,
+        split=splits.record,
         suspects=suspects,
         suspect_images=pictures if show_images else None,
     )

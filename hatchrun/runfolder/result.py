@@ -85,6 +85,7 @@ class Result(RunInfo):
     test_paths: list[str] | None = None
     train_counts: Sequence[int] | np.ndarray | None = None  # [K]: training images of each class
     left_out: list[tuple[str, str]] = field(default_factory=list)  # path, reason
+    split: list[tuple[str, str, int, str]] = field(default_factory=list)  # split.csv's rows
     suspects: list[Suspect] = field(default_factory=list)  # the likeliest first
     suspect_images: Any = None  # like `test_images`, in the order of `suspects`
 

@@ -15,6 +15,7 @@ from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import DRAFT_SUFFIX, atomic, escape_formula, remove
 
 _HISTORY_COLUMNS = ["network", "epoch", "loss", "seconds", "val_acc", "val_nll"]
+_SPLIT_COLUMNS = ["file", "label", "group", "split"]
 _CLASS_COLUMNS = ["class", "images", "precision", "recall", "coverage"]
 
 
@@ -48,6 +49,8 @@ def write_tables(folder: Path, result: Result, per_class: list[dict[str, Any]]) 
     columns = list(dict.fromkeys(_HISTORY_COLUMNS + [key for row in epochs for key in row]))
     _write_csv(folder / "history.csv", _table(columns, epochs))
     _write_csv(folder / "classes.csv", _table(_CLASS_COLUMNS, per_class))
+    if result.split:
+        _write_csv(folder / "split.csv", [_SPLIT_COLUMNS, *result.split])
 
     names = result.classes
     suspects = [

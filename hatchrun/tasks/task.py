@@ -32,7 +32,7 @@ class Task:
     tuning: BatchSource  # held out: may stop training, and sets the temperature
     conformal: BatchSource  # held out: sets conformal thresholds and nothing else
     test: BatchSource
-    # By the name of the split: a number for each sample, equal for copies and within a group.
+    # By the name of the split: a number for each sample, which is equal within a cluster.
     clusters: Mapping[str, np.ndarray | None]
     splits: Splits | None = None  # the images, if the data is a folder or a built-in set
     # Rewrites a trained network in place, if it was trained in other units than the user's.

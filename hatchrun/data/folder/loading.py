@@ -10,9 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from hatchrun.data.folder import split_file
 from hatchrun.data.folder.groups import find_groups
 from hatchrun.data.folder.listing import Listing
 from hatchrun.data.folder.notes import Notes
+from hatchrun.data.folder.shot_search import ShotSearch
 from hatchrun.data.folder.value_range import find_value_range
 from hatchrun.data.images import scan
 from hatchrun.data.images.arrays import Geometry, Splits
@@ -20,9 +22,10 @@ from hatchrun.data.images.cache import CACHE_FOLDER, remembered
 from hatchrun.data.images.decode import DECODER
 from hatchrun.data.images.files import UnreadableImages, decode_files, entry_name
 from hatchrun.data.images.pool import Pool, assemble
-from hatchrun.data.splitting import separation
+from hatchrun.data.splitting import separation, shots
 from hatchrun.data.splitting.division import Division, TooFewClusters, divide
 from hatchrun.data.splitting.duplicates import VERSION, cluster
+from hatchrun.data.splitting.keys import Keys
 from hatchrun.data.splitting.separation import SPLITS, TRAIN, EmptiedByGroups, Separation
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
@@ -43,6 +46,7 @@ def load_folder(
     presplit_only: bool = False,
     group_pattern: str | None = None,
     near_duplicates: bool = True,
+    shot_search: ShotSearch | None = None,
 ) -> Splits:
     """Read class folders, with or without train/, val/ and test/ above them, or a label sheet.
 
@@ -57,13 +61,13 @@ def load_folder(
         presplit_only: Take no test or validation image from the training images.
         group_pattern: A regular expression whose first group, found in an image's path under
             the folder, names its patient, site or video.
-        near_duplicates: Whether to search for edited copies as well as exact ones.
+        near_duplicates: Whether to search for edited copies and repeated shots.
+        shot_search: Finds repeated shots with a backbone.
     """
     listing = replace(listing, notes=copy.deepcopy(listing.notes))
     notes, classes = listing.notes, listing.classes
     check_cache_is_outside(notes.root, data_dir)
     files = [file for labelled in listing.files.values() for file, _ in labelled]
-    groups = separation.numbered(map(find_groups(listing, group_pattern).get, files))
     if presplit_only:
         _check_for_checkpoint(listing, listing.files, validation)
     value_range = geometry.value_range or find_value_range(files, notes, data_dir)
@@ -74,12 +78,32 @@ def load_folder(
     labels = np.concatenate([pool.labels for pool in pools])
     prints = np.concatenate([pool.summaries["fingerprint"] for pool in pools])
     paths = np.array([*map(notes.relative, files)], object)
-    exact, near = _find_copies(prints, data_dir, near_duplicates)
+    hashes, first, exact = np.unique(prints["hash"], return_index=True, return_inverse=True)
+    pictures = hashes.tobytes().hex()
+
+    recorded = split_file.recorded_groups(listing, files, prints["hash"])
+    if recorded:  # searching again, on fewer images or with another model, could change it
+        notes.add("The sheet records an earlier run's split, which is repeated")
+        classes, near_duplicates = [*map(split_file.unescaped, classes)], False
+        validation = validation if "val" in listing.files else validation or 0
+    names = recorded or [*map(find_groups(listing, group_pattern).get, files)]
+    groups, keys = separation.numbered(names), Keys.of(prints["hash"], names)
+    near = exact
+    if near_duplicates:
+        key = digest([VERSION, pictures])
+        near = remembered(data_dir, "duplicates", key, lambda: cluster(prints[first]).tolist())
+        near = np.array(near)[exact]
     try:
-        found = separation.separate(given, groups, exact, near, labels)
+        found = separation.separate(given, groups, exact, near, None if recorded else labels)
     except EmptiedByGroups as error:
         raise HatchrunError(f"{error} {REUSED_NAMES} {MEANINGLESS_GROUPS}") from error
     _note_separation(found, given, paths, notes)
+    neighbours = {}
+    if near_duplicates and shot_search:
+        if nearest := shot_search.neighbours(name := digest(pictures), pools, first, data_dir):
+            links = shots.link(nearest, first, labels, found.clusters, groups >= 0)
+            found = _join_shots(found, links, given, paths, notes)
+            neighbours[name] = nearest
     if presplit_only:  # again, since a split may have held only duplicates
         _check_for_checkpoint(listing, [SPLITS[x] for x in set(given[found.usable])], validation)
     train_labels = labels[found.usable & (given == TRAIN)]
@@ -91,14 +115,13 @@ def load_folder(
 
     order = np.lexsort((found.clusters, labels, exact))  # by contents, so that names do not matter
     try:
-        division = divide(
-            labels, given, found, validation, split_seed, subset, needs_test=True, order=order
-        )
+        how = validation, split_seed, subset
+        division = divide(labels, given, found, *how, needs_test=True, order=order, keys=keys)
     except TooFewClusters as error:
         raise HatchrunError(
             f"{error} Add images of other groups, or give your own train/, val/ and test/ folders, "
             f"or hold none out with validation=0. {MEANINGLESS_GROUPS} If different images were "
-            "taken for duplicates, use task.near_duplicates=false."
+            "taken for duplicates or repeated shots, use task.near_duplicates=false."
         ) from error
     if not len(division.test):
         raise HatchrunError(
@@ -110,12 +133,23 @@ def load_folder(
         notes.add("The scores leave out the classes that have no test image", untested)
 
     splits = assemble(classes, pools, division)
+    numbers = split_file.cluster_numbers(keys, found.clusters, division)
+    used = np.concatenate(division)
+    clusters = np.searchsorted(np.unique(numbers[used]), numbers)  # the same, counted from 0
     described = {
-        name: replace(getattr(splits, name), paths=[*paths[rows]], groups=found.clusters[rows])
+        name: replace(getattr(splits, name), paths=[*paths[rows]], groups=clusters[rows])
         for name, rows in division._asdict().items()
     }
-    splits = replace(splits, **described, pictures=_pictures_digest(prints, labels, division))
-    return replace(splits, notes=notes.sentences, left_out=notes.left_out, decoded_with=geometry)
+    return replace(
+        splits,
+        **described,
+        notes=notes.sentences,
+        left_out=notes.left_out,
+        decoded_with=geometry,
+        pictures=_pictures_digest(prints, labels, division),
+        record=split_file.split_rows(paths, [classes[x] for x in labels], numbers, division),
+        neighbours=neighbours,
+    )
 
 
 def _pictures_digest(prints: np.ndarray, labels: np.ndarray, division: Division) -> str:
@@ -126,14 +160,31 @@ def _pictures_digest(prints: np.ndarray, labels: np.ndarray, division: Division)
     return digest([digest(sorted(pairs[row] for row in rows)) for rows in splits])
 
 
-def _find_copies(prints: np.ndarray, data_dir: Path, search: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Two numbers for each image: one is equal for exact copies, and one for near-copies too."""
-    hashes, first, exact = np.unique(prints["hash"], return_index=True, return_inverse=True)
-    if not search:
-        return exact, exact
-    key = digest([VERSION, hashes.tobytes().hex()])
-    near = remembered(data_dir, "duplicates", key, lambda: cluster(prints[first]).tolist())
-    return exact, np.array(near)[exact]
+def _join_shots(
+    found: Separation, links: shots.Links, given: np.ndarray, paths: np.ndarray, notes: Notes
+) -> Separation:
+    """Join the clusters that repeated shots link, and name the shots and what they leave out."""
+    joined = separation.with_links(found, given, *links)
+    if emptied := np.setdiff1d(given[found.usable], given[joined.usable]).tolist():
+        raise HatchrunError(
+            f"Every {SPLITS[emptied[0]]} image is a repeated shot of something in an earlier "
+            "split, so the scores would be too good. Put all the images in one folder for each "
+            "class, and hatchrun will split them. If they only look alike, use "
+            "task.near_duplicates=false."
+        )
+    lost = found.usable & ~joined.usable
+    details = [f"with {path}" for path in paths[joined.earlier[lost]]]
+    notes.leave_out([*paths[lost]], "showing an object that an earlier split has", details)
+    a, b = (rows[joined.usable[links[0]] & joined.usable[links[1]]] for rows in links)
+    clusters, examples = np.unique(joined.clusters[a], return_index=True)
+    if len(clusters):
+        count = np.count_nonzero(joined.usable & np.isin(joined.clusters, clusters))
+        notes.add(
+            f"Kept repeated shots on one side of every split. {counted(count)} seem to show "
+            f"{counted(len(clusters), 'object')}",
+            [f"{paths[a[link]]} ~ {paths[b[link]]}" for link in examples],
+        )
+    return joined
 
 
 def _note_separation(found: Separation, given: np.ndarray, paths: np.ndarray, notes: Notes) -> None:

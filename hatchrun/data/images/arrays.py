@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hatchrun.data.splitting.shots import Neighbours
+
 type ValueRange = tuple[float, float]
 
 
@@ -46,7 +48,7 @@ class Images:
     digest: str  # of these images' contents, labels and order
     # Only a user's folder has these.
     paths: list[str] | None = None  # [N], relative to the folder, with forward slashes
-    groups: np.ndarray | None = None  # int64 [N]; equal for copies and for the images of a group
+    groups: np.ndarray | None = None  # int64 [N]; equal within a cluster
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -83,6 +85,9 @@ class Splits:
     left_out: list[tuple[str, str]] = field(default_factory=list)  # each path, with the reason
     decoded_with: Geometry | None = None  # None for a built-in set, whose pixels are as published
     pictures: str | None = None  # a digest of a folder's splits that is equal at any input size
+    record: list[tuple[str, str, int, str]] = field(default_factory=list)  # the rows of split.csv
+    # What a backbone found, if one looked for repeated shots, as `ShotSearch.known` holds it.
+    neighbours: dict[str, Neighbours] = field(default_factory=dict)
 
     @property
     def geometry(self) -> Geometry:

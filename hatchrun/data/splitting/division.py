@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hatchrun.data.splitting import draws
+from hatchrun.data.splitting.keys import Keys, lowest, scrambled
 from hatchrun.data.splitting.separation import TEST, TRAIN, VAL, Separation
 from hatchrun.utils.errors import HatchrunError
 
@@ -47,6 +48,7 @@ def divide(
     *,
     needs_test: bool = False,
     order: np.ndarray | None = None,
+    keys: Keys | None = None,
     default: Callable[[int], int] = fifth_then_tenth,
 ) -> Division:
     """Draw the splits that the user did not give, stratified by label and in whole clusters.
@@ -60,6 +62,7 @@ def divide(
         subset: The most samples to use in each split, for a short run.
         needs_test: Whether to draw a test set if none was given.
         order: The order in which to take the samples. The test set is always in ascending order.
+        keys: With these, a sample keeps its side when other samples come or go.
         default: How many to hold out of a given number of training samples.
     """
     rows = np.arange(len(labels)) if order is None else order
@@ -68,7 +71,8 @@ def divide(
     needs_test = needs_test and not len(test)
 
     def shortened(rows: np.ndarray, most: int | None, seed: int = seed) -> np.ndarray:
-        return rows[draws.sample(labels[rows], most, seed)]
+        priorities = scrambled(keys.contents[rows], seed, "subset") if keys and most else None
+        return rows[draws.sample(labels[rows], most, seed, priorities)]
 
     def set_aside(rows: np.ndarray, count: int, purpose: str) -> tuple[np.ndarray, np.ndarray]:
         # The halves are not stratified, because conformal coverage assumes a plain random sample.
@@ -77,7 +81,10 @@ def divide(
             drawn = draws.draw(strata, count, seed, purpose)
         else:
             clusters, train_only = separation.clusters[rows], separation.conflicts[rows]
-            drawn = draws.draw_clusters(strata, clusters, count, seed, purpose, train_only)
+            priorities = _priorities(keys, rows, clusters, seed, purpose) if keys else None
+            drawn = draws.draw_clusters(
+                strata, clusters, count, seed, purpose, train_only, priorities
+            )
             # A held-out set that cannot be halved is no error, since it can still be tuned on.
             if purpose != "halves" and drawn.sum() < count / 4:
                 _refuse_if_clustered(clusters, count, purpose)
@@ -106,6 +113,17 @@ def locate[T: Sized](sources: Sequence[T], rows: np.ndarray) -> tuple[T, np.ndar
     starts = np.cumsum([0, *map(len, sources)])
     index = np.searchsorted(starts, rows[0], "right") - 1 if len(rows) else 0
     return sources[index], rows - starts[index]
+
+
+def _priorities(
+    keys: Keys, rows: np.ndarray, clusters: np.ndarray, seed: int, purpose: str
+) -> np.ndarray:
+    if purpose == "halves":
+        # These depend on the held-out pictures alone, so that a list of those repeats the halves.
+        return scrambled(lowest(keys.contents[rows], clusters), 0, purpose)
+    # The test set and the validation set are drawn from one queue, in that order. When the test
+    # set's boundary moves, it therefore takes samples that were held out, and not trained on.
+    return scrambled(lowest(keys.sides[rows], clusters), seed, "sides")
 
 
 def _count(validation: int | None, default: int, most: int) -> int:

@@ -1,11 +1,11 @@
 """The first step of splitting: which samples belong together, and which must be left out.
 
 A cluster is a set of samples that are linked, directly or through others, by being copies of each
-other or by being in one named group.
+other, by being in one named group, or by being repeated shots of one object.
 """
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -79,6 +79,19 @@ def separate(
     return Separation(copies, clusters, conflicts, earlier, repeats, usable)
 
 
+def with_links(found: Separation, given: np.ndarray, a: np.ndarray, b: np.ndarray) -> Separation:
+    """Also join the clusters of the samples `a` to those of the samples `b`, pair by pair."""
+    clusters = linked(found.clusters, a, b)
+    first = _first(clusters)
+    earlier = np.where((found.earlier < 0) & (given > given[first]), first, found.earlier)
+    return replace(found, clusters=clusters, earlier=earlier, usable=found.usable & (earlier < 0))
+
+
+def linked(ids: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Merge the ids of the samples `a` with those of the samples `b`, pair by pair."""
+    return ids if (ids[a] == ids[b]).all() else connect(ids.max() + 1, ids[a], ids[b])[ids]
+
+
 def numbered(keys: Iterable[Hashable]) -> np.ndarray:
     """A number from 0 up for each key. Equal keys get equal numbers, and None gets -1."""
     numbers: dict[Hashable, int] = {None: -1}
@@ -91,8 +104,7 @@ def join(ids: np.ndarray, links: np.ndarray) -> np.ndarray:
     The new ids are in the order of the lowest id that each one replaces.
     """
     rows = np.flatnonzero(links >= 0)
-    a, b = ids[rows], ids[rows[_first(links[rows])]]
-    return ids if (a == b).all() else connect(ids.max() + 1, a, b)[ids]
+    return linked(ids, rows, rows[_first(links[rows])])
 
 
 def _first(ids: np.ndarray) -> np.ndarray:

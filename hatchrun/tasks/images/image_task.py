@@ -1,6 +1,7 @@
 """A task from its settings: a built-in data set or a folder of images, and a named model."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
@@ -9,11 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hatchrun.data import Geometry, Splits, describe_folder, list_images, load_dataset, load_folder
+from hatchrun.data import (
+    FolderInfo,
+    Geometry,
+    Splits,
+    describe_folder,
+    list_images,
+    load_dataset,
+    load_folder,
+)
 from hatchrun.data.batches import ArraySource
 from hatchrun.data.folder.listing import Listing
+from hatchrun.data.folder.shot_search import ShotSearch
 from hatchrun.data.images.scaling import Scaling, unit_range
 from hatchrun.data.splitting.division import Division
+from hatchrun.data.splitting.shots import Neighbours
 from hatchrun.inference.manifest import TaskManifest
 from hatchrun.methods.planner import Weights
 from hatchrun.models import catalog, describe
@@ -25,6 +36,7 @@ from hatchrun.models.reinit import copy_of, seeded
 from hatchrun.settings import Columns, Settings, TaskSettings
 from hatchrun.targets import Classes
 from hatchrun.tasks.images import model_choice
+from hatchrun.tasks.images.backbone import TrunkBackbone
 from hatchrun.tasks.images.checkpoint_score import check_checkpoint
 from hatchrun.tasks.model_outputs import as_classifier
 from hatchrun.tasks.task import Task
@@ -40,19 +52,45 @@ def listing_of(path: Path, labels: Path | None, columns: Columns) -> Listing:
     return list_images(path, labels, columns.model_dump())
 
 
-def image_task(settings: Settings, listings: Callable[..., Listing] = listing_of) -> Task:
-    """`listings` may be a cached `listing_of`, so that several models' tasks list a folder once."""
-    task, splits, weights, size = _images(settings, listings)
-    geometry = replace(splits.geometry, size=size or splits.geometry.size)  # the model's own
+def image_task(
+    settings: Settings,
+    listings: Callable[..., Listing] = listing_of,
+    neighbours: dict[str, Neighbours] | None = None,
+) -> Task:
+    """Build the task. The other arguments are what the tasks of one command have in common.
+
+    Args:
+        settings: A run's settings.
+        listings: May be a cached `listing_of`, so that a folder is listed once.
+        neighbours: What backbones have found so far. See `ShotSearch.known`.
+    """
+    task, listing, folder = _chosen(settings, listings)
+    weights, data_dir = model_choice.weights_origin(task), Path(settings.data_dir)
+    how = _validation(settings), task.subset, task.split_seed
+    template = None
+    if listing is None or folder is None:
+        splits = load_dataset(str(task.dataset), data_dir, *how)
+        geometry = splits.geometry
+    else:
+        decoded = model_choice.largest_geometry(settings, folder)
+        size, backbone = model_choice.geometry(task, folder, weights).size, None
+        if _has_published_weights(task):
+            template = _pretrained(task.model, len(listing.classes), size)
+            scaling = _scaling(task, catalog.preprocessing(task.model), decoded, size)
+            backbone = partial(TrunkBackbone.of, template, size, scaling, settings)
+        splits = load_folder(
+            *(listing, decoded, data_dir, *how),
+            presplit_only=bool(task.checkpoint),
+            group_pattern=task.group_pattern,
+            near_duplicates=task.near_duplicates,
+            shot_search=ShotSearch(backbone, {} if neighbours is None else neighbours),
+        )
+        geometry = replace(splits.geometry, size=size)  # the model's own
     source: Any = splits
     if catalog.is_published(task.model) and weights != Weights.SCRATCH:
         source = catalog.preprocessing(task.model)
-    scaling = Scaling(
-        _per_channel("task.mean", task.mean or source.mean, geometry),
-        _per_channel("task.std", task.std or source.std, geometry),
-        None if geometry == splits.geometry else geometry.size,
-    )
-    problem = _problem(task, weights, splits, geometry, scaling)
+    scaling = _scaling(task, source, splits.geometry, geometry.size)
+    problem = _problem(task, weights, splits, geometry, scaling, template)
     if task.checkpoint:
         check_checkpoint(problem.template, splits, scaling)
     tuning, conformal, test = (
@@ -69,35 +107,57 @@ def image_task(settings: Settings, listings: Callable[..., Listing] = listing_of
     return Task(problem, info, manifest, Classes(), *data, clusters, splits, model_name=task.model)
 
 
-def _images(
+def backbone_rank(settings: Settings, listings: Callable[..., Listing]) -> tuple[Any, ...]:
+    """The tasks of a command are built in this order, so the best backbone splits for them all."""
+    with suppress(HatchrunError):  # which `image_task` will raise again
+        task, _, folder = _chosen(settings, listings)
+        if folder and _has_published_weights(task):
+            size = model_choice.geometry(task, folder, Weights.PRETRAINED).size
+            return 0, task.model != catalog.DINOV2, -size, task.model
+    return (1,)
+
+
+def _chosen(
     settings: Settings, listings: Callable[..., Listing]
-) -> tuple[TaskSettings, Splits, Weights, int | None]:
-    """The task with its model chosen, its images, its weights' origin, and its input size."""
-    task, data_dir, validation = settings.task, Path(settings.data_dir), settings.validation
-    if task.checkpoint and task.dataset:
-        if validation:
-            raise HatchrunError(
-                "task.checkpoint may have been trained on the images that would be held out, "
-                "which would make calibration wrong. Use validation=0."
-            )
-        validation = 0
+) -> tuple[TaskSettings, Listing | None, FolderInfo | None]:
+    """The task with its model chosen, and its folder if it has one."""
+    task = settings.task
     if not (task.dataset or task.path):
         raise HatchrunError(f"task={task.name} needs task.path=DIR, with a folder for each class.")
-    path, how = Path(task.path or ""), (validation, task.subset, task.split_seed)
     labels = Path(task.labels) if task.labels else None
-    listing = listings(path, labels, task.columns) if task.path else None
+    listing = listings(Path(task.path), labels, task.columns) if task.path else None
     folder = describe_folder(listing) if listing else None
-    task = model_choice.with_model(task, model_choice.model_name(settings, folder))
-    weights = model_choice.weights_origin(task)
-    if listing is None or folder is None:
-        return task, load_dataset(str(task.dataset), data_dir, *how), weights, None
-    splits = load_folder(
-        *(listing, model_choice.largest_geometry(settings, folder), data_dir, *how),
-        presplit_only=bool(task.checkpoint),
-        group_pattern=task.group_pattern,
-        near_duplicates=task.near_duplicates,
+    return model_choice.with_model(task, model_choice.model_name(settings, folder)), listing, folder
+
+
+def _validation(settings: Settings) -> int | None:
+    if not (settings.task.checkpoint and settings.task.dataset):
+        return settings.validation
+    if settings.validation:
+        raise HatchrunError(
+            "task.checkpoint may have been trained on the images that would be held out, "
+            "which would make calibration wrong. Use validation=0."
+        )
+    return 0
+
+
+def _has_published_weights(task: TaskSettings) -> bool:
+    is_pretrained = model_choice.weights_origin(task) == Weights.PRETRAINED
+    return is_pretrained and catalog.is_published(task.model)
+
+
+def _pretrained(model: str, classes: int, size: int) -> nn.Module:
+    with seeded(0):
+        return catalog.pretrained(model, classes, size)
+
+
+def _scaling(task: TaskSettings, default: Any, decoded: Geometry, size: int) -> Scaling:
+    """`default` has a mean and a std, and `size` is the model's input size."""
+    return Scaling(
+        _per_channel("task.mean", task.mean or default.mean, decoded),
+        _per_channel("task.std", task.std or default.std, decoded),
+        None if size == decoded.size else size,
     )
-    return task, splits, weights, model_choice.geometry(task, folder, weights).size
 
 
 def _per_channel(
@@ -112,14 +172,20 @@ def _per_channel(
 
 
 def _problem(
-    task: TaskSettings, weights: Weights, splits: Splits, geometry: Geometry, scaling: Scaling
+    task: TaskSettings,
+    weights: Weights,
+    splits: Splits,
+    geometry: Geometry,
+    scaling: Scaling,
+    template: nn.Module | None,
 ) -> Problem:
+    """`template` is the model with its published weights, if that has been built already."""
     classes = len(splits.classes)
     example = scaling(unit_range(torch.tensor(splits.train[:1]))).contiguous()
     build = partial(_new, task.model, classes, geometry, example)
-    if weights == Weights.PRETRAINED and catalog.is_published(task.model):
-        with seeded(0):
-            template = catalog.pretrained(task.model, classes, geometry.size)
+    if _has_published_weights(task):
+        if template is None:
+            template = _pretrained(task.model, classes, geometry.size)
         build = partial(copy_of, template)
     else:
         template = build(0)
@@ -129,7 +195,9 @@ def _problem(
     if catalog.is_custom(task.model):  # it may be renamed or moved; what it builds is what counts
         architecture = [task.model.rpartition(":")[2], source_digest(template, task.model)]
     if weights != Weights.SCRATCH or catalog.is_custom(task.model):
-        architecture.append(tensors_digest(template.state_dict()))
+        # A user's buffer, such as a mask, need not be in the state dict.
+        buffers = dict(template.named_buffers()) if catalog.is_custom(task.model) else {}
+        architecture.append(tensors_digest(buffers | template.state_dict()))
     if adapter := adapter_of(template):
         architecture.append(digest(astuple(adapter)))
     padding = round((AUTO_CROP if task.crop == "auto" else task.crop) * splits.geometry.size)
@@ -141,6 +209,9 @@ def _problem(
         padding,
         task.flip,
     ]
+    groups = splits.train.groups
+    if groups is not None and weights == Weights.PRETRAINED and len(set(groups)) < len(groups):
+        key.append(digest(groups.tolist()))  # they decide the folds of the linear probe
     problem = Problem(
         digest(key),
         template,
@@ -148,7 +219,7 @@ def _problem(
         example,
         ArraySource.of(splits.train, scaling, padding, task.flip),
         ArraySource.of(splits.tuning, scaling) or None,
-        groups=splits.train.groups,
+        groups=groups,
         tracks_margins=bool(task.path) and weights != Weights.PRETRAINED,
     )
     try:

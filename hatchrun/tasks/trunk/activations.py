@@ -1,71 +1,31 @@
 """A shared trunk's outputs as training data: cached on disk, or computed for each batch."""
 
-import hashlib
+import logging
 import time
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hatchrun.data.batches import Batch, BatchSource, in_order
-from hatchrun.data.disk import writing
-from hatchrun.utils import checksummed
+from hatchrun.tasks.trunk.cache import ActivationCache, Location, input_name
 from hatchrun.utils.bars import Bar
+
+log = logging.getLogger(__name__)
 
 FILE_BYTES = 2**25  # an interrupted pass loses at most one file
 
 
-class ActivationCache:
-    """A folder of one trunk's outputs. Each is found by the hash of its input.
-
-    Files are only ever added, each whole or not at all, so commands can share the folder.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.rows: dict[str, tuple[Path, int]] = {}
-        self.seconds: dict[Path, float] = {}  # for each output in a file that has been checked
-        for file in sorted(folder.glob("[!.]*.safetensors")):
-            try:
-                self._index(file, checksummed.peek(file)["inputs"])
-            except checksummed.DamagedFile, KeyError:
-                file.unlink(missing_ok=True)
-
-    def has(self, name: str) -> bool:
-        """A file's checksum is tested when it is first needed."""
-        file = self.rows[name][0] if name in self.rows else None
-        if file and file not in self.seconds:
-            if found := checksummed.read_or_discard(file):
-                self.seconds[file] = found[1]["seconds"] / len(found[1]["inputs"])
-            else:
-                self.rows = {key: row for key, row in self.rows.items() if row[0] != file}
-        return name in self.rows
-
-    def add(self, outputs: dict[str, Tensor], seconds: float) -> None:
-        names = list(outputs)
-        # No name is used twice, so no command replaces a file that another is reading.
-        file = self.folder / f"{uuid.uuid4().hex}.safetensors"
-        stacked = torch.stack([*outputs.values()])
-        with writing(self.folder):
-            checksummed.write(file, {"outputs": stacked}, {"inputs": names, "seconds": seconds})
-        self.seconds[file] = seconds / len(names)
-        self._index(file, names)
-
-    def _index(self, file: Path, names: list[str]) -> None:
-        self.rows |= {name: (file, row) for row, name in enumerate(names)}
-
-
 @dataclass(frozen=True)
 class CachedSource:
-    """Reads rows from the cache's files. Mapping them would add their size to the process's."""
+    """Outputs that are all in the cache's files."""
 
-    rows: list[tuple[Path, int]]  # each sample's file, and its offset there in bytes
-    example: Tensor  # one output, in the type that the files hold
+    rows: list[Location]
+    example: Tensor  # one output, in the type that all are rounded to
     targets: Tensor
     seconds: float  # that the trunk took on these samples
     digest: str
@@ -81,19 +41,33 @@ class CachedSource:
         dtype = torch.promote_types(self.example.dtype, torch.float32)
         for rows in order.split(size):
             x = self.example.new_empty(len(rows), *self.example.shape)
-            for row, target in zip(
-                rows.tolist(), x.flatten(1).view(torch.uint8).numpy(), strict=True
-            ):
-                with self.rows[row][0].open("rb", buffering=0) as file:
-                    file.seek(self.rows[row][1])
-                    file.readinto(target)
+            for row, output in zip(rows.tolist(), x, strict=True):
+                self.rows[row].read_into(output)
             yield x.to(self.device).to(dtype), self.targets[rows].to(self.device)
 
 
-def _hash(x: Tensor) -> str:
-    """Images are usually channels_last, and are then hashed without a copy."""
-    values = np.ascontiguousarray((x.permute(1, 2, 0) if x.ndim == 3 else x).cpu().numpy())
-    return hashlib.sha256(values.data).hexdigest()[:24]
+@dataclass(frozen=True)
+class CachedTrunk:
+    """A trunk that reads the outputs that the cache has, and computes the others."""
+
+    run: Callable[[Tensor], Tensor]
+    example: Tensor  # one output, in the type that all are rounded to
+    folders: Sequence[Path]
+
+    @cached_property
+    def cache(self) -> ActivationCache:
+        return ActivationCache(self.folders)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        found = [self.cache.find(input_name(row)) for row in x] if self.cache else [None] * len(x)
+        outputs = self.example.new_empty(len(x), *self.example.shape)
+        for location, output in zip(found, outputs, strict=True):
+            if location:
+                location.read_into(output)
+        outputs = outputs.to(x.device) if any(found) else torch.empty_like(outputs, device=x.device)
+        if new := [row for row, location in enumerate(found) if not location]:
+            outputs[new] = self.run(x[new]).to(outputs.dtype)
+        return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
 class _SharedBatch:
@@ -151,39 +125,39 @@ class TrunkSource:
 class CachingSource(TrunkSource):
     """Fills the cache when it is first moved to a device, so a stored run never has to."""
 
-    example: Tensor
-    folder: Path
+    trunk: CachedTrunk
     batch_size: int
-    _filled: list[CachedSource] = field(default_factory=list, init=False)
+    reserved: int  # the bytes that must stay free on the disk
+    _filled: list[BatchSource] = field(default_factory=list, init=False)
 
-    def to(self, device: torch.device) -> CachedSource:
+    def to(self, device: torch.device) -> BatchSource:
         if not self._filled:
-            self._filled.append(self._fill(device))
+            try:
+                self._filled.append(self._fill(device))
+            except OSError as error:  # the outputs are the same without a cache
+                log.warning(f"Running the trunk for each batch, since caching failed: {error}")
+                self._filled.append(TrunkSource(self.source, replace(self.trunk)))
         return self._filled[0].to(device)
 
     def _fill(self, device: torch.device) -> CachedSource:
-        cache, example, size = ActivationCache(self.folder), self.example, self.batch_size
+        cache, example = ActivationCache(self.trunk.folders), self.trunk.example
         names: list[str] = []
         unsaved: dict[str, Tensor] = {}
         seconds = 0.0
         with Bar(None, "Trunk", len(self), unit=" inputs") as bar:
-            for x, _ in in_order(self.source, size):
-                names += (batch := [_hash(row) for row in x])
-                new = [
-                    i for i, name in enumerate(batch) if not (name in unsaved or cache.has(name))
-                ]
+            for x, _ in in_order(self.source, self.batch_size):
+                names += (batch := [input_name(row) for row in x])
+                new = [i for i, key in enumerate(batch) if not (key in unsaved or cache.find(key))]
                 if new:
                     start = time.perf_counter()
-                    outputs = self.trunk(x[new].to(device)).to("cpu", example.dtype).contiguous()
+                    outputs = self.trunk.run(x[new].to(device)).to("cpu", example.dtype)
                     seconds += time.perf_counter() - start
-                    unsaved |= {batch[i]: output for i, output in zip(new, outputs, strict=True)}
+                    unsaved |= {batch[i]: y for i, y in zip(new, outputs.contiguous(), strict=True)}
                 is_full = len(unsaved) * example.nbytes >= FILE_BYTES
                 if unsaved and (is_full or len(names) == len(self)):
-                    cache.add(unsaved, seconds)
+                    cache.add(unsaved, seconds, self.reserved)
                     unsaved, seconds = {}, 0.0
                 bar.update(len(x))
-        starts = {file: checksummed.data_offset(file) for file in cache.seconds}
-        found = [cache.rows[name] for name in names]
-        rows = [(file, starts[file] + row * example.nbytes) for file, row in found]
-        seconds = sum(cache.seconds[file] for file, _ in found)
+        rows = [location for name in names if (location := cache.find(name))]
+        seconds = sum(cache.seconds[name] for name in names)
         return CachedSource(rows, example, self.targets, seconds, self.digest)

@@ -1,8 +1,13 @@
 """Whether a run's members share a trunk, and where the model is then cut."""
 
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
 from hatchrun import methods
 from hatchrun.methods.planner import Planner, Weights
 from hatchrun.models.cut import Cut, find_cuts
+from hatchrun.models.inspection import ModelInfo
 from hatchrun.settings import Settings, is_user_method
 from hatchrun.tasks.task import Task
 from hatchrun.tasks.trunk.top_task import Sharing
@@ -50,6 +55,17 @@ def plan_on(
     return chosen, planner, plan
 
 
+def automatic_cuts(
+    cuts: dict[str, Cut], model: nn.Module, example: Tensor, info: ModelInfo
+) -> Iterator[Cut]:
+    """The cuts that `method.share=auto` considers, starting with the largest trunk."""
+    for cut in reversed(cuts.values()):
+        trunk = (1 - cut.top_fraction) * info.multiply_adds
+        is_large = cut.top_fraction >= TOP_FRACTION and trunk >= MIN_TRUNK
+        if is_large and cut.preserves_function(model, example):
+            yield cut
+
+
 def top_task(task: Task, settings: Settings) -> Task | None:
     """What `method.share` stands for on this task."""
     share, recipe, problem = settings.method.share, settings.recipe, task.problem
@@ -66,15 +82,12 @@ def top_task(task: Task, settings: Settings) -> Task | None:
         return [name for name in named if f"{name}.weight" in cut.frozen]
 
     if share == "auto":
-        work = problem.model_info.multiply_adds
-        for cut in reversed(cuts.values()):
-            large = cut.top_fraction >= TOP_FRACTION and (1 - cut.top_fraction) * work >= MIN_TRUNK
-            if large and works(cut):
-                if in_trunk(cut):
-                    return None
-                top = Sharing(task, cut, settings).top_task()
-                if top.info.layers():  # or hatching would have nothing to widen
-                    return top
+        for cut in automatic_cuts(cuts, problem.template, problem.example, problem.model_info):
+            if in_trunk(cut):
+                return None
+            top = Sharing(task, cut, settings).top_task()
+            if top.info.layers():  # or hatching would have nothing to widen
+                return top
         return None
     key = setting("method.share")
     if share not in cuts or not works(cuts[share]):

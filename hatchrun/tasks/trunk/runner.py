@@ -5,18 +5,16 @@ from torch import Tensor, nn
 
 from hatchrun.kernels.inference import for_inference
 from hatchrun.kernels.matmul import matmul_settings
-from hatchrun.models.inspection import fastest_memory_format
+from hatchrun.models.inspection import ModelInfo, fastest_memory_format
 from hatchrun.models.reinit import clone
-from hatchrun.train.problem import Problem
 from hatchrun.utils.errors import HatchrunError
 
 
 class TrunkRunner:
     """Runs a trunk without gradients, on whichever device its input is."""
 
-    def __init__(self, trunk: nn.Module, whole: Problem, bf16: bool) -> None:
-        self.trunk, self.example, self.bf16 = trunk, whole.example, bf16
-        self.model_info = whole.model_info
+    def __init__(self, trunk: nn.Module, example: Tensor, whole: ModelInfo, bf16: bool) -> None:
+        self.trunk, self.example, self.model_info, self.bf16 = trunk, example, whole, bf16
         self._ready: dict[torch.device, tuple[nn.Module, torch.memory_format]] = {}
 
     def __getstate__(self) -> dict[str, object]:

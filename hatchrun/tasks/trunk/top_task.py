@@ -1,19 +1,15 @@
 """The task of the tops: the layers that members train above a shared, frozen trunk."""
 
-import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hatchrun.data import Images
-from hatchrun.data.batches import ArraySource, BatchSource, is_augmented
-from hatchrun.data.images.cache import CACHE_FOLDER
+from hatchrun.data.batches import ArraySource, BatchSource, in_order, is_augmented
 from hatchrun.methods import Plan
 from hatchrun.methods.planner import Weights
 from hatchrun.methods.widths import Layer
@@ -21,20 +17,18 @@ from hatchrun.models.cut import Cut
 from hatchrun.models.forward import prediction_batch_size
 from hatchrun.models.inspection import evaluating
 from hatchrun.models.reinit import clone, copy_of
-from hatchrun.models.trace import trace_digest
 from hatchrun.runfolder.result import NetworkSummary
 from hatchrun.settings import MAX_WIDTH, Settings
 from hatchrun.tasks.task import Task
-from hatchrun.tasks.trunk.activations import CachingSource, TrunkSource
+from hatchrun.tasks.trunk import cache
+from hatchrun.tasks.trunk.activations import CachedTrunk, CachingSource, TrunkSource
+from hatchrun.tasks.trunk.cache import trunk_digest
 from hatchrun.tasks.trunk.runner import TrunkRunner
 from hatchrun.train.initial import load_network
 from hatchrun.train.job import uses_bf16
 from hatchrun.train.store import MemoryStore
-from hatchrun.utils.checksummed import tensors_digest
-from hatchrun.utils.files import digest
 
 TOP_STEP = 12  # the most units that a trained top's layers gain from one member to the next
-DISK_FRACTION = 0.8  # of the free space, that the cache may take
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,36 +64,43 @@ class Sharing:
     def with_data(self, top: TopTask, model: nn.Module, device: torch.device) -> TopTask:
         """`top` on the outputs of the trunk of `model`, which has the trunk's final weights."""
         whole, example = self.task.problem, self._example[0]
-        name, precision = self._trunk_digest(model), self.settings.train.precision
+        name, precision = (
+            trunk_digest(self.cut, model, whole.example),
+            self.settings.train.precision,
+        )
         size = prediction_batch_size(whole.model_info, device)
-        half = self._trains_in_half
+        half, data_dir = self._trains_in_half, self.settings.data_dir
         bf16 = half and uses_bf16(precision, whole, whole.model_info.multiply_adds * size, device)
+
+        def runner(trunk: nn.Module, bf16: bool) -> TrunkRunner:
+            return TrunkRunner(trunk, whole.example, whole.model_info, bf16)
 
         def outputs(source: BatchSource, trunk: nn.Module, half: bool = False) -> BatchSource:
             """The outputs of `trunk` on `source`. `half` allows bfloat16, for training only."""
-            run = TrunkRunner(trunk, whole, half and bf16)
-            if not self._cache_fits:
-                return TrunkSource(source, run)
             stored = example.bfloat16() if half else example
-            folder = self._folder / f"{name}-{digest([str(stored.dtype), run.bf16])[:6]}"
-            return CachingSource(source, run, stored, folder, size)
+            folders = [cache.outputs_folder(data_dir, name, stored.dtype, half and bf16)]
+            folders += [cache.outputs_folder(data_dir, name, example.dtype)] if half else []
+            run = CachedTrunk(runner(trunk, half and bf16), stored, folders)
+            if self._cache_fits:
+                return CachingSource(source, run, size, cache.room_for_networks(model))
+            return TrunkSource(source, run)
 
         trunk = self.cut.trunk(model)
         train = outputs(self._train, trunk, half)
         if self._is_augmented:
-            train = TrunkSource(self._train, TrunkRunner(trunk, whole, bf16))
+            train = TrunkSource(self._train, runner(trunk, bf16))
         # Without a cache, each member would run the trunk on these again after every epoch.
         watched = self._cache_fits or self.settings.method.stop == "match"
         tuning = outputs(whole.tuning, trunk) if whole.tuning and watched else None
         problem = replace(top.problem, train=train, tuning=tuning, inputs_digest=name)
         if self.task.restore_units:  # what is scored comes in the user's own units
             self.task.restore_units(model := clone(model))
-            trunk, name = self.cut.trunk(model), self._trunk_digest(model)
+            trunk, name = self.cut.trunk(model), trunk_digest(self.cut, model, whole.example)
         splits = "tuning", "conformal", "test"
         data: dict[str, Any] = {x: outputs(getattr(self.task, x), trunk) for x in splits}
         # The training samples' outputs are cached once, unless they are needed in two units.
         data["train"] = outputs(self.task.train, trunk, half) if self.task.restore_units else train
-        data |= {"trunk": (self.cut, model), "run_trunk": TrunkRunner(trunk, whole, False)}
+        data |= {"trunk": (self.cut, model), "run_trunk": runner(trunk, False)}
         return replace(top, problem=problem, **data)
 
     @cached_property
@@ -113,12 +114,6 @@ class Sharing:
         problem, precision = self.task.problem, self.settings.train.precision
         return precision != "fp32" and problem.classifies and problem.example.dtype != torch.float64
 
-    def _trunk_digest(self, model: nn.Module) -> str:
-        weights = model.state_dict()
-        used = {key: weights[key] for key in self.cut.frozen & weights.keys()}
-        calls = trace_digest(self.cut.trunk(model), self.task.problem.example)
-        return digest([self.cut.name, calls, tensors_digest(used)])
-
     @cached_property
     def _train(self) -> BatchSource:
         """The training data, without the random shifts that a folder's images get by default."""
@@ -131,21 +126,30 @@ class Sharing:
     def _is_augmented(self) -> bool:
         return is_augmented(self._train)
 
-    @property
-    def _folder(self) -> Path:
-        return Path(self.settings.data_dir).absolute() / CACHE_FOLDER / "trunks"
-
     @cached_property
     def _cache_fits(self) -> bool:
-        task, folder = self.task, self._folder
-        trained: float = len(self._train) * (not self._is_augmented)
-        trained *= 0.5 if self._trains_in_half else 1
-        samples = trained + len(task.tuning) + len(task.conformal) + len(task.test)
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
-        # What is cached already counts as room, so that a resumed run decides as it did before.
-        room = shutil.disk_usage(nearest).free + sum(x.stat().st_size for x in folder.glob("*/*"))
-        fits = samples * self._example[0].nbytes <= DISK_FRACTION * room
-        return fits and os.access(nearest, os.W_OK)
+        """Whether the outputs that the cache lacks can be added to it."""
+        task, size = self.task, self._example[0].nbytes
+        sizes = [(source, size) for source in (task.tuning, task.conformal, task.test)]
+        if not self._is_augmented:
+            sizes.append((self._train, size // 2 if self._trains_in_half else size))
+        total = sum(len(source) * size for source, size in sizes)
+        root = cache.trunks_folder(self.settings.data_dir)
+        model, example = task.problem.template, task.problem.example
+        reserved = cache.room_for_networks(model)
+        if cache.has_room([root, *root.glob("*/")], total, 0, reserved):
+            return True
+        # A SeedNet's trunk has no digest until it is trained, so any of the trunks may be that one.
+        from_scratch = task.info.weights == Weights.SCRATCH
+        name = "" if from_scratch else trunk_digest(self.cut, model, example)
+        held = cache.ActivationCache(folders := list(root.glob(f"{name}*/")))
+        cached = sum(
+            size * held.lists(cache.input_name(row))
+            for source, size in (sizes if held else [])
+            for batch, _ in in_order(source, 32)
+            for row in batch
+        )
+        return cache.has_room(folders or [root], total - cached, cached, reserved)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

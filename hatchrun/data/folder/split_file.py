@@ -1,0 +1,55 @@
+"""`split.csv`: the record of a run's split, which repeats that split when it is given as labels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hatchrun.data.folder.listing import Listing
+from hatchrun.data.splitting.division import Division
+from hatchrun.data.splitting.keys import Keys, lowest
+from hatchrun.utils.files import escape_formula
+
+MOST_NUMBERS = 10**11  # a spreadsheet would round a longer number
+
+
+def cluster_numbers(keys: Keys, clusters: np.ndarray, division: Division) -> np.ndarray:
+    """A number for each sample's cluster, from the hash of one of its pictures that are in use.
+
+    So a cluster usually keeps its number as the set grows, and `recorded_groups` can tell these
+    numbers from a user's own.
+    """
+    used, numbers = np.concatenate(division), np.zeros(len(clusters), np.int64)
+    numbers[used] = lowest(keys.contents[used], clusters[used]) % MOST_NUMBERS
+    return numbers
+
+
+def split_rows(
+    paths: np.ndarray, labels: Sequence[str], numbers: np.ndarray, division: Division
+) -> list[tuple[str, str, int, str]]:
+    """The file, label, group and split of each image that is in use."""
+    names = "train", "val", "val", "test"
+    # A path such as -1/a.png starts with ./ so that no spreadsheet takes it for a formula.
+    files = [path if escape_formula(path) == path else f"./{path}" for path in paths]
+    return sorted(
+        (files[row], labels[row], int(numbers[row]), name)
+        for name, rows in zip(names, division, strict=True)
+        for row in rows
+    )
+
+
+def recorded_groups(listing: Listing, files: list[str], hashes: np.ndarray) -> list[str] | None:
+    """Each file's group, if the sheet is the record of a split of these very pictures.
+
+    It may have been renamed, sorted or relabelled since, and may have lost some rows.
+    """
+    groups = [listing.sheet_groups.get(file, "") for file in files]
+    if "test" not in listing.files or not all(groups):
+        return None
+    contents = Keys.of(hashes, ()).contents
+    known = set(groups).intersection(map(str, (contents % MOST_NUMBERS).tolist()))
+    return groups if 2 * len(known) > len(set(groups)) else None
+
+
+def unescaped(label: str) -> str:
+    """A label such as +ve is written with an apostrophe before it."""
+    return label[1:] if escape_formula(label[1:]) == label else label
