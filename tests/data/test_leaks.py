@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -124,11 +125,41 @@ def test_groups_stay_together(root, layout, pattern, count):
     assert f"{3 * count} images are in {count} groups" in splits.notes[0]
 
 
-def test_group_names_do_not_choose_the_split(tmp_path):
-    names = patients("{c}/p{p}/{i}.png")
-    renamed = [re.sub(r"\d+(?=/)", lambda m: str(99 - int(m[0])), name) for name in names]
-    first, second = (load(write_scenes(tmp_path / x[0][2:4], x)) for x in (names, renamed))
-    assert digests(first)[1][:3] == digests(second)[1][:3]
+def sides(splits):
+    names = "train", "val", "val", "test"
+    pairs = zip(names, each_split(splits), strict=True)
+    return {path.partition("/")[2]: name for name, split in pairs for path in split.paths}
+
+
+def moves(before, after):
+    return Counter((side, after[name]) for name, side in before.items() if name in after)
+
+
+@pytest.mark.parametrize(("added", "subset"), [(30, None), (300, None), (30, 150)])
+def test_an_image_keeps_its_side_as_the_set_grows(root, added, subset):
+    names = [f"{'abc'[n % 3]}/{n}.png" for n in range(300 + added)]
+    before = load(write_scenes(root, names[:300]), subset=subset)
+    after = load(write_scenes(root, names), subset=subset)
+    moved = moves(sides(before), sides(after))
+    assert moved["test", "test"] >= 0.85 * len(before.test)
+    assert moved["train", "train"] >= 0.85 * len(before.train)
+    assert moved["train", "test"] == 0
+
+
+def test_an_image_keeps_its_side_as_labels_are_corrected(root):
+    before = sides(load(write_scenes(root, [f"{'abc'[n % 3]}/{n}.png" for n in range(300)])))
+    for number in range(0, 90, 3):
+        (root / f"a/{number}.png").rename(root / f"b/{number}.png")
+    moved = moves(before, sides(load(root)))
+    assert moved["test", "test"] >= 55
+    assert moved["train", "test"] == 0
+
+
+def test_a_patient_keeps_their_side_when_they_get_more_photos(root):
+    names = patients("{c}/p{p}/{i}.png", 40)
+    before = sides(load(write_scenes(root, names)))
+    after = sides(load(write_scenes(root, names + patients("{c}/p{p}/new{i}.png", 40))))
+    assert before.items() <= after.items()
 
 
 def test_a_subfolder_under_two_classes_is_one_group(root):

@@ -1,9 +1,12 @@
 """Members that share a trunk, through the library."""
 
 import copy
+import errno
+import os
 import shutil
 import tempfile
 from collections import OrderedDict
+from pathlib import Path
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -18,6 +21,7 @@ import hatchrun
 from hatchrun import HatchrunError, metrics
 from hatchrun.inference.onnx.export import export
 from hatchrun.tasks.trunk import activations
+from hatchrun.utils import checksummed
 
 pytestmark = pytest.mark.usefixtures("no_figures", "in_one_process")
 DIGITS = load_digits()
@@ -113,11 +117,94 @@ def test_only_what_the_cache_lacks_is_computed_again(seednet, tmp_path, monkeypa
         file.write_bytes(file.read_bytes()[:-8] + b"12345678")
     else:
         file.unlink()
-    for entry in stored(tmp_path):
-        shutil.rmtree(entry.parent)
+    forget_networks(tmp_path)
     again, repairing = hatch(seednet, store_dir=tmp_path), sum(Counted.sizes)
     assert torch.equal(again.predict(X).probs, expected)
     assert 0 < repairing - inputs_run(seednet, store_dir=tmp_path) <= 50
+
+
+def test_a_second_command_never_replaces_the_files_of_the_first(seednet, tmp_path, monkeypatch):
+    expected = hatch(seednet, store_dir=tmp_path).predict(X).probs
+    first = {file: file.read_bytes() for file in tmp_path.glob("**/trunks/*/*")}
+    with monkeypatch.context() as patch:  # as if it had looked before the first wrote anything
+        glob = Path.glob
+        patch.setattr(Path, "glob", lambda *x: (f for f in glob(*x) if f not in first))
+        hatch(seednet, store_dir=tmp_path, seed=1)
+    assert len([*tmp_path.glob("**/trunks/*/*")]) == 2 * len(first)
+    assert all(file.read_bytes() == contents for file, contents in first.items())
+    forget_networks(tmp_path)
+    assert torch.equal(hatch(seednet, store_dir=tmp_path).predict(X).probs, expected)
+
+
+def forget_networks(store):
+    for entry in stored(store):
+        shutil.rmtree(entry.parent)
+
+
+def with_free_bytes(monkeypatch, free):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+
+
+def refuse_new_outputs(monkeypatch, error):
+    write = checksummed.write
+
+    def failing(path, *contents):
+        if "trunks" in path.parts:
+            raise OSError(error, os.strerror(error))
+        write(path, *contents)
+
+    monkeypatch.setattr(checksummed, "write", failing)
+
+
+@pytest.mark.parametrize("trouble", ["read-only", "full"])
+def test_a_cache_that_cannot_grow_is_still_read(seednet, tmp_path, monkeypatch, trouble):
+    expected = hatch(seednet, store_dir=tmp_path).predict(X).probs
+    forget_networks(tmp_path)
+    refuse_new_outputs(monkeypatch, errno.EROFS)
+    if trouble == "full":
+        with_free_bytes(monkeypatch, 1000)
+    else:
+        monkeypatch.setattr(os, "access", lambda path, _: "trunks" not in Path(path).parts)
+    again, inputs = hatch(seednet, store_dir=tmp_path), sum(Counted.sizes)
+    assert torch.equal(again.predict(X).probs, expected)
+    assert inputs < 300
+    ten_more = (X[300:310] + 1).tolist() + X[:300].tolist(), [*Y[300:310], *Y[:300]]
+    assert inputs_run(seednet, ten_more, store_dir=tmp_path) < inputs + 100
+
+
+def test_other_outputs_in_the_cache_are_not_room(seednet, tmp_path, monkeypatch):
+    hatch(seednet, (X[600:1600], Y[600:1600]), store_dir=tmp_path)
+    files = set(tmp_path.glob("**/trunks/*/*"))
+    with_free_bytes(monkeypatch, 100_000)
+    assert inputs_run(seednet, store_dir=tmp_path) < 4 * 300  # and not once for each member
+    assert set(tmp_path.glob("**/trunks/*/*")) == files
+
+
+def test_a_disk_that_fills_up_changes_no_result(seednet, monkeypatch, caplog):
+    expected = hatch(seednet).predict(X).probs
+    refuse_new_outputs(monkeypatch, errno.ENOSPC)
+    torch.testing.assert_close(hatch(seednet).predict(X).probs, expected, atol=2e-3, rtol=0)
+    assert "No space left" in caplog.text
+
+
+class Gain(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.register_buffer("gain", torch.tensor(gain), persistent=False)
+
+    def forward(self, x):
+        return self.gain * x
+
+
+def test_a_trunk_with_another_unsaved_buffer_has_its_own_outputs(seednet, tmp_path):
+    def probs(gain, store):
+        model = copy.deepcopy(seednet)
+        model.count = Gain(gain)
+        return hatch(model, store_dir=store).predict(X).probs
+
+    probs(0.5, tmp_path)
+    forget_networks(tmp_path)
+    assert torch.equal(probs(1.0, tmp_path), probs(1.0, tmp_path / "empty"))
 
 
 def test_without_a_store_the_cache_is_removed(seednet, tmp_path, monkeypatch):
@@ -137,7 +224,7 @@ class Jittered(torch.utils.data.Dataset):
 @pytest.mark.parametrize("cause", ["augmented", "no room"])
 def test_without_a_cache_the_trunk_runs_once_for_each_batch(seednet, monkeypatch, cause):
     if cause == "no room":
-        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+        with_free_bytes(monkeypatch, 0)
     data = Jittered() if cause == "augmented" else (X[:96], Y[:96])
     model = nn.Sequential(*copy.deepcopy(seednet))
     model.insert(9, nn.Dropout())

@@ -98,12 +98,10 @@ def load_folder(
     except EmptiedByGroups as error:
         raise HatchrunError(f"{error} {REUSED_NAMES} {MEANINGLESS_GROUPS}") from error
     _note_separation(found, given, paths, notes)
-    neighbours = {}
-    if near_duplicates and shot_search:
-        if nearest := shot_search.neighbours(name := digest(pictures), pools, first, data_dir):
-            links = shots.link(nearest, first, labels, found.clusters, groups >= 0)
-            found = _join_shots(found, links, given, paths, notes)
-            neighbours[name] = nearest
+    search, name, neighbours = near_duplicates and shot_search, digest(pictures), {}
+    if search and (nearest := search.neighbours(name, pools, first, data_dir)):
+        links = shots.link(nearest, first, labels, found.clusters, groups >= 0)
+        found, neighbours = _join_shots(found, links, given, paths, notes), {name: nearest}
     if presplit_only:  # again, since a split may have held only duplicates
         _check_for_checkpoint(listing, [SPLITS[x] for x in set(given[found.usable])], validation)
     train_labels = labels[found.usable & (given == TRAIN)]

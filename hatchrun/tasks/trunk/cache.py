@@ -85,7 +85,7 @@ class ActivationCache:
         return self._found.get(name)
 
     def add(self, outputs: dict[str, Tensor], seconds: float, reserved: int) -> None:
-        """Raises OSError if the file cannot be written, or would not leave `reserved` bytes free."""
+        """Raises OSError if the file cannot be written with `reserved` bytes to spare."""
         names, stacked = list(outputs), torch.stack([*outputs.values()])
         if shutil.disk_usage(_nearest(self.folders[0])).free < stacked.nbytes + reserved:
             raise OSError(f"there is too little room in {self.folders[0].parent}")
