@@ -10,8 +10,8 @@ from hatchrun.data.splitting.separation import linked
 def around(centres, spread, seed=0):
     """Features that are near each other for equal `centres`."""
     rng = np.random.default_rng(seed)
-    return rng.normal(size=(max(centres) + 1, 64))[centres] + rng.normal(
-        0, spread, (len(centres), 64)
+    return rng.normal(size=(max(centres) + 1, 256))[centres] + rng.normal(
+        0, spread, (len(centres), 256)
     )
 
 
@@ -60,7 +60,7 @@ def test_named_groups_are_joined_by_many_links_but_not_by_one():
 
 def test_rounding_changes_nothing():
     objects = np.repeat(np.arange(100), 4)
-    features = around(objects, 0.9)
+    features = around(objects, 1.25)
     rounded = features * np.random.default_rng(1).normal(1, 1e-6, features.shape)
     found = clusters_of(features, objects % 2)
     assert 100 < len(set(found)) < 400

@@ -2,49 +2,41 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import torch
 
-from hatchrun.data.images.arrays import Images
+from hatchrun.data.batches import ArraySource
 from hatchrun.data.images.cache import CACHE_FOLDER
 from hatchrun.data.images.pool import Pool
+from hatchrun.data.images.scaling import Scaling
 from hatchrun.data.splitting import shots
-from hatchrun.data.splitting.shots import Neighbours
+from hatchrun.data.splitting.shots import Backbone, Neighbours
 from hatchrun.utils import checksummed
 from hatchrun.utils.files import digest
 
 
-class Backbone(Protocol):
-    """A pretrained network that describes pictures."""
-
-    @property
-    def digest(self) -> str: ...
-
-    def features(self, images: Images) -> np.ndarray:
-        """One vector for each image."""
-
-
 @dataclass(frozen=True)
 class ShotSearch:
-    backbone: Callable[[], Backbone | None] | None  # called only if it is needed
     # By the digest of a set of pictures. The runs of a command have this in common, and so split
     # alike whichever backbone they have, if any.
     known: dict[str, Neighbours]
+    backbone: Callable[[], Backbone | None] = lambda: None  # called only if it is needed
+    scaling: Scaling | None = None  # of the backbone's inputs
 
     def neighbours(
         self, name: str, pools: list[Pool], first: np.ndarray, data_dir: Path
     ) -> Neighbours | None:
         """Of the pictures `first`, which index the `pools` in turn. `name` is their digest."""
-        if name not in self.known and self.backbone and (backbone := self.backbone()):
+        if name not in self.known and self.scaling and (backbone := self.backbone()):
             pixels = np.concatenate([pool.hashes for pool in pools])[first].tobytes().hex()
-            key = digest([shots.VERSION, backbone.digest, pixels])
+            key = digest([shots.VERSION, backbone.digest, astuple(self.scaling), pixels])
             file = data_dir / CACHE_FOLDER / "neighbours" / f"{key}.safetensors"
             if (found := _read(file)) is None:
-                features = np.concatenate([backbone.features(x.images()) for x in pools])
+                sources = (ArraySource.of(pool.images(), self.scaling) for pool in pools)
+                features = np.concatenate([*map(backbone.features, sources)])
                 found = shots.nearest(features[first])
                 with suppress(OSError):  # a read-only data_dir only costs time
                     tensors = {k: torch.from_numpy(x) for k, x in found._asdict().items()}

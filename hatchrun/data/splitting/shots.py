@@ -5,12 +5,15 @@ to each other than either is to its other neighbours. Look-alikes have many neig
 equally close, and stay apart.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from hatchrun.data.splitting.separation import linked
 from hatchrun.utils.bars import Bar
+
+if TYPE_CHECKING:
+    from hatchrun.data.batches import BatchSource
 
 type Links = tuple[np.ndarray, np.ndarray]  # the indices of the two samples of each pair
 
@@ -24,6 +27,16 @@ CLASS_FRACTION, SET_FRACTION = 1 / 4, 1 / 10
 TIGHTENINGS = 0.8, 0.6, 0  # the factors on the limit, for a cluster that is too large
 # Two named groups are joined only if this fraction of either is linked to the other.
 GROUP_FRACTION = 1 / 4
+
+
+class Backbone(Protocol):
+    """A pretrained network that describes pictures."""
+
+    @property
+    def digest(self) -> str: ...
+
+    def features(self, source: BatchSource) -> np.ndarray:
+        """One vector for each picture."""
 
 
 class Neighbours(NamedTuple):

@@ -1,7 +1,7 @@
 """The library's samples, given to the splitter with what is known of their copies and groups."""
 
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from hatchrun.data.batches import ArraySource, BatchSource, in_order
-from hatchrun.data.splitting import division
+from hatchrun.data.splitting import division, shots
 from hatchrun.data.splitting.duplicates import find_duplicates
-from hatchrun.data.splitting.separation import Separation, join, numbered, separate
+from hatchrun.data.splitting.separation import Separation, join, numbered, separate, with_links
 from hatchrun.data.tensors.conversion import row_hashes
 from hatchrun.data.tensors.samples import Samples, take
 from hatchrun.utils.errors import HatchrunError
@@ -36,6 +36,7 @@ def divide(
     seed: int,
     stratify: bool,
     near_duplicates: bool = True,
+    backbone: Callable[[], shots.Backbone | None] = lambda: None,
 ) -> tuple[list[BatchSource], dict[str, np.ndarray]]:
     """The training, tuning, conformal and test samples, and their clusters by split.
 
@@ -46,7 +47,8 @@ def divide(
             there is validation data, all of which is held out.
         seed: Chooses the held-out samples and their halves.
         stratify: Whether the targets are classes.
-        near_duplicates: Whether to search images for edited copies too.
+        near_duplicates: Whether to search images for edited copies and repeated shots.
+        backbone: Gives the pretrained network that finds those shots, if there is one.
     """
     data = {name: data[name] for name in SPLITS if name in data}
     sources = [samples.source for samples in data.values()]
@@ -63,6 +65,11 @@ def divide(
         near = _near_copies(sources)
     found = separate(given, named, exact, near, labels if are_pictures else None)
     _warn_of_left_out(found, given)
+    if near is not exact and (network := backbone()):
+        first = np.unique(exact, return_index=True)[1]
+        nearest = shots.nearest(np.concatenate([*map(network.features, sources)])[first])
+        links = shots.link(nearest, first, labels, found.clusters, named >= 0)
+        found = _without_later_shots(found, given, links)
     try:
         splits = division.divide(labels, given, found, None if VALIDATION in data else count, seed)
     except division.TooFewClusters as error:
@@ -102,6 +109,21 @@ def _warn_of_left_out(found: Separation, given: np.ndarray) -> None:
                 f"All samples of {name} are {fault}, so none can be used. Give it other samples."
             )
         log.warning(f"Leaving out {len(earlier):,} of {inside.sum():,} samples of {name}, {fault}.")
+
+
+def _without_later_shots(found: Separation, given: np.ndarray, links: shots.Links) -> Separation:
+    joined = with_links(found, given, *links)
+    lost = found.usable & ~joined.usable
+    for split in np.unique(given[lost]):
+        name, inside = SPLITS[split], given == split
+        fault = "repeated shots of objects in an earlier split"
+        if not joined.usable[inside].any():
+            raise HatchrunError(
+                f"All samples of {name} are {fault}. Give it other samples or, if they only look "
+                'alike, pass settings={"task.near_duplicates": False}.'
+            )
+        log.warning(f"Leaving out {lost[inside].sum():,} samples of {name}, which are {fault}.")
+    return joined
 
 
 def _groups_by_split(groups: Any, data: dict[str, Samples]) -> dict[str, list[Hashable]]:

@@ -36,10 +36,10 @@ from hatchrun.models.reinit import copy_of, seeded
 from hatchrun.settings import Columns, Settings, TaskSettings
 from hatchrun.targets import Classes
 from hatchrun.tasks.images import model_choice
-from hatchrun.tasks.images.backbone import TrunkBackbone
 from hatchrun.tasks.images.checkpoint_score import check_checkpoint
 from hatchrun.tasks.model_outputs import as_classifier
 from hatchrun.tasks.task import Task
+from hatchrun.tasks.trunk.backbone import TrunkBackbone
 from hatchrun.train.problem import Problem
 from hatchrun.utils.checksummed import tensors_digest
 from hatchrun.utils.errors import HatchrunError
@@ -73,17 +73,20 @@ def image_task(
         geometry = splits.geometry
     else:
         decoded = model_choice.largest_geometry(settings, folder)
-        size, backbone = model_choice.geometry(task, folder, weights).size, None
+        size = model_choice.geometry(task, folder, weights).size
+        search = ShotSearch({} if neighbours is None else neighbours)
         if _has_published_weights(task):
             template = _pretrained(task.model, len(listing.classes), size)
             scaling = _scaling(task, catalog.preprocessing(task.model), decoded, size)
-            backbone = partial(TrunkBackbone.of, template, size, scaling, settings)
+            example = torch.zeros(1, decoded.channels, size, size)
+            backbone = partial(TrunkBackbone.of, template, example, settings)
+            search = replace(search, backbone=backbone, scaling=scaling)
         splits = load_folder(
             *(listing, decoded, data_dir, *how),
             presplit_only=bool(task.checkpoint),
             group_pattern=task.group_pattern,
             near_duplicates=task.near_duplicates,
-            shot_search=ShotSearch(backbone, {} if neighbours is None else neighbours),
+            shot_search=search,
         )
         geometry = replace(splits.geometry, size=size)  # the model's own
     source: Any = splits

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hatchrun.data.batches import BatchSource, in_order
 from hatchrun.data.images.cache import CACHE_FOLDER
 from hatchrun.models.cut import Cut
 from hatchrun.models.trace import trace_digest
@@ -66,9 +67,10 @@ class ActivationCache:
     def __bool__(self) -> bool:
         return bool(self._found or self._unchecked)
 
-    def lists(self, name: str) -> bool:
-        """Whether `find` will succeed, unless a file is damaged. This reads no outputs."""
-        return name in self._found or name in self._unchecked
+    def count(self, source: BatchSource) -> int:
+        """How many of these samples have an output here. No file's checksum is tested."""
+        rows = (row for x, _ in in_order(source, 32) for row in x) if self and source else ()
+        return sum(name in self._found or name in self._unchecked for name in map(input_name, rows))
 
     def find(self, name: str) -> Location | None:
         """A file's checksum is tested when it is first needed."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.data import Images
-from hatchrun.data.batches import ArraySource, BatchSource, in_order, is_augmented
+from hatchrun.data.batches import ArraySource, BatchSource, is_augmented
 from hatchrun.methods import Plan
 from hatchrun.methods.planner import Weights
 from hatchrun.methods.widths import Layer
@@ -143,12 +143,7 @@ class Sharing:
         from_scratch = task.info.weights == Weights.SCRATCH
         name = "" if from_scratch else trunk_digest(self.cut, model, example)
         held = cache.ActivationCache(folders := list(root.glob(f"{name}*/")))
-        cached = sum(
-            size * held.lists(cache.input_name(row))
-            for source, size in (sizes if held else [])
-            for batch, _ in in_order(source, 32)
-            for row in batch
-        )
+        cached = sum(held.count(source) * size for source, size in sizes)
         return cache.has_room(folders or [root], total - cached, cached, reserved)
 
 
