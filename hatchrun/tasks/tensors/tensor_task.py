@@ -33,6 +33,7 @@ from hatchrun.tasks.tensors.column_scaler import ColumnScaler
 from hatchrun.tasks.tensors.objective import Objective, infer_objective
 from hatchrun.tasks.tensors.scaled_loss import ScaledLoss, regression_loss
 from hatchrun.tasks.tensors.starting_weights import StartingWeights
+from hatchrun.tasks.trunk.backbone import TrunkBackbone
 from hatchrun.train.problem import Problem
 from hatchrun.utils.checksummed import tensors_digest
 from hatchrun.utils.errors import HatchrunError
@@ -68,9 +69,9 @@ def tensor_task(
     comparable = classifies or given[TRAIN].source.targets[0].numel() == measured.output_size
     count = _hold_out_count(settings.validation, given, start.kind, comparable)
     seed, near_duplicates = settings.task.split_seed, settings.task.near_duplicates
-    (train, *scored), clusters = holdout.divide(
-        given, groups, count, seed, classifies, near_duplicates
-    )
+    backbone = partial(TrunkBackbone.of, template, example, settings)
+    search = near_duplicates, backbone if start.kind == Weights.PRETRAINED else lambda: None
+    (train, *scored), clusters = holdout.divide(given, groups, count, seed, classifies, *search)
     if objective.soft:
         scored = [samples.converted(x, lambda x, y: (x, y.argmax(1)), "labels") for x in scored]
     tuning, conformal, test = scored
