@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hatchrun.data.splitting import draws
-from hatchrun.data.splitting.keys import Keys, lowest, scrambled
+from hatchrun.data.splitting.keys import Keys, lowest, scrambled, side_priorities
 from hatchrun.data.splitting.separation import TEST, TRAIN, VAL, Separation
 from hatchrun.utils.errors import HatchrunError
 
@@ -123,7 +123,7 @@ def _priorities(
         return scrambled(lowest(keys.contents[rows], clusters), 0, purpose)
     # The test set and the validation set are drawn from one queue, in that order. When the test
     # set's boundary moves, it therefore takes samples that were held out, and not trained on.
-    return scrambled(lowest(keys.sides[rows], clusters), seed, "sides")
+    return side_priorities(keys, rows, clusters, seed)
 
 
 def _count(validation: int | None, default: int, most: int) -> int:

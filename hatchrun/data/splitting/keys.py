@@ -12,32 +12,44 @@ import xxhash
 
 from hatchrun.utils.files import seed_from
 
-_TOP_BIT = np.uint64(2**63)
+_HIGHEST = np.uint64(2**64 - 1)
 
 
 class Keys(NamedTuple):
-    """Two uint64 values for each sample. A cluster's key is the lowest of its samples' keys."""
+    """Two uint64 values for each sample."""
 
-    contents: np.ndarray
-    # From the name of the sample's group if it has one, so that a patient stays on their side
-    # however many pictures they gain. Otherwise from the contents.
-    sides: np.ndarray
+    contents: np.ndarray  # from its picture
+    names: np.ndarray  # from the name of its group, or 0 if it is in none
 
     @classmethod
     def of(cls, hashes: np.ndarray, groups: Sequence[str | None]) -> Keys:
         """`hashes` has 16 bytes for each picture, and `groups` the name of its group."""
         contents = np.ascontiguousarray(hashes).view(">u8")[::2].astype(np.uint64)
-        sides = contents | _TOP_BIT  # a name's key is lower, and so decides for its cluster
-        for row, name in enumerate(groups):
-            if name is not None:
-                text = str(name).casefold().encode(errors="backslashreplace")
-                sides[row] = xxhash.xxh3_64_intdigest(text) >> 1
-        return cls(contents, sides)
+        texts = (x and x.casefold().encode(errors="backslashreplace") for x in groups)
+        names = (xxhash.xxh3_64_intdigest(text) if text else 0 for text in texts)
+        return cls(contents, np.fromiter(names, np.uint64))
+
+
+def side_priorities(keys: Keys, rows: np.ndarray, clusters: np.ndarray, seed: int) -> np.ndarray:
+    """For each of `rows`, a uniform random number from its cluster. The lowest are trained on.
+
+    A cluster with a named group goes by that name, so that a patient stays on their side however
+    many pictures they gain. Any other goes by the lowest number among its pictures. A new picture
+    can only lower that, so a cluster that was trained on is seldom tested on later.
+    """
+    names = keys.names[rows]
+    deciding = (names > 0) | ~np.isin(clusters, clusters[names > 0])
+    numbers = scrambled(np.where(names > 0, names, keys.contents[rows]), seed, "sides")
+    # The lowest of n numbers tends to be small. Correct for that, or no large cluster is tested.
+    distinct = np.unique(numbers[deciding], return_index=True)[1]
+    counts = np.bincount(clusters[deciding][distinct], minlength=clusters.max(initial=0) + 1)
+    least = lowest(np.where(deciding, numbers, _HIGHEST), clusters) / 2.0**64
+    return 1 - (1 - least) ** counts[clusters]
 
 
 def lowest(keys: np.ndarray, clusters: np.ndarray) -> np.ndarray:
     """For each sample, the lowest key in its cluster."""
-    found = np.full(clusters.max(initial=0) + 1, np.iinfo(np.uint64).max, np.uint64)
+    found = np.full(clusters.max(initial=0) + 1, _HIGHEST)
     np.minimum.at(found, clusters, keys)
     return found[clusters]
 
