@@ -6,13 +6,11 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 import hatchrun
 from benchmark.measure import measure, show
-from hatchrun.data import Geometry, list_images, load_folder
 from hatchrun.utils import machine
 
 RIVALS = ("probe", "convnet", "resnets")
@@ -24,38 +22,29 @@ def main(options: Namespace) -> None:
     for folder in options.photos:
         with tempfile.TemporaryDirectory() as name:
             root = Path(name)
-            parts = _split(folder.absolute(), root, options.split_seed)
-            rows = list(_contenders(folder.absolute(), parts, root, options))
+            rows = [("hatchrun", _hatchrun(folder.absolute(), root / "auto", options))]
+            split = next(root.glob("auto/output/*/split.csv"))
+            parts = _parts(folder.absolute(), split)
+            rows += _rivals(folder.absolute(), split, root, options)
         counts = ", ".join(f"{len(files):,} {part}" for part, files in parts.items())
         show(f"{folder}: {counts}", [_shown(*row, len(parts["test"])) for row in rows])
 
 
-def _split(folder: Path, root: Path, seed: int) -> dict[str, list[tuple[str, int]]]:
-    """hatchrun's split, which does not depend on the input size."""
-    splits = load_folder(list_images(folder), Geometry(8), root / "split", split_seed=seed)
-    parts = {
-        "train": [splits.train],
-        "val": [splits.tuning, splits.conformal],
-        "test": [splits.test],
-    }
+def _parts(folder: Path, split: Path) -> dict[str, list[tuple[str, int]]]:
+    """The files and labels of a run's `split.csv`."""
+    rows = pd.read_csv(split, dtype=str, keep_default_na=False)
+    rows["label"] = pd.factorize(rows.label, sort=True)[0]
     return {
-        name: [
-            (str(folder / path), int(label))
-            for each in images
-            for path, label in zip(each.paths, each.labels, strict=True)
-        ]
-        for name, images in parts.items()
+        name: [(str(folder / x.file), x.label) for x in rows[rows.split == name].itertuples()]
+        for name in ("train", "val", "test")
     }
 
 
-def _contenders(
-    folder: Path, parts: dict[str, Any], root: Path, options: Namespace
-) -> Iterator[Row]:
-    test = [file for file, _ in parts["test"]]
-    yield "hatchrun", _hatchrun(folder, test, root / "auto", options)
+def _rivals(folder: Path, split: Path, root: Path, options: Namespace) -> Iterator[Row]:
     if "convnet" in options.rivals:
-        yield "hatchrun task.model=convnet", _hatchrun(folder, test, root / "convnet", options)
-    (root / "parts.json").write_text(json.dumps(parts))
+        scores = _hatchrun(folder, root / "convnet", options, f"task.labels={split}")
+        yield "hatchrun task.model=convnet", scores
+    (root / "parts.json").write_text(json.dumps(_parts(folder, split)))
     titles = {
         "probe": ["Linear probe on DINOv2-S"],
         "resnets": ["One ResNet-18", "Five ResNet-18s"],
@@ -68,12 +57,13 @@ def _contenders(
             yield title, row | {"seconds": seconds, "megabytes": run.megabytes}
 
 
-def _hatchrun(folder: Path, test: list[str], root: Path, options: Namespace) -> dict[str, float]:
+def _hatchrun(folder: Path, root: Path, options: Namespace, *more: str) -> dict[str, float]:
     """The whole command, with nothing cached but the downloaded weights."""
     typed = [
         f"task.path={folder}",
         f"task.model={root.name}",
         f"task.split_seed={options.split_seed}",
+        *more,
     ]
     places = [f"{key}_dir={root / key}" for key in ("data", "store", "output")]
     run = measure("hatchrun", "task=folder", *typed, *places, f"device={options.device}")
@@ -81,7 +71,8 @@ def _hatchrun(folder: Path, test: list[str], root: Path, options: Namespace) -> 
         next(root.glob("output/*/ensemble")),
         pd.read_csv(root / "output/table1.csv").iloc[0],
     )
-    ensemble, test = hatchrun.load(saved, device=options.device), test[:200]
+    ensemble = hatchrun.load(saved, device=options.device)
+    test = [file for file, _ in _parts(folder, saved.with_name("split.csv"))["test"][:200]]
     start = time.perf_counter()
     ensemble.predict(test)
     return {
