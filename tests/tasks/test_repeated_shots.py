@@ -129,6 +129,24 @@ def test_split_csv_repeats_the_split_for_any_model(cli, first, second):
     assert "classes +ve, -ve" in cli(*FOLDER, *second, f"task.labels={file}", "--plan").out
 
 
+def test_new_rows_in_split_csv_are_trained_on(cli):
+    write_shots(shots=range(3))
+    cli(*FOLDER, "output_dir=o")
+    old = pd.read_csv(next(Path("o").glob("*/split.csv")), dtype=str)
+    tested = set(old.file[old.split == "test"])
+    number = int(Path(min(tested)).name.partition("_")[0])
+    write_shots([number, 48, 49], [3])
+    new = [
+        (f"{file.parent.name}/{file.name}", file.parent.name)
+        for file in Path("photos").glob("*/*_3.png")
+    ]
+    pd.concat([old, pd.DataFrame(new, columns=["file", "label"])]).to_csv("more.csv", index=False)
+    ((train, *_, test),) = splits_of("task.labels=more.csv")
+    assert {file for file, _ in new} <= set(train)
+    assert set(test) < tested
+    assert min(tested) not in test
+
+
 def test_shots_of_a_training_object_are_left_out_of_the_users_test_set(cli):
     write_shots(range(40), range(3), "photos/train")
     write_shots(range(4), [3], "photos/test")

@@ -1,5 +1,6 @@
 """Running a backbone over a folder's pictures, once, to find each one's nearest neighbours."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple, dataclass
@@ -16,6 +17,8 @@ from hatchrun.data.splitting import shots
 from hatchrun.data.splitting.shots import Backbone, Neighbours
 from hatchrun.utils import checksummed
 from hatchrun.utils.files import digest
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class ShotSearch:
             key = digest([shots.VERSION, backbone.digest, astuple(self.scaling), pixels])
             file = data_dir / CACHE_FOLDER / "neighbours" / f"{key}.safetensors"
             if (found := _read(file)) is None:
+                log.info(f"Looking for repeated shots among {len(first):,} pictures.")
                 sources = (ArraySource.of(pool.images(), self.scaling) for pool in pools)
                 features = np.concatenate([*map(backbone.features, sources)])
                 found = shots.nearest(features[first])
