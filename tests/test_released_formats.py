@@ -9,6 +9,8 @@ from support import image_folder, predictions, stored, table
 
 import hatchrun
 from hatchrun.data import load_dataset
+from hatchrun.data.folder import loading
+from hatchrun.data.splitting.division import divide
 
 FIXTURES = Path(__file__).parent / "fixtures/format-1"
 MADE_BY = ("task.subset=100", "train.epochs=10", "ensemble_size=1", "report.images=false")
@@ -87,7 +89,9 @@ def test_a_format_2_run_folder_gives_its_report_and_its_store_is_listed(cli, sec
     assert "damaged" not in listing
 
 
-def test_a_format_2_store_is_used_with_its_shared_trunk(cli, second, no_figures):
+def test_a_format_2_store_is_used_with_its_shared_trunk(cli, second, no_figures, monkeypatch):
+    # A folder was then drawn by position, as tensors still are, and not by its pictures' hashes.
+    monkeypatch.setattr(loading, "divide", lambda *given, keys, **named: divide(*given, **named))
     before = stored(second / "store")
     typed = "task=folder", f"task.path={second}/photos", "task.model=digitnet", "method.share=relu1"
     typed += "ensemble_size=2", "budget=0.3", "validation=60", f"store_dir={second}/store"
