@@ -45,7 +45,7 @@ def test_the_default_goes_from_a_sheet_to_decisions_and_onnx(cli, small_backbone
     checked = cli(
         "export", run / "ensemble", "m.onnx", "--max-error=0.2", "--check", *test_files
     ).out
-    assert "label on 80 (100.0%) and decision on 80 (100.0%)" in checked
+    assert f"label on {len(scored)} (100.0%) and decision on {len(scored)} (100.0%)" in checked
     cli("export", run / "ensemble", "small.onnx", "--int8")
     assert Path("small.onnx").read_bytes().count(b"MatMulInteger") > 20
 
