@@ -86,7 +86,8 @@ def load_folder(
         notes.add("The sheet records an earlier run's split, which is repeated")
         classes, near_duplicates = [*map(split_file.unescaped, classes)], False
         validation = validation if "val" in listing.files else validation or 0
-    names = recorded or [*map(find_groups(listing, group_pattern).get, files)]
+    named = recorded or find_groups(listing, group_pattern)
+    names = [*map(named.get, files)]
     groups, keys = separation.numbered(names), Keys.of(prints["hash"], names)
     near = exact
     if near_duplicates:
@@ -176,7 +177,7 @@ def _join_shots(
     a, b = (rows[joined.usable[links[0]] & joined.usable[links[1]]] for rows in links)
     clusters, examples = np.unique(joined.clusters[a], return_index=True)
     if len(clusters):
-        count = np.count_nonzero(joined.usable & np.isin(joined.clusters, clusters))
+        count = int(np.sum(joined.usable & np.isin(joined.clusters, clusters)))
         notes.add(
             f"Kept repeated shots on one side of every split. {counted(count)} seem to show "
             f"{counted(len(clusters), 'object')}",

@@ -9,7 +9,8 @@ from hatchrun.data.splitting.division import Division
 from hatchrun.data.splitting.keys import Keys, lowest
 from hatchrun.utils.files import escape_formula
 
-MOST_NUMBERS = 10**11  # a spreadsheet would round a longer number
+# A cluster's number is the top of a key. That leaves 11 digits, which a spreadsheet does not round.
+DROPPED_BITS = 28
 
 
 def cluster_numbers(keys: Keys, clusters: np.ndarray, division: Division) -> np.ndarray:
@@ -19,7 +20,7 @@ def cluster_numbers(keys: Keys, clusters: np.ndarray, division: Division) -> np.
     numbers from a user's own.
     """
     used, numbers = np.concatenate(division), np.zeros(len(clusters), np.int64)
-    numbers[used] = lowest(keys.contents[used], clusters[used]) % MOST_NUMBERS
+    numbers[used] = lowest(keys.contents[used], clusters[used]) >> DROPPED_BITS
     return numbers
 
 
@@ -37,17 +38,20 @@ def split_rows(
     )
 
 
-def recorded_groups(listing: Listing, files: list[str], hashes: np.ndarray) -> list[str] | None:
+def recorded_groups(
+    listing: Listing, files: list[str], hashes: np.ndarray
+) -> dict[str, str] | None:
     """Each file's group, if the sheet is the record of a split of these very pictures.
 
     It may have been renamed, sorted or relabelled since, and may have lost some rows.
     """
-    groups = [listing.sheet_groups.get(file, "") for file in files]
-    if "test" not in listing.files or not all(groups):
+    groups = listing.sheet_groups
+    if "test" not in listing.files or not all(map(groups.get, files)):
         return None
     contents = Keys.of(hashes, ()).contents
-    known = set(groups).intersection(map(str, (contents % MOST_NUMBERS).tolist()))
-    return groups if 2 * len(known) > len(set(groups)) else None
+    numbers = {groups[file] for file in files}
+    known = numbers.intersection(map(str, (contents >> DROPPED_BITS).tolist()))
+    return groups if 2 * len(known) > len(numbers) else None
 
 
 def unescaped(label: str) -> str:

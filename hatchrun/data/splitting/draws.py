@@ -85,7 +85,7 @@ def _stratified_order(
     shuffled, tie_break = rng.permutation(size)[:count], rng.random(size)
     if priorities is not None:
         first = np.unique(clusters, return_index=True)[1]
-        shuffled, tie_break = priorities[first].argsort(stable=True).argsort(), np.arange(size)
+        shuffled, tie_break = priorities[first].argsort(stable=True).argsort(), np.sort(tie_break)
     pair_label, pair_group = np.divmod(np.unique(labels * size + shuffled[clusters]), size)
     rank = np.arange(len(pair_label)) - np.searchsorted(pair_label, pair_label)
     spread = np.where(rank == 0, 0, (rank + 0.5) / np.bincount(pair_label)[pair_label])

@@ -42,7 +42,7 @@ class TrunkBackbone:
         except HatchrunError:  # the task will explain why the model does not suit this size
             return None
         cut = next(automatic_cuts(find_cuts(model, example), model, example, info), None)
-        return cut and cls(model, example, settings, info, cut)
+        return cls(model, example, settings, info, cut) if cut else None
 
     @cached_property
     def digest(self) -> str:
