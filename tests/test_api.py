@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import hatchrun
 from hatchrun import HatchrunError, metrics
 from hatchrun.api.options import FitOptions
-from hatchrun.models.builtin import digitnet
 from hatchrun.models.forward import prediction_batch_size
 from hatchrun.models.inspection import inspect_model
+from hatchrun.models.zoo.builtin import digitnet
 
 DIGITS = load_digits()
 X, Y = torch.tensor(DIGITS.images / 16).float()[:, None], torch.tensor(DIGITS.target)

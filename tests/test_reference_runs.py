@@ -26,7 +26,7 @@ def test_training_gives_what_was_recorded_under_its_version(cli, no_figures, tmp
         ("train.optim.SGD_RATE_FACTOR", 1.27, "cli hatch_b fast"),
         ("train.optim.DROPS", (0.3,), "cli hatch_b paper"),
         ("train.linear_probe.SLACK", 1.1, "photos hatch_b fast"),
-        ("models.dinov2.KEPT_TOKENS", 0.6, "photos hatch_b fast"),
+        ("models.zoo.dinov2.KEPT_TOKENS", 0.6, "photos hatch_b fast"),
     ],
 )
 def test_a_small_change_to_training_is_noticed(

@@ -99,3 +99,27 @@ def test_a_format_2_store_is_used_with_its_shared_trunk(cli, second, no_figures,
     assert stored(second / "store") == before
     expected = predictions(second, "run")["probs"]
     np.testing.assert_allclose(predictions("o")["probs"], expected, atol=1e-6)
+
+
+@pytest.fixture
+def third(tmp_path):
+    """A run with a shared trunk and groups, and the images that it was trained on."""
+    folder = shutil.copytree(FIXTURES.with_name("format-3"), tmp_path / "third")
+    image_folder(folder / "photos", (120, 120, 80), size=8)
+    return folder
+
+
+def test_a_format_3_ensemble_predicts_as_it_did_and_its_run_gives_its_report(cli, third):
+    expected = table(third / "run", "predictions")
+    files = [third / "photos" / path for path in expected.path]
+    found = hatchrun.load(third / "run/ensemble").predict(files, max_error=0.2)
+    np.testing.assert_allclose(found.confidence, expected.confidence, atol=1e-4)
+    assert found.unfamiliar.tolist() == list(expected.unfamiliar)
+    assert (found.decision == "accept").mean() > 0.5
+    cli("report", third)
+    saved = predictions(third, "run")
+    assert table(third).nll.item() == pytest.approx(
+        hatchrun.metrics.nll(saved["probs"], saved["labels"])
+    )
+    listing = cli("store", "--store-dir", third / "store").out
+    assert [f"{file.parent.name} " in listing for file in stored(third / "store")] == [True] * 3

@@ -36,7 +36,7 @@ def parser_for(command: str, description: str) -> argparse.ArgumentParser:
 def open_ensemble(options: argparse.Namespace, device: str) -> Predictor:
     from hatchrun.inference.loading import load_predictor
     from hatchrun.inference.saving import read_manifest
-    from hatchrun.models.catalog import build
+    from hatchrun.models.zoo.catalog import build
 
     manifest = read_manifest(options.ensemble)
     classes, shape = manifest.output_shape[-1] if manifest.output_shape else 1, manifest.input_shape

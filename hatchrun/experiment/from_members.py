@@ -19,9 +19,9 @@ from hatchrun.inference.predictor import Predictor
 from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.methods import Method
 from hatchrun.models.adapter import adapter_of
-from hatchrun.models.describe import describe
 from hatchrun.models.forward import over_batches, prediction_batch_size
 from hatchrun.models.inspection import inspect_model
+from hatchrun.models.zoo.describe import describe
 from hatchrun.settings import MAX_MEMBERS
 from hatchrun.tasks.tensors import user_model
 from hatchrun.tasks.tensors.class_order import check_class_order

@@ -10,7 +10,7 @@ from hatchrun import methods
 from hatchrun.data import Images, Shift
 from hatchrun.inference.parts import in_turn
 from hatchrun.methods.planner import Planner
-from hatchrun.models import catalog
+from hatchrun.models.zoo import catalog
 from hatchrun.settings import (
     MethodSettings,
     Settings,

@@ -14,10 +14,10 @@ from hatchrun.inference.predictor import Predictor
 from hatchrun.methods import Method
 from hatchrun.models.checkpoint import load_exactly
 from hatchrun.models.cut import Cut, find_cuts
-from hatchrun.models.describe import rebuild
 from hatchrun.models.inspection import evaluating, inspect_model
 from hatchrun.models.named_device import on_cpu
 from hatchrun.models.reinit import clone, seeded
+from hatchrun.models.zoo.describe import rebuild
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.widening import Channels

@@ -20,14 +20,14 @@ from hatchrun.settings import MAX_MEMBERS, Width
 from hatchrun.targets import Classes, Regression, Target
 from hatchrun.utils.errors import HatchrunError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 USER_METHOD = "own:"  # starts the name of a user's method
 
 
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
-    architecture: dict[str, Any]  # see models/describe.py
+    architecture: dict[str, Any]  # see models/zoo/describe.py
     adapter: Adapter | None = None  # the hooks around each member's `forward`
 
 

@@ -20,7 +20,7 @@ from hatchrun.utils.files import atomic, remove, write_json
 
 RUN_FILE = "run.json"
 PROBABILITIES_FILE = "predictions.npz"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _PICTURES_FILE = "pictures.npz"
 
 

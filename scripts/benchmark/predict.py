@@ -8,7 +8,7 @@ import torch
 
 import hatchrun
 from benchmark.measure import show
-from hatchrun.models.builtin import BUILTIN
+from hatchrun.models.zoo.builtin import BUILTIN
 from hatchrun.utils import machine
 
 # Channels, side, and how many images.

@@ -17,7 +17,7 @@ from benchmark.measure import measure, show
 from hatchrun.data import load_dataset
 from hatchrun.inference.parts import Part
 from hatchrun.methods.mc_dropout import MCDropout
-from hatchrun.models.builtin import cifar_resnet18
+from hatchrun.models.zoo.builtin import cifar_resnet18
 from hatchrun.utils import machine
 from hatchrun.widening import Channels
 

@@ -24,9 +24,9 @@ import hatchrun
 from hatchrun.cli import run
 from hatchrun.data import Geometry
 from hatchrun.data.images.decode import read_image
-from hatchrun.models import catalog
-from hatchrun.models.builtin import convnet
 from hatchrun.models.checkpoint import load_checkpoint
+from hatchrun.models.zoo import catalog
+from hatchrun.models.zoo.builtin import convnet
 from hatchrun.utils.errors import HatchrunError
 
 NAMES = ("<b>&_%", "=1+1", "é, ü")
@@ -307,7 +307,7 @@ def test_torchvisions_weights_bring_their_preprocessing_and_lose_their_head(cli,
     monkeypatch.setattr(ResNet18_Weights, "get_state_dict", lambda *_, **__: published)
     typed = ("task=folder", f"task.path={home / 'photos'}", "task.model=resnet18.DEFAULT")
     assert "3×224×224, mean 0.485 0.456 0.406" in cli(*typed, "method=vanilla", "--plan").out
-    model = hatchrun.models.catalog.pretrained("resnet18.DEFAULT", 3)
+    model = hatchrun.models.zoo.catalog.pretrained("resnet18.DEFAULT", 3)
     assert torch.equal(model.conv1.weight, published["conv1.weight"])
     assert model.fc.out_features == 3
 

@@ -12,8 +12,8 @@ from support import image_folder, manifest, needs_onnx, onnx_session, prediction
 import hatchrun
 from hatchrun import metrics
 from hatchrun.data import load_dataset
-from hatchrun.models import catalog
-from hatchrun.models.builtin import convnet
+from hatchrun.models.zoo import catalog
+from hatchrun.models.zoo.builtin import convnet
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 MIXED = "method.models=[digitnet,convnet]", "train.epochs=1", "ensemble_size=3"

@@ -8,7 +8,7 @@ from torch import nn
 
 import hatchrun
 from hatchrun.kernels import inference
-from hatchrun.models.builtin import cifar_resnet18, convnet, lenet
+from hatchrun.models.zoo.builtin import cifar_resnet18, convnet, lenet
 from hatchrun.train.parallel.device_worker import restoring_process_state
 
 

@@ -16,7 +16,7 @@ from hatchrun.kernels.layers import use_products
 from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.kernels.optimise import optimised
 from hatchrun.methods.batch_ensemble import BatchEnsemble
-from hatchrun.models.builtin import cifar_resnet18, cifar_vgg11, lenet
+from hatchrun.models.zoo.builtin import cifar_resnet18, cifar_vgg11, lenet
 from hatchrun.widening import unpad
 
 PRODUCTS = replace(PLAIN, pad_to=8, products=True)

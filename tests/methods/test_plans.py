@@ -8,8 +8,8 @@ from support import planned, settings_of
 
 from hatchrun import methods
 from hatchrun.methods.planner import Planner
-from hatchrun.models import catalog
 from hatchrun.models.inspection import inspect_model
+from hatchrun.models.zoo import catalog
 from hatchrun.train.problem import Problem
 from hatchrun.utils.errors import HatchrunError
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from hatchrun.models import catalog, dinov2
 from hatchrun.models.cut import find_cuts
+from hatchrun.models.zoo import catalog, dinov2
 
 X = torch.randn(5, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 ZOO = {

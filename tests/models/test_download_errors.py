@@ -10,7 +10,7 @@ import timm
 from huggingface_hub import constants
 
 from hatchrun import HatchrunError
-from hatchrun.models import catalog, dinov2
+from hatchrun.models.zoo import catalog, dinov2
 
 
 @pytest.fixture

@@ -209,7 +209,7 @@ def test_a_failed_write_leaves_no_finished_run(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda record: json.dumps(record | {"format_version": 3}), "Upgrade hatchrun"),
+        (lambda record: json.dumps(record | {"format_version": 4}), "Upgrade hatchrun"),
         (lambda record: json.dumps(record | {"notes": None}), "`notes` is missing"),
         (lambda record: json.dumps(record | {"scores": None}), "`scores` is missing"),
         (lambda record: json.dumps(record | {"scores": {}}), "damaged"),

@@ -15,7 +15,7 @@ from training_support import CPU, GPU, PLAIN, first_job, learn, needs_gpu
 import hatchrun
 from hatchrun.kernels import cuda_graph
 from hatchrun.kernels.determinism import deterministic
-from hatchrun.models import catalog
+from hatchrun.models.zoo import catalog
 from hatchrun.train import step
 from hatchrun.train.job import JobRequest
 from hatchrun.train.parallel import device_worker, scheduler, workers

@@ -52,5 +52,3 @@ def recorded_groups(
     numbers = {groups[file] for file in files}
     known = numbers.intersection(map(str, (contents >> DROPPED_BITS).tolist()))
     return groups if 2 * len(known) > len(numbers) else None
-
-

@@ -27,14 +27,14 @@ from hatchrun.data.splitting.division import Division
 from hatchrun.data.splitting.shots import Neighbours
 from hatchrun.inference.manifest import TaskManifest
 from hatchrun.methods.planner import Weights
-from hatchrun.models import catalog, describe
 from hatchrun.models.adapter import adapter_of
 from hatchrun.models.checkpoint import load_checkpoint
-from hatchrun.models.custom import source_digest
 from hatchrun.models.inspection import inspect_model
 from hatchrun.models.reinit import copy_of, seeded
 from hatchrun.models.trial import SAMPLES, check_predictions
 from hatchrun.models.unsaved import unsaved_tensors, values_digest
+from hatchrun.models.zoo import catalog, describe
+from hatchrun.models.zoo.custom import source_digest
 from hatchrun.settings import Columns, Settings, TaskSettings
 from hatchrun.targets import Classes
 from hatchrun.tasks.images import model_choice

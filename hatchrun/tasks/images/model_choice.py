@@ -7,8 +7,8 @@ from torch import nn
 
 from hatchrun.data import FolderInfo, Geometry
 from hatchrun.methods.planner import Weights
-from hatchrun.models import catalog
 from hatchrun.models.reinit import seeded
+from hatchrun.models.zoo import catalog
 from hatchrun.settings import Settings, TaskSettings
 from hatchrun.utils.errors import HatchrunError
 

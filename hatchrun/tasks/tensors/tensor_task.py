@@ -21,13 +21,13 @@ from hatchrun.methods.base import Loss
 from hatchrun.methods.planner import Weights
 from hatchrun.methods.widths import Layer
 from hatchrun.models.adapter import Adapter, adapter_of
-from hatchrun.models.custom import source_digest
-from hatchrun.models.describe import describe
 from hatchrun.models.inspection import WEIGHTED, head_of, inspect_model
 from hatchrun.models.named_device import on_any_device
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.models.trace import trace_digest
 from hatchrun.models.trial import SAMPLES, check_predictions
+from hatchrun.models.zoo.custom import source_digest
+from hatchrun.models.zoo.describe import describe
 from hatchrun.settings import Settings, is_user_method
 from hatchrun.tasks.task import Task
 from hatchrun.tasks.tensors import model_inputs, user_model

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from hatchrun.models import dinov2
-from hatchrun.models.builtin import BUILTIN
-from hatchrun.models.custom import call_builder
-from hatchrun.models.download_errors import explain_download
 from hatchrun.models.named_device import on_cpu
+from hatchrun.models.zoo import dinov2
+from hatchrun.models.zoo.builtin import BUILTIN
+from hatchrun.models.zoo.custom import call_builder
+from hatchrun.models.zoo.download_errors import explain_download
 from hatchrun.utils.errors import HatchrunError, did_you_mean, is_out_of_memory, suggest
 
 TIMM = "timm/"

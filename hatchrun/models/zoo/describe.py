@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hatchrun.models import catalog
 from hatchrun.models.adapter import Adapter, adapter_of
 from hatchrun.models.inspection import evaluating
 from hatchrun.models.reinit import seeded
+from hatchrun.models.zoo import catalog
 from hatchrun.utils import user_code
 from hatchrun.utils.errors import HatchrunError
 

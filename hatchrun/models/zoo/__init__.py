@@ -1,0 +1,1 @@
+"""Architectures by name: the built-in ones, published ones, and users' own."""
