@@ -59,7 +59,7 @@ class Trial:
         """Return these inputs, and no longer compare on them."""
         x, others = self.x, np.delete(np.arange(len(self.x)), rows)
         taken, self.x = (
-            x[k] if isinstance(x, Tensor) else [x[i] for i in k] for k in (rows, others)
+            x[k.tolist()] if isinstance(x, Tensor) else [x[i] for i in k] for k in (rows, others)
         )
         self.expected = {name: values[others] for name, values in self.expected.items()}
         return taken
@@ -97,11 +97,11 @@ class _Agreement:
         self.accepted = 0  # by the file alone
         if "probs" in found:
             labels = found["probs"].argmax(1), expected["probs"].argmax(1)
-            self.changed["label"] = np.count_nonzero(labels[0] != labels[1])
+            self.changed["label"] = int((labels[0] != labels[1]).sum())
         if "decision" in found:
             changed = found["decision"][found["decision"] != expected["decision"]]
             self.changed["decision"] = len(changed)
-            self.accepted = np.count_nonzero(changed == DECISIONS.index("accept"))
+            self.accepted = int((changed == DECISIONS.index("accept")).sum())
 
     def require(self, limits: Limits) -> None:
         """Raise at the first difference that is beyond its limit."""

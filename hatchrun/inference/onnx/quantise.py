@@ -171,10 +171,10 @@ def _write_integer_product(
     add, x, last_axis = writer.add, layer.input[0], np.array([-1])
     weight = weight.T if _attribute(layer, "transB", 0) else weight
     codes, scales = _rounded(weight, 1, SAFE_WEIGHT)
-    zero_point, lowest = ACTIVATIONS.get(activation, (128, None))
+    zero_point, floor = ACTIVATIONS.get(activation, (128, None))
     rows = add("Reshape", x, np.array([-1, len(weight)]))
     highest = add("ReduceMax", rows, last_axis)
-    lowest = add("ReduceMin", rows, last_axis) if lowest is None else np.float32(lowest)
+    lowest: Any = add("ReduceMin", rows, last_axis) if floor is None else np.float32(floor)
     above = add("Mul", highest, np.float32(1 / (255 - zero_point)))
     steps = add("Max", above, add("Mul", lowest, np.float32(-1 / zero_point)), np.float32(1e-20))
     flat_steps = add("Reshape", steps, last_axis)
