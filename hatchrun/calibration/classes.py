@@ -34,7 +34,7 @@ class Calibration(BaseModel):
     # images are accepted up to each one. Without these fractions, only the overall rate is limited.
     confidence_clusters: tuple[int, ...] = ()
     worst_class_rates: tuple[float, ...] = ()
-    avoids_ties: bool = False  # thresholds lie between the held-out values, and not on one
+    avoids_ties: bool = False  # False in format 2 and before, whose thresholds are held-out values
 
     @model_validator(mode="after")
     def _has_lists_that_match(self) -> Self:
@@ -113,7 +113,8 @@ class Calibration(BaseModel):
 
         def threshold(rows: np.ndarray) -> float:
             if not thresholds.can_cover(coverage, clusters[rows]):
-                return scores.min()  # too few even when pooled, so be as cautious as the data is
+                # They are too few even when pooled, so only being in every set covers them.
+                return 0.0 if self.avoids_ties else scores.min()
             return -float(thresholds.conformal_quantile(-scores[rows], coverage, clusters[rows]))
 
         found = np.array([threshold(labels == k) for k in range(self.class_count)])

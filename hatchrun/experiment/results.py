@@ -70,6 +70,7 @@ def result_of(
         train_counts=np.bincount(splits.train.labels, minlength=len(result.classes)),
         notes=splits.notes + (splits.private_notes if show_images else []),
         left_out=splits.left_out,
+        masked_paths={} if show_images else splits.masked_paths,
         split=splits.record,
         suspects=suspects,
         suspect_images=pictures if show_images else None,

@@ -93,6 +93,10 @@ def write_run(folder: Path, result: Result, measured: dict[str, Any]) -> None:
             np.savez(file, **pictures)
     else:
         remove(folder / _PICTURES_FILE)
+    for row in (*record["mistakes"], *record["suspects"]):
+        row["path"] = result.masked_paths.get(row["path"], row["path"])
+    for path, masked in result.masked_paths.items():
+        record["notes"] = [note.replace(path, masked) for note in record["notes"]]
     text = json.dumps(record, ensure_ascii=False, default=lambda numpy_scalar: numpy_scalar.item())
     plain = json.loads(text.encode(errors="replace"))  # a file's name need not be valid Unicode
     write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION, **plain})

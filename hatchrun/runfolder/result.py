@@ -86,6 +86,8 @@ class Result(RunInfo):
     train_counts: Sequence[int] | np.ndarray | None = None  # [K]: training images of each class
     left_out: list[tuple[str, str]] = field(default_factory=list)  # path, reason
     split: list[tuple[str, str, int, str]] = field(default_factory=list)  # split.csv's rows
+    # How `run.json` and the report show the paths that would name a group, such as a patient.
+    masked_paths: dict[str, str] = field(default_factory=dict)
     suspects: list[Suspect] = field(default_factory=list)  # the likeliest first
     suspect_images: Any = None  # like `test_images`, in the order of `suspects`
 

@@ -29,8 +29,8 @@ class Task:
     target: Target
     # The data that is scored, as `predict` would get it. Any of it may be empty.
     train: BatchSource
-    tuning: BatchSource  # held out: may stop training, and sets the temperature
-    conformal: BatchSource  # held out: sets conformal thresholds and nothing else
+    tuning: BatchSource  # held out: may stop training, and calibrates
+    conformal: BatchSource  # held out: calibrates, and alone sets conformal thresholds
     test: BatchSource
     # By the name of the split: a number for each sample, which is equal within a cluster.
     clusters: Mapping[str, np.ndarray | None]

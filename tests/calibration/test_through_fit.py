@@ -58,3 +58,24 @@ def test_a_tiny_folder_is_scored(cli, no_figures, tmp_path, counts):
     )
     scores = table(tmp_path / "out")
     assert (scores.acc_low <= scores.acc).all() and np.isfinite(scores.calibrated_nll).all()
+
+
+def test_sets_cover_a_class_that_is_too_rare_for_a_threshold():
+    x, y = rare(4000, 0.03, 0.9, seed=1)
+    ensemble = fit(mlp(2), rare(1000, 0.03, 0.9, seed=0), validation=100)
+    assert ensemble.predict(x[y == 1], coverage=0.9).sets[:, 1].float().mean() >= 0.9
+
+
+def test_augmented_samples_are_not_calibrated_on_unless_asked(caplog):
+    x, y = rare(200, 0.5, 2, seed=0)
+
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(x)
+
+        def __getitem__(self, row):
+            return x[row] + torch.randn(4), y[row]
+
+    assert not fit(mlp(2), Noisy(), epochs=1).calibration.scores
+    assert "uncalibrated" in caplog.text
+    assert len(fit(mlp(2), Noisy(), epochs=1, validation=40).calibration.scores) == 20

@@ -172,3 +172,40 @@ def test_a_run_names_groups_only_if_it_shows_images(cli, no_figures, unrelated, 
     for file in Path("o/report.html"), next(Path("o").glob("*/run.json")):
         text = file.read_text(encoding="utf-8")
         assert "in 40 groups" in text and ("smith" in text) == shown
+
+
+def test_a_few_long_clips_under_an_id_are_groups(tmp_path):
+    root = write(tmp_path / "photos", {f"im{n}.png": shot(n // 20, n) for n in range(COUNT)})
+    splits = read(root, label=lambda n: "ab"[n // 20 % 2], seq_id=lambda n: f"s{n // 20}")
+    assert 'group from "seq_id"' in splits.notes[0]
+    assert kept_apart(splits, lambda path: burst(path) * FRAMES // 20)
+
+
+def test_new_rows_below_the_last_name_are_not_put_into_its_group(unrelated):
+    contents = {"label": lambda n: "ab"[n >= 80], "patient": lambda n: f"P{n}" * (n < 130)}
+    assert not any("Kept each group" in note for note in read(unrelated, **contents).notes)
+
+
+def test_too_few_videos_in_each_class_are_refused(tmp_path):
+    frames = {f"{'ab'[n // 20 % 2]}/video{n // 20}/{n}.png": shot(n // 20, n) for n in range(120)}
+    root = write(tmp_path / "photos", frames)
+    with pytest.raises(HatchrunError, match="seem to be patients, sites or videos"):
+        load(root)
+    assert len(load(root, group_pattern="(.*)").test) == 24
+
+
+@pytest.mark.parametrize("shown", [False, True])
+def test_a_patients_folder_is_not_named_by_the_reports_paths(cli, no_figures, tmp_path, shown):
+    names = [f"{'ab'[n // FRAMES % 2]}/smith{n // FRAMES}/{n}.png" for n in range(COUNT)]
+    typed = f"task.path={write_scenes(tmp_path / 'photos', names)}", f"report.images={shown}"
+    cli(
+        "task=folder",
+        *typed,
+        "task.model=digitnet",
+        "method=vanilla",
+        "budget=0.02",
+        "output_dir=o",
+    )
+    page = Path("o/report.html").read_text(encoding="utf-8")
+    assert ("smith" in page, "/…/" in page) == (shown, not shown)
+    assert "smith" in next(Path("o").glob("*/predictions.csv")).read_text()

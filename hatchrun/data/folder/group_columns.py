@@ -49,10 +49,13 @@ def revealed_columns(
         ranks = _ranks(names)
         ids = as_numbers(names) if ranks is None else ranks
         merged = merge(known, ids)
-        if not (evidence.are_many_and_small(ids) and evidence.are_many_and_small(merged)):
-            continue
         # An id whose images share their class is a group even if the thumbnails do not show it.
         is_id = re.search(r"(?i:(\b|_)id)$|[a-z]I[dD]$", header) and (known < 0).all()
+        if not (evidence.are_many_and_small(ids) and evidence.are_many_and_small(merged)):
+            # A few long clips in each class look like kinds of it, so the header must decide.
+            few_large = is_id and evidence.per_class(ids) >= FEWEST_GROUPS
+            if not (few_large and evidence.share_a_class(ids) and evidence.look_alike(ids)):
+                continue
         if (is_id and evidence.share_a_class(ids)) or evidence.look_alike(
             ids, known, ordered=ranks is not None and not is_id
         ):
@@ -71,7 +74,8 @@ def _names(sheet: Sheet, header: str, files: list[str], evidence: Evidence) -> N
     spelling = {cell: group_name(cell) for cell in set(cells)}
     names = [spelling[cells[places[file]]] for file in files]
     written = [cell for cell in cells if cell]
-    if not cells[0] or len(written) == len(cells) or 2 * len(set(written)) <= len(written):
+    # Empty cells that only come after all the names are new rows, which are in no group yet.
+    if not cells[0] or all(cells[: len(written)]) or 2 * len(set(written)) <= len(written):
         return names
     above = ""
     filled = [above := cell or above for cell in cells]

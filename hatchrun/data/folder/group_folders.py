@@ -26,6 +26,8 @@ def by_subfolder(listing: Listing, evidence: Evidence) -> tuple[Names, list[str]
         _refuse_shared_subfolders(listing, dividing[0], evidence.labels)
     enough = [names for names, count in counted if count >= FEWEST_GROUPS]
     if not enough:
+        if dividing and not listing.sheet and "val" not in listing.files:
+            _refuse_few_groups(listing, dividing[0], evidence)
         return [""] * len(below), sorted(set(dividing[0]) - {""}) if dividing else []
     chosen = enough[0]
     for inner in enough[1:]:
@@ -78,6 +80,17 @@ def _are_patients(names: Names) -> bool:
     # A patient may have several videos or lesions, so those words settle nothing.
     stems = {stem for stem in stems if not stem.startswith(("video", "lesion", "group"))} or {""}
     return all(stem == "p" or suggests(stem, "group") for stem in stems)
+
+
+def _refuse_few_groups(listing: Listing, names: Names, evidence: Evidence) -> None:
+    """Mixing the images of a few patients or videos would flatter the scores."""
+    if _are_patients(names) or (_are_numbered(names) and evidence.look_alike(as_numbers(names))):
+        raise HatchrunError(
+            f"The subfolders in {listing.folders['train']} seem to be patients, sites "
+            f"or videos, but a class needs {FEWEST_GROUPS} of those to be split. Add more, or sort "
+            "them into train/, val/ and test/ yourself. If they mean nothing, use "
+            "task.group_pattern='(.*)'."
+        )
 
 
 def _refuse_shared_subfolders(listing: Listing, names: Names, labels: np.ndarray) -> None:

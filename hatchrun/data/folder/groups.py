@@ -1,6 +1,7 @@
 """Which patient, site or video each image belongs to. A group stays on one side of every split."""
 
 import re
+from collections.abc import Iterable
 from functools import reduce
 
 import numpy as np
@@ -69,6 +70,15 @@ def find_groups(listing: Listing, pattern: str | None, prints: np.ndarray) -> di
     if len(set(names.values())) < len(names):  # two columns use one name for different groups
         names = {number: f"{name} ({number})" for number, name in names.items()}
     return {file: names[number] for file, number in zip(files, ids, strict=True) if number >= 0}
+
+
+def masked_paths(paths: Iterable[str], names: Iterable[str | None]) -> dict[str, str]:
+    """Each path that holds its group's name, and that path without the name."""
+    masked = {}
+    for path, name in zip(paths, names, strict=True):
+        if name and name.casefold() in path.casefold():
+            masked[path] = re.sub(rf"(?i)(?<!\d){re.escape(name)}(?!\d)", "…", path)
+    return masked
 
 
 def _merged(candidates: list[Names]) -> np.ndarray:

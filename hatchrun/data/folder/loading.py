@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from hatchrun.data.folder import split_file
-from hatchrun.data.folder.groups import find_groups
+from hatchrun.data.folder.groups import find_groups, masked_paths
 from hatchrun.data.folder.listing import Listing
 from hatchrun.data.folder.notes import Notes
 from hatchrun.data.folder.shot_search import ShotSearch
@@ -144,6 +144,7 @@ def load_folder(
         **described,
         notes=notes.sentences,
         private_notes=notes.private,
+        masked_paths={} if recorded else masked_paths(paths, names),
         left_out=notes.left_out,
         decoded_with=geometry,
         pictures=_pictures_digest(prints, labels, division),

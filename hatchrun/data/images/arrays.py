@@ -78,8 +78,8 @@ class Splits:
 
     classes: list[str]
     train: Images
-    tuning: Images  # held out: may stop training, and sets the temperature
-    conformal: Images  # held out: sets conformal thresholds and nothing else
+    tuning: Images  # held out: may stop training, and calibrates
+    conformal: Images  # held out: calibrates, and alone sets conformal thresholds
     test: Images
     mean: tuple[float, ...]  # of each channel of the training images, on a scale of 0 to 1
     std: tuple[float, ...]
@@ -88,6 +88,7 @@ class Splits:
     decoded_with: Geometry | None = None  # None for a built-in set, whose pixels are as published
     pictures: str | None = None  # a digest of a folder's splits that is equal at any input size
     private_notes: list[str] = field(default_factory=list)  # sentences that name the groups
+    masked_paths: dict[str, str] = field(default_factory=dict)  # without their groups' names
     record: list[tuple[str, str, int, str]] = field(default_factory=list)  # the rows of split.csv
     # What a backbone found, if one looked for repeated shots, as `ShotSearch.known` holds it.
     neighbours: dict[str, Neighbours] = field(default_factory=dict)

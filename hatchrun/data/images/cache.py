@@ -63,7 +63,8 @@ def _stamp(files: Iterable[str]) -> str | None:
     state, settled = hashlib.sha256(), time.time_ns() - CLOCK_TICK
     for file in files:
         status = os.stat(file)  # noqa: PTH116 (a Path for each of 100,000 files is slow)
-        if status.st_ctime_ns > settled:  # a second edit could get the same change time
+        # A second edit could get the same change time. Windows gives the time of creation instead.
+        if status.st_ctime_ns > settled or os.name == "nt":
             return None
         facts = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         state.update(os.fsencode(f"{file}\0{facts}\0"))

@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import re
 import shutil
 import tempfile
 import time
@@ -21,7 +20,7 @@ from hatchrun.utils.files import atomic, file_digest, remove
 log = logging.getLogger(__name__)
 
 ENSEMBLE = "ensemble"  # in a run's folder
-EARLIER = "-earlier-"  # between a run's name and a number, for a result that it had before
+EARLIER = "earlier"  # the subfolder for results that a run had before
 RESULTS = (
     "table?.csv",
     "table?.tex",
@@ -60,7 +59,7 @@ def claimed(folder: Path, runs: Collection[str]) -> Iterator[None]:
 
 def _check_holds_only(folder: Path, runs: Collection[str]) -> None:
     found = [file.parent for file in folder.glob(f"[!.]*/{RUN_FILE}")]
-    others = [path for path in found if re.sub(rf"{EARLIER}\d+$", "", path.name) not in runs]
+    others = [path for path in found if path.name not in runs]
     if not any((folder / name).is_dir() for name in runs):
         others += [file for pattern in RESULTS for file in folder.glob(pattern)]
     if others:
@@ -80,7 +79,7 @@ def preserving(run_folder: Path) -> Iterator[None]:
     if not (run_folder / ENSEMBLE).is_dir():
         yield
         return
-    names = (run_folder.with_name(f"{run_folder.name}{EARLIER}{n}") for n in itertools.count(1))
+    names = (run_folder.parent / EARLIER / f"{run_folder.name}-{n}" for n in itertools.count(1))
     earlier = next(path for path in names if not path.exists())
     with atomic(earlier) as draft:
         shutil.copytree(run_folder, draft, symlinks=True)
@@ -92,6 +91,8 @@ def preserving(run_folder: Path) -> Iterator[None]:
         raise
     if _result(earlier).items() <= _result(run_folder).items():
         remove(earlier)
+        with suppress(OSError):  # it holds other results
+            earlier.parent.rmdir()
     else:
         log.warning(f"{run_folder} held a different result, which is now in {earlier}.")
 

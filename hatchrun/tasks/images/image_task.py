@@ -214,9 +214,6 @@ def _problem(
         padding,
         task.flip,
     ]
-    groups = splits.train.groups
-    if groups is not None and weights == Weights.PRETRAINED and len(set(groups)) < len(groups):
-        key.append(digest(groups.tolist()))  # they decide the folds of the linear probe
     problem = Problem(
         digest(key),
         template,
@@ -224,7 +221,7 @@ def _problem(
         example,
         ArraySource.of(splits.train, scaling, padding, task.flip),
         ArraySource.of(splits.tuning, scaling) or None,
-        groups=groups,
+        groups=splits.train.groups,
         tracks_margins=bool(task.path) and weights != Weights.PRETRAINED,
     )
     try:

@@ -234,6 +234,13 @@ def _hold_out_count(
     """How many training samples to hold out. None stands for the usual number."""
     if VALIDATION in given:
         return 0
+    if asked is None and getattr(given[TRAIN].source, "is_random", False):
+        log.warning(
+            "The ensemble will be uncalibrated, and cannot give a coverage: the samples of "
+            "train_data are augmented, so they are unlike new inputs. Pass validation_data with "
+            "no random transforms."
+        )
+        return 0
     if weights != Weights.CHECKPOINT:
         return 0 if asked is None and not comparable else asked
     if asked:
