@@ -16,9 +16,7 @@ from hatchrun.utils.text import abbreviate
 
 def by_subfolder(listing: Listing, evidence: Evidence) -> tuple[Names, list[str]]:
     """Each image's group, and the names of the subfolders if they are too few to be groups."""
-    below = _subfolders(listing)
-    depths = range(max(map(len, below)))
-    levels = [[steps[depth] if len(steps) > depth else "" for steps in below] for depth in depths]
+    levels = _levels(listing)
     # A level such as CLASS/images/ divides no class.
     counted = [(names, evidence.per_class(as_numbers(names))) for names in levels]
     dividing = [names for names, count in counted if count > 1]
@@ -26,11 +24,30 @@ def by_subfolder(listing: Listing, evidence: Evidence) -> tuple[Names, list[str]
         _refuse_shared_subfolders(listing, dividing[0], evidence.labels)
     enough = [names for names, count in counted if count >= FEWEST_GROUPS]
     if not enough:
-        return [""] * len(below), sorted(set(dividing[0]) - {""}) if dividing else []
+        return [""] * len(evidence.labels), sorted(set(dividing[0]) - {""}) if dividing else []
     chosen = enough[0]
     for inner in enough[1:]:
         chosen = _choose(listing, chosen, inner, evidence)
     return chosen, []
+
+
+def by_recorded_subfolder(listing: Listing, recorded: Names) -> Names:
+    """Each image's subfolder, at the outermost level that an earlier run's groups kept together.
+
+    That puts a new image into the group of the older ones beside it.
+    """
+    for names in _levels(listing):
+        pairs = {pair for pair in zip(names, recorded, strict=True) if all(pair)}
+        if FEWEST_GROUPS <= len(pairs) == len({name for name, _ in pairs}):
+            return names
+    return [""] * len(recorded)
+
+
+def _levels(listing: Listing) -> list[Names]:
+    """Each image's subfolder at each depth."""
+    below = _subfolders(listing)
+    depths = range(max(map(len, below)))
+    return [[steps[depth] if len(steps) > depth else "" for steps in below] for depth in depths]
 
 
 def _choose(listing: Listing, outer: Names, inner: Names, evidence: Evidence) -> Names:
@@ -98,7 +115,8 @@ def _subfolders(listing: Listing) -> list[list[str]]:
     """The folders in each file's path that name neither its split nor its class."""
     below, in_class_folder = [], 0
     for split, labelled in listing.files.items():
-        above = 0 if listing.sheet else 1 if listing.folders[split] == listing.notes.root else 2
+        depth = len(listing.folders[split].relative_to(listing.notes.root).parts)
+        above = 0 if listing.sheet else depth + 1
         for file, label in labelled:
             below.append(scan.normalise(listing.notes.relative(file)).split("/")[above:-1])
             in_class_folder += listing.classes[label] in below[-1]

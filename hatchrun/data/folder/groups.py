@@ -1,6 +1,7 @@
 """Which patient, site or video each image belongs to. A group stays on one side of every split."""
 
 import re
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -12,17 +13,20 @@ from hatchrun.data.folder.group_columns import (
     declared_columns,
     revealed_columns,
 )
-from hatchrun.data.folder.group_folders import by_subfolder
+from hatchrun.data.folder.group_folders import by_recorded_subfolder, by_subfolder
 from hatchrun.data.folder.listing import Listing
 from hatchrun.data.images import scan
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.text import abbreviate, counted
 
 
-def find_groups(listing: Listing, pattern: str | None, prints: np.ndarray) -> dict[str, str]:
+def find_groups(
+    listing: Listing, pattern: str | None, prints: np.ndarray, recorded: dict[str, str]
+) -> dict[str, str]:
     """The name of each grouped file's group, from `pattern`, or else the sheet and the subfolders.
 
-    `prints` has the fingerprint of each of `listing.paths`.
+    `prints` has the fingerprint of each of `listing.paths`. If the sheet is an earlier run's
+    `split.csv` with new rows, `recorded` has the groups of the old rows, which always hold.
     """
     files, notes, sheet = listing.paths, listing.notes, listing.contents
     labels = np.array([label for labelled in listing.files.values() for _, label in labelled])
@@ -30,15 +34,21 @@ def find_groups(listing: Listing, pattern: str | None, prints: np.ndarray) -> di
     sources: dict[str, Names] = {}
     columns: dict[str, Names] = {}
     too_few: list[str] = []
+    if sheet and recorded:
+        columns[sheet.named_groups[0]] = [recorded.get(file, "") for file in files]
     if pattern:
         sources["task.group_pattern"] = _by_pattern(listing, pattern)
+    elif sheet and recorded:
+        sources["the subfolders"] = by_recorded_subfolder(listing, *columns.values())
+        others = replace(sheet, named_groups=sheet.named_groups[1:])
+        columns |= declared_columns(others, files, evidence)
     else:
         columns = declared_columns(sheet, files, evidence) if sheet else {}
         if not columns:
             sources["the subfolders"], too_few = by_subfolder(listing, evidence)
-        if sheet:
-            known = _merged([*sources.values(), *columns.values()])
-            columns |= revealed_columns(sheet, files, evidence, known, list(columns))
+    if sheet and not pattern:
+        known = _merged([*sources.values(), *columns.values()])
+        columns |= revealed_columns(sheet, files, evidence, known, list(columns))
     if sheet:  # only now is every column's role known
         notes.sentences[0] = sheet.describe(list(columns))
     if too_few and not columns:

@@ -49,7 +49,15 @@ def split_folders(path: Path) -> dict[str, Path]:
             f"classes, use task.path={named[0]}, or rename the others to val/ and test/. If it is "
             "a class, rename it or take its images out of their subfolders."
         )
-    return {split: splits[split] for split in ("train", "val", "test") if split in splits}
+    return {x: _unwrapped(splits[x]) for x in ("train", "val", "test") if x in splits}
+
+
+def _unwrapped(split: Path) -> Path:
+    """The folder with a split's classes. Unpacking train.zip often gives train/train/CLASS/."""
+    inner = split / split.name
+    if not inner.is_dir() or not scan.subfolders(inner):
+        return split
+    return inner if all(Path(file).is_relative_to(inner) for file in scan.walk(split)) else split
 
 
 def _refuse_other_splits(path: Path, classes: list[Path]) -> None:

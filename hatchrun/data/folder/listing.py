@@ -1,6 +1,9 @@
 """The labelled image files of a user's folder, before any of them is decoded."""
 
+import logging
 import statistics
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +21,8 @@ from hatchrun.data.images import scan
 from hatchrun.data.images.decode import opened
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.text import abbreviate
+
+log = logging.getLogger(__name__)
 
 SMALL_SIDE = 32  # only images up to this size are decoded to look for colour
 
@@ -96,9 +101,25 @@ def list_images(path: Path, labels: Path | None = None, columns: Columns | None 
     return Listing(*_number_classes(found, folders, notes), folders, notes, labels, sheet)
 
 
+def labelled_images(folder: Path, classes: Sequence[str]) -> list[tuple[Path, int]]:
+    """The images in the class folders of `folder`, each with its index in `classes`.
+
+    Masks are left out, as they are in training.
+    """
+    files, notes = scan.labelled(folder, classes), Notes(folder)
+    by_class: dict[str, list[str]] = {}
+    for file, label in files:
+        by_class.setdefault(classes[label], []).append(file)
+    masks = find_masks(by_class, notes)
+    _note_masks(masks, notes)
+    for sentence in notes.sentences:
+        log.warning(sentence)
+    return [(Path(file), label) for file, label in files if file not in masks]
+
+
 def _from_folders(path: Path, folders: dict[str, Path], notes: Notes) -> Found:
     for other in [] if folders["train"] == path else scan.subfolders(path):
-        if other not in folders.values():
+        if not any(folder.is_relative_to(other) for folder in folders.values()):
             notes.leave_out(list(scan.walk(other)), f"beside {folders['train'].name}/")
     found = {split: scan.files_by_class(folder) for split, folder in folders.items()}
     for by_class in found.values():
@@ -107,10 +128,14 @@ def _from_folders(path: Path, folders: dict[str, Path], notes: Notes) -> Found:
     classes = found["train"].keys()
     sheets = (x for x in sorted(folders["train"].glob("[!.]*")) if x.suffix.lower() in SUFFIXES)
     example = next((f"={notes.relative(sheet)}" for sheet in sheets), "")
+    inner = [x for x in scan.subfolders(folders["train"]) if scan.normalise(x.name) in classes]
+    deeper = ""
+    if len(inner) == 1 and folders["train"] == path and len(scan.subfolders(inner[0])) > 1:
+        deeper = f"If {inner[0].name}/ holds the classes, use task.path={inner[0]}. "
     _require_two(
         sorted(classes),
         folders["train"],
-        "task.path must hold two or more folders of images, each named after its class. "
+        f"{deeper}task.path must hold two or more folders of images, each named after its class. "
         f"Or give the labels in a sheet, with task.labels{example}.",
     )
     if garbled := [name for name in classes if name.encode(errors="replace").decode() != name]:
@@ -131,6 +156,10 @@ def _leave_out_masks(found: Found, notes: Notes) -> None:
         masks |= find_masks(by_class, notes)
         kept = {name: [x for x in files if x not in masks] for name, files in by_class.items()}
         found[split] = {name: files for name, files in kept.items() if files}
+    _note_masks(masks, notes)
+
+
+def _note_masks(masks: dict[str, str], notes: Notes) -> None:
     details = [f"of {notes.relative(image)}" for image in masks.values()]
     notes.leave_out(list(masks), "which are segmentation masks", details)
 
@@ -139,9 +168,11 @@ def _from_rows(rows: list[Row], labels: Path, notes: Notes) -> Found:
     """Sort the rows into splits, by their split column or else by train/, val/ and test/."""
     splits = [row.split or "train" for row in rows]
     if not any(row.split for row in rows):
-        tops = [SPLIT_NAMES.get(notes.relative(row.file).partition("/")[0].lower()) for row in rows]
-        if all(tops) and "train" in tops:
-            splits = [str(top) for top in tops]
+        named = [_split_in_path(notes.relative(row.file)) for row in rows]
+        # Beside other folders, a train/ or test/ that holds only one class may be that class.
+        mixed = Counter(name for name, _ in set(zip(named, (x.label for x in rows), strict=True)))
+        if "train" in named and (all(named) or all(mixed[x] > 1 for x in mixed if x)):
+            splits = [name or "train" for name in named]
     found: Found = {split: {} for split in ("train", "val", "test") if split in ("train", *splits)}
     for row, split in zip(rows, splits, strict=True):
         found[split].setdefault(row.label, []).append(row.file)
@@ -153,6 +184,12 @@ def _from_rows(rows: list[Row], labels: Path, notes: Notes) -> Found:
         "The training images need two or more labels. Check task.columns.label and .split.",
     )
     return found
+
+
+def _split_in_path(path: str) -> str:
+    """The split that the outermost such folder names, as in images/val/1.png, or nothing."""
+    steps = path.lower().split("/")[:-1]
+    return next((SPLIT_NAMES[step] for step in steps if step in SPLIT_NAMES), "")
 
 
 def _require_two(classes: list[str], where: Path, remedy: str) -> None:

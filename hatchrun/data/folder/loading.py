@@ -81,12 +81,13 @@ def load_folder(
     hashes, first, exact = np.unique(prints["hash"], return_index=True, return_inverse=True)
     pictures = hashes.tobytes().hex()
 
-    recorded = split_file.recorded_groups(listing, files, prints["hash"])
-    if recorded:  # searching again, on fewer images or with another model, could change it
+    recorded = split_file.recorded_groups(listing, prints["hash"])
+    repeated = all(file in recorded for file in files)
+    if repeated:  # searching again, on fewer images or with another model, could change it
         notes.add("The sheet records an earlier run's split, which is repeated")
         near_duplicates = False
         validation = validation if "val" in listing.files else validation or 0
-    named = recorded or find_groups(listing, group_pattern, prints)
+    named = recorded if repeated else find_groups(listing, group_pattern, prints, recorded)
     names = [*map(named.get, files)]
     groups, keys = separation.numbered(names), Keys.of(prints["hash"], names)
     near = exact
@@ -95,7 +96,7 @@ def load_folder(
         near = remembered(data_dir, "duplicates", key, lambda: cluster(prints[first]).tolist())
         near = np.array(near)[exact]
     try:
-        found = separation.separate(given, groups, exact, near, None if recorded else labels)
+        found = separation.separate(given, groups, exact, near, None if repeated else labels)
     except EmptiedByGroups as error:
         raise HatchrunError(f"{error} {REUSED_NAMES} {MEANINGLESS_GROUPS}") from error
     _note_separation(found, given, paths, notes)

@@ -38,17 +38,16 @@ def split_rows(
     )
 
 
-def recorded_groups(
-    listing: Listing, files: list[str], hashes: np.ndarray
-) -> dict[str, str] | None:
+def recorded_groups(listing: Listing, hashes: np.ndarray) -> dict[str, str]:
     """Each file's group, if the sheet is the record of a split of these very pictures.
 
-    It may have been renamed, sorted or relabelled since, and may have lost some rows.
+    It may have been renamed, sorted or relabelled since, and may have lost some rows. Rows that
+    were added without a group are not in the result.
     """
     groups = listing.sheet_groups
-    if "test" not in listing.files or not all(map(groups.get, files)):
-        return None
+    if "test" not in listing.files or not groups:
+        return {}
     contents = Keys.of(hashes, ()).contents
-    numbers = {groups[file] for file in files}
+    numbers = {groups[file] for file in listing.paths if file in groups}
     known = numbers.intersection(map(str, (contents >> DROPPED_BITS).tolist()))
-    return groups if 2 * len(known) > len(numbers) else None
+    return groups if 2 * len(known) > len(numbers) else {}

@@ -37,11 +37,6 @@ def find_images(paths: Iterable[Path], on_error: ErrorHandler | None = None) -> 
             yield path
 
 
-def labelled_images(folder: Path, classes: Sequence[str]) -> list[tuple[Path, int]]:
-    """The images in the class folders of `folder`, each with its index in `classes`."""
-    return [(Path(file), label) for file, label in labelled(folder, classes)]
-
-
 def labelled(folder: Path, classes: Sequence[str]) -> list[tuple[str, int]]:
     """Match the class folders to `classes` by name, and warn of any image that is left out."""
     found = files_by_class(folder)

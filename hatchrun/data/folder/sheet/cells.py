@@ -79,6 +79,11 @@ def _json_rows(sheet: Path, text: str) -> Page:
     records: dict[int, dict[str, Any]] = {}
     if text.lstrip().startswith("["):
         records = dict(enumerate(json.loads(text), 1))
+    elif _is_one_object(text):
+        raise HatchrunError(
+            f"{sheet} is a single JSON object, as a COCO file is, and not a row for each image. "
+            "Convert it to a CSV file with the columns file and label."
+        )
     for number, line in enumerate([] if records else text.split("\n"), 1):
         try:
             if line.strip():
@@ -91,6 +96,13 @@ def _json_rows(sheet: Path, text: str) -> Page:
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
     rows = [(number, [_text(each.get(key)) for key in keys]) for number, each in records.items()]
     return [(0, list(map(_text, keys))), *rows]
+
+
+def _is_one_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except ValueError:
+        return False
 
 
 def _csv_rows(sheet: Path, text: str, names_image: NamesImage) -> Page:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,7 +103,9 @@ def _refuse_if_given_once(table: Table, group: str, header: str) -> None:
     for name in names:
         starts.append(name not in ("", previous))
         previous = name or previous
-    if starts == list(map(bool, cells)):
+    # A block of rows without either, such as the new rows of split.csv, belongs to no row above.
+    gaps = sum(bool(above) and not cell for above, cell in pairwise(cells))
+    if starts == list(map(bool, cells)) and 4 * gaps > sum(starts):
         raise HatchrunError(
             f"In {table.sheets[0]}, {header} is filled in only on the first row of each {group}. "
             "If it holds for the rows below, fill it in there too. If not, remove those rows."
