@@ -89,6 +89,7 @@ def infer_objective(
     elif is_whole and outputs.size > 1 and outputs.is_vector:
         # With a loss of the caller's own, floats may be values to be given several quantiles.
         if not given.is_floating_point() or loss is None or for_classes:
+            _check_ignore_index(loss, present, outputs.size)
             values = _class_values(present, names, outputs.size)
             return _classifier(outputs, values, names, loss, calls, given)
     elif same_size and not regresses and y.min() >= 0 and y.max() <= 1:
@@ -99,6 +100,19 @@ def infer_objective(
         if is_hard or losses.BINARY & set(calls):
             return _independent_labels(outputs, loss, calls, given)
     return _regression(outputs, loss, given, for_classes)
+
+
+def _check_ignore_index(loss: Loss | None, present: list[float], count: int) -> None:
+    """The loss sees the labels numbered from 0, so its `ignore_index` must mean the same there."""
+    ignored = getattr(loss, "ignore_index", None)
+    if ignored is None or (present[0] >= 0 and present[-1] < count):
+        return
+    if ignored in present or 0 <= ignored < count:
+        raise HatchrunError(
+            f"loss has ignore_index={ignored}, and the labels run from {present[0]:g} to "
+            f"{present[-1]:g}. Every sample needs a class, so leave out any with the label "
+            f"{ignored}, and give the loss no ignore_index."
+        )
 
 
 def _class_values(present: list[float], names: list[Label] | None, count: int) -> list[float]:
