@@ -123,8 +123,8 @@ def test_the_level_holds_for_rare_classes(shares, images, pooled):
         named.append(fitted.pooled_classes(0.9) == pooled)
     usual, *rare = np.mean(covered, axis=0)
     assert np.mean(named) > 0.9 and usual > 0.9
-    # Three images can promise only about 3 in 4.
-    assert (0.65 if pooled == [1] else 0.87) < np.mean(rare) < 0.95
+    # Three images are too few for a threshold, so their class is in every set.
+    assert np.mean(rare) == 1 if pooled == [1] else 0.87 < np.mean(rare) < 0.97
 
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([0.55, 0.8, 0.9]))

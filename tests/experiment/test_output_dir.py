@@ -64,12 +64,13 @@ def test_a_different_result_under_the_same_name_is_kept_beside_the_new(
 ):
     first = fit_into(tmp_path)
     # As with another release of PyTorch: training changes, and no key shows it.
-    monkeypatch.setattr(torch.nn.functional, "relu", lambda x, inplace: x.clamp(0, 0.5))
+    monkeypatch.setattr("hatchrun.train.optim.SGD_RATE_FACTOR", 0.1)
     monkeypatch.setattr(torch, "__version__", "99")
     second = fit_into(tmp_path)
     fit_into(tmp_path)
     monkeypatch.undo()
-    (new, old), (_, kept) = saved(tmp_path), sorted(tmp_path.glob("*/environment.json"))
+    (new,), (old,) = saved(tmp_path), saved(tmp_path / "earlier")
+    (kept,) = tmp_path.glob("earlier/*/environment.json")
     assert same(old, first) and same(new, second) and not same(old, new)
     assert torch.__version__ in kept.read_text()
     assert str(kept.parent) in caplog.text
