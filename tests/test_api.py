@@ -232,7 +232,9 @@ def test_inputs_that_nobody_standardised():
 
 def test_a_loss_of_ones_own():
     weighted = nn.CrossEntropyLoss(torch.tensor([0.0] + [1.0] * 9))
-    found = hatchrun.fit(Custom(), TRAIN, "vanilla", epochs=2, loss=weighted).predict(X)
+    found = hatchrun.fit(Custom(), TRAIN, "vanilla", epochs=2, loss=weighted).predict(
+        X, calibrated=False
+    )
     assert set(found.label.tolist()) == set(range(1, 10))
 
 

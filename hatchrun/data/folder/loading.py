@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from hatchrun.data.folder import split_file
 from hatchrun.data.folder.groups import find_groups, masked_paths
 from hatchrun.data.folder.listing import Listing
 from hatchrun.data.folder.notes import Notes
-from hatchrun.data.folder.shot_search import ShotSearch
 from hatchrun.data.folder.value_range import find_value_range
 from hatchrun.data.images import scan
 from hatchrun.data.images.arrays import Geometry, Splits
@@ -30,6 +30,9 @@ from hatchrun.data.splitting.separation import SPLITS, TRAIN, EmptiedByGroups, S
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
 from hatchrun.utils.text import abbreviate, counted
+
+if TYPE_CHECKING:  # it loads PyTorch
+    from hatchrun.data.folder.shot_search import ShotSearch
 
 MEANINGLESS_GROUPS = "If the groups mean nothing, use task.group_pattern='(.*)'."
 REUSED_NAMES = "If the splits only reuse the names of folders, use task.group_pattern='(.*)/'."
