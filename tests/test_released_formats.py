@@ -59,12 +59,17 @@ def test_the_store_is_listed_and_used_while_training_is_the_same(
         np.testing.assert_allclose(predictions("o")["probs"], expected, atol=1e-6)
 
 
+def with_photos(version, counts, destination):
+    """A copy of a format's fixtures, with the images that its run was trained on."""
+    folder = shutil.copytree(FIXTURES.with_name(f"format-{version}"), destination)
+    image_folder(folder / "photos", counts, size=8)
+    return folder
+
+
 @pytest.fixture
 def second(tmp_path):
-    """A run with a shared trunk, and the images that it was trained on."""
-    folder = shutil.copytree(FIXTURES.with_name("format-2"), tmp_path / "second")
-    image_folder(folder / "photos", (60, 60, 40), size=8)
-    return folder
+    """A run with a shared trunk."""
+    return with_photos(2, (60, 60, 40), tmp_path / "second")
 
 
 def test_a_format_2_ensemble_predicts_and_decides_as_it_did(second):
@@ -103,10 +108,8 @@ def test_a_format_2_store_is_used_with_its_shared_trunk(cli, second, no_figures,
 
 @pytest.fixture
 def third(tmp_path):
-    """A run with a shared trunk and groups, and the images that it was trained on."""
-    folder = shutil.copytree(FIXTURES.with_name("format-3"), tmp_path / "third")
-    image_folder(folder / "photos", (120, 120, 80), size=8)
-    return folder
+    """A run with a shared trunk and groups."""
+    return with_photos(3, (120, 120, 80), tmp_path / "third")
 
 
 def test_a_format_3_ensemble_predicts_as_it_did_and_its_run_gives_its_report(cli, third):

@@ -41,11 +41,11 @@ def run_sweep(sweep: Sweep, plan_only: bool) -> int:
     if outcome.summary:
         print(f"\n{outcome.summary}\n\nReport:   {folder / 'report.html'}")
     if len(finished := [run for run in runs if run.name not in outcome.failures]) == 1:
-        print(f"Ensemble: {folder / finished[0].name / 'ensemble'}")
+        print(f"Ensemble: {folder / finished[0].name / output_dir.ENSEMBLE}")
     elif len(finished) <= LISTED_ENSEMBLES and all(run.settings.task.path for run in finished):
         for run in finished:
             models = ", ".join(str(part.task.model_name) for part in run.parts)
-            print(f"Ensemble: {folder / run.name / 'ensemble'} ({models})")
+            print(f"Ensemble: {folder / run.name / output_dir.ENSEMBLE} ({models})")
     failures += [f"{name}: {message}" for name, message in outcome.failures.items()]
     failures += filter(None, [outcome.report_failure])
     for failure in failures:

@@ -9,6 +9,7 @@ from typing import Any
 from hatchrun import runfolder
 from hatchrun.calibration.outputs import Outputs
 from hatchrun.experiment.evaluate import TrainedPart, pooled_outputs
+from hatchrun.experiment.output.output_dir import ENSEMBLE
 from hatchrun.experiment.results import result_of
 from hatchrun.experiment.runs import Run
 from hatchrun.inference.manifest import USER_METHOD, Manifest
@@ -37,7 +38,7 @@ def finish_run(
     target = task.target.calibrated(tuning, conformal)
     ensemble = Predictor([_built(run, part, part is parts[0]) for part in parts], target)
     if folder:
-        ensemble.save(folder / run.name / "ensemble")
+        ensemble.save(folder / run.name / ENSEMBLE)
     if not (test and target.classifies):  # only a classifier has a run folder and a report
         return ensemble, target.scores(test) if test else {}
     result = result_of(run, parts, target.calibration, (tuning, conformal, test), shift)

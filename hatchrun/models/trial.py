@@ -1,8 +1,8 @@
 """Trying a user's model before it trains: an input alone must decide the model's output for it."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from hatchrun.models.inspection import run_model
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.models.trace import record
 from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.random_state import restoring_random_state
 
 SAMPLES = 6  # that the model is tried on
 RANDOM_TRIES = 100  # of a model that draws random numbers, since it may seldom act on them
@@ -33,7 +34,7 @@ def check_predictions(model: nn.Module, x: Tensor) -> None:
     state are left as they were.
     """
     x = x.contiguous()
-    with _own_random_state(), torch.no_grad():
+    with restoring_random_state(), seeded(0), torch.no_grad():
         model = _with_all_paths_open(model).eval()
         state = _random_state()
         try:
@@ -49,17 +50,6 @@ def check_predictions(model: nn.Module, x: Tensor) -> None:
                 raise HatchrunError(_unrepeatable(model, x, is_random))
         if _mixes_samples(model, x, expected):
             raise HatchrunError(_mixed(model, x))
-
-
-@contextmanager
-def _own_random_state() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with seeded(0):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def _random_state() -> tuple[object, ...]:

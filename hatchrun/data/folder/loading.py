@@ -70,7 +70,7 @@ def load_folder(
     listing = replace(listing, notes=copy.deepcopy(listing.notes))
     notes, classes = listing.notes, listing.classes
     check_cache_is_outside(notes.root, data_dir)
-    files = [file for labelled in listing.files.values() for file, _ in labelled]
+    files = listing.paths
     if presplit_only:
         _check_for_checkpoint(listing, listing.files, validation)
     value_range = geometry.value_range or find_value_range(files, notes, data_dir)

@@ -2,18 +2,17 @@
 
 import logging
 import os
-import random
 from collections.abc import Callable, Hashable
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils import data as torch_data
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from hatchrun.data.tensors.conversion import Label, as_label, collate
 from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.random_state import restoring_random_state
 
 log = logging.getLogger(__name__)
 
@@ -65,17 +64,12 @@ def _rows_read(loader: Any, name: str) -> list[int] | None:
 
 def _two_epochs(loader: Any, sampler: Any, most: int) -> list[set[int]]:
     """The rows that each of two epochs reads. The caller's random state is left as it was."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            epochs = (
-                chain.from_iterable(loader.batch_sampler) if sampler is None else sampler
-                for _ in range(2)
-            )
-            return [set(map(int, islice(rows, most))) for rows in epochs]
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with restoring_random_state():
+        epochs = (
+            chain.from_iterable(loader.batch_sampler) if sampler is None else sampler
+            for _ in range(2)
+        )
+        return [set(map(int, islice(rows, most))) for rows in epochs]
 
 
 def class_names(dataset: Any, name: str) -> list[Label] | None:

@@ -1,12 +1,10 @@
 """The trainers on one device, which train for one time slice at a time."""
 
-import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import safetensors.torch
 import torch
 
@@ -17,6 +15,7 @@ from hatchrun.train.problem import Problem
 from hatchrun.train.store import Record
 from hatchrun.train.trainer import Trainer
 from hatchrun.utils.errors import ARGUMENTS, is_out_of_memory, setting
+from hatchrun.utils.random_state import restoring_random_state
 
 TIME_SLICE = 0.25  # seconds
 
@@ -113,11 +112,9 @@ def _fractions(trainers: list[Trainer]) -> list[float]:
 @contextmanager
 def restoring_process_state() -> Iterator[None]:
     """Put back what a trainer changes, when it trains in its caller's own process."""
-    threads, python, numpy = torch.get_num_threads(), random.getstate(), np.random.get_state()
+    threads = torch.get_num_threads()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with restoring_random_state():
             yield
     finally:
         torch.set_num_threads(threads)
-        random.setstate(python)
-        np.random.set_state(numpy)
