@@ -13,6 +13,8 @@ def manifest(values: Json) -> Json:
     if values["method"] == "mc_dropout" and not values.get("method_options"):
         # Format 1 did not store the rate. Prediction does not need it, since the masks are saved.
         values["method_options"] = {"dropout": 0.0}
+    if values["architecture"].get("name") == "dinov2":  # format 2's read only its last blocks
+        values["architecture"].setdefault("summarises", False)
     if "method_mark" in values:  # format 2 had this mark only for a user's method
         values["members_mark"] = values.pop("method_mark")
     if (calibration := values["calibration"]) is not None:

@@ -210,7 +210,7 @@ class Settings(Group):
     ensemble_size: Annotated[Whole, Field(ge=1, le=MAX_MEMBERS)] = 5
     seed: Seed = 0
     budget: Budget | None = None
-    validation: Annotated[Whole, Field(ge=0)] | None = None
+    validation: Annotated[Whole, Field(ge=0)] | Literal["folds"] | None = None
     shift: bool = False
     shift_source: Literal["auto", "published", "generated"] = "auto"
     ood: Name | None = None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 
@@ -55,7 +55,7 @@ class Options(TypedDict, total=False):
 
 
 class FitOptions(Options, total=False):
-    validation: int | None
+    validation: int | Literal["folds"] | None
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,8 @@ class Request:
             raise HatchrunError("shift_source is read only if shift is True.")
         if "report.images" in changed and not self.on_folder:
             raise HatchrunError("report.images shows image files, so it needs a folder.")
-        if settings.validation is not None and self.options.get("validation_data") is not None:
+        is_count = isinstance(settings.validation, int)
+        if is_count and self.options.get("validation_data") is not None:
             raise HatchrunError(
                 "validation says how many samples of train_data to hold out, and none are if there "
                 "is validation_data. Give one of them."

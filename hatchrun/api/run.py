@@ -39,10 +39,10 @@ def _train(request: Request, temporary: Path) -> Ensemble:
     for key in filter(request.given.get, ("store_dir", "output_dir")):
         check_writable(key, Path(getattr(settings, key)))
     task = _tensor_task(request, settings, stored)
-    runs, failures = plan_runs([settings], (lambda _: task) if task else None)
+    runs, failures = plan_runs([settings], (lambda *_: task) if task else None)
     if failures:
         raise HatchrunError(failures[0])
-    request.check_settings_act(runs[0], lambda x: plan_runs([x], lambda _: runs[0].task)[0])
+    request.check_settings_act(runs[0], lambda x: plan_runs([x], lambda *_: runs[0].task)[0])
     quiet = not request.options.get("progress", True)
     execute = partial(pipeline.execute, returns_ensembles=True, quiet=quiet)
     folder = Path(settings.output_dir) if settings.output_dir else None

@@ -38,7 +38,8 @@ def fit(
             A SeedNet's training comes on top.
         validation_data: Calibrates the ensemble.
         validation: Without `validation_data`, how many samples to hold out for that. By default a
-            fifth up to 100, and from 1,000 samples a tenth, up to 5,000.
+            fifth up to 100, and from 1,000 samples a tenth, up to 5,000. With "folds", each member
+            leaves out another fifth instead. That is the default for a pretrained classifier.
         groups: The patient, site or video of each training sample. A group is never both trained
             on and held out. Or a dict of those by argument name, such as "test_data".
         test_data: Is only scored. The scores are in the result's `scores`.

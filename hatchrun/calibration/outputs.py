@@ -7,6 +7,8 @@ import numpy as np
 
 from hatchrun.clusters import numbered
 
+UNMEASURED = -np.inf  # in place of a distance. Such a sample is never unfamiliar.
+
 
 class Outputs(NamedTuple):
     """An ensemble's uncalibrated outputs on N samples that it was not trained on."""
@@ -19,6 +21,13 @@ class Outputs(NamedTuple):
     members: Sequence[np.ndarray] | np.ndarray = ()  # [M, N, ...], each like `pooled`
     # [N]: equal for copies and within a group. All the splits of a task have one numbering.
     clusters: np.ndarray | None = None
+
+
+class OutOfFold(NamedTuple):
+    """Under cross-fitting, the outputs on training samples of the members that left them out."""
+
+    outputs: Outputs
+    rows: np.ndarray  # [N]: which of the training samples they are
 
 
 def joined(*halves: Outputs | None) -> Outputs | None:

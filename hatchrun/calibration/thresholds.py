@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration.outputs import UNMEASURED, Outputs
 from hatchrun.clusters import cluster_count, effective_count, numbered
 from hatchrun.utils.errors import HatchrunError
 
@@ -98,8 +98,9 @@ def distance_limit(held_out: Outputs | None) -> float | None:
     """
     if held_out is None or held_out.distances is None:
         return None
-    distances, level = held_out.distances.astype(np.float64), 1 - UNFAMILIAR_FRACTION
-    clusters = numbered(held_out.clusters, len(distances))
+    measured, level = held_out.distances != UNMEASURED, 1 - UNFAMILIAR_FRACTION
+    distances = held_out.distances[measured].astype(np.float64)
+    clusters = numbered(numbered(held_out.clusters, len(measured))[measured], len(distances))
     if cluster_count(clusters, len(clusters)) < 2:
         return None
     values = np.unique(distances[distances >= conformal_quantile(distances, level, clusters)])

@@ -43,6 +43,7 @@ class _Job:
     names: list[str]
     folder: Path
     neighbours: dict[str, Neighbours]  # so that a job whose rounding differs splits alike
+    prefers_folds: bool  # likewise, since it depends on the whole sweep
 
     def __call__(self, config: DictConfig) -> None:
         logs.to_terminal()
@@ -50,7 +51,9 @@ class _Job:
         settings, name = self.sweep[config.job], self.names[config.job]
         try:
             alike = [other for other in self.sweep if task_key(other) == task_key(settings)]
-            runs, failures = plan_runs([settings, *alike], neighbours=self.neighbours)
+            runs, failures = plan_runs(
+                [settings, *alike], neighbours=self.neighbours, prefers_folds=self.prefers_folds
+            )
             if not runs or runs[0].name != name:
                 raise HatchrunError(failures[0] if failures else "Its data or model has changed.")
             store = Store(Path(settings.store_dir))
@@ -77,7 +80,8 @@ def launch(launcher: DictConfig, runs: Sequence[Run], _: object, folder: Any) ->
         (folder / run.name / FAILURE_FILE).write_bytes(b"")
     splits = [run.task.splits for run in runs if run.task.splits]
     neighbours = {key: found for each in splits for key, found in each.neighbours.items()}
-    job = _Job(sweep, [run.name for run in runs], folder.resolve(), neighbours)
+    has_folds = any(run.task.info.folds for run in runs if run.settings.validation is None)
+    job = _Job(sweep, [run.name for run in runs], folder.resolve(), neighbours, has_folds)
     print(f"Launching {len(runs)} jobs. Each run's run.log under {folder} follows it.", flush=True)
     with hydra.initialize_config_module("hatchrun.conf", version_base="1.3"):
         config = hydra.compose("launch", ["hydra/hydra_logging=disabled"], return_hydra_config=True)

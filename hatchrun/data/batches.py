@@ -18,6 +18,7 @@ from hatchrun.data.images.arrays import Images
 from hatchrun.data.images.scaling import Scaling, unit_range
 from hatchrun.data.readers import Readers
 from hatchrun.data.tensors.conversion import collate
+from hatchrun.utils.files import digest
 
 type Batch = tuple[Tensor, Tensor]
 
@@ -172,6 +173,31 @@ class BatchSource(Protocol):
     def to(self, device: torch.device) -> BatchSource: ...
 
     def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]: ...
+
+
+@dataclass(frozen=True)
+class SomeRows:
+    """Some of another source's samples."""
+
+    source: BatchSource
+    rows: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def targets(self) -> Tensor:
+        return self.source.targets[self.rows]
+
+    @property
+    def digest(self) -> str:
+        return digest([self.source.digest, self.rows.tolist()])
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, source=self.source.to(device))
+
+    def batches(self, order: Tensor, size: int, seed: int | None = None) -> Iterator[Batch]:
+        return self.source.batches(self.rows[order], size, seed)
 
 
 def in_order(source: BatchSource, size: int) -> Iterator[Batch]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hatchrun.calibration.outputs import Outputs
-from hatchrun.data.batches import BatchSource
+from hatchrun.calibration.outputs import UNMEASURED, OutOfFold, Outputs, joined
+from hatchrun.data.batches import BatchSource, SomeRows
 from hatchrun.data.tensors.samples import spread
 from hatchrun.inference.distance import (
     MAX_REFERENCES,
@@ -68,6 +68,31 @@ def pooled_outputs(
     )
 
 
+def out_of_fold(part: TrainedPart) -> OutOfFold | None:
+    """Under cross-fitting, each training sample's outputs from a member that left it out.
+
+    The distance is measured in the first member, so only the fold that it left out has distances.
+    """
+    if (folds := part.task.problem.folds) is None:
+        return None
+    members = {x.fold: x for x in reversed(part.plan.members) if x.fold in folds}
+    rows = {fold: np.flatnonzero(folds == fold) for fold in members}
+
+    def outputs_on(fold: int | None) -> Outputs:
+        source = SomeRows(part.task.train, torch.from_numpy(rows[fold]))
+        alone = [replace(part, plan=Plan([members[fold]]))]
+        if members[fold] is part.plan.members[0]:
+            return pooled_outputs(alone, lambda _: source)
+        unmeasured = np.full(len(source), UNMEASURED, np.float32)
+        return pooled_outputs(alone, lambda _: source, part.store)._replace(distances=unmeasured)
+
+    if (outputs := joined(*map(outputs_on, members))) is None:
+        return None
+    clusters, left_out = part.task.clusters["train"], np.concatenate([*rows.values()])
+    clusters = None if clusters is None else clusters[left_out]
+    return OutOfFold(outputs._replace(clusters=clusters), left_out)
+
+
 @dataclass(frozen=True)
 class TrainedPart:
     """A part of a run whose networks are all in the store."""
@@ -108,7 +133,8 @@ class TrainedPart:
     @property
     def feature_layers(self) -> list[str]:
         """The layers whose inputs give the distance. That needs held-out data."""
-        problem, held_out = self.task.problem, self.task.tuning or self.task.conformal
+        problem = self.task.problem
+        held_out = self.task.tuning or self.task.conformal or problem.folds is not None
         return feature_layers(problem.model_info, problem.example) if held_out else []
 
     def distance(self) -> FeatureDistance | None:
@@ -116,8 +142,9 @@ class TrainedPart:
         if not self.feature_layers:
             return None
         if (state := self.store.cached(spec := self.plan.members[0], "references")) is None:
-            rows, run = spread(self.task.train, MAX_REFERENCES).sort().values, self._tapped(spec)
-            features = self._forward([lambda x: run(x)[1:]], self.task.train, rows)
+            seen = SomeRows(self.task.train, torch.from_numpy(self.task.problem.rows(spec)))
+            rows, run = spread(seen, MAX_REFERENCES).sort().values, self._tapped(spec)
+            features = self._forward([lambda x: run(x)[1:]], seen, rows)
             fitted, _ = FeatureDistance.fit(features, is_table(self.task.whole.problem.example))
             state = self.store.cache(spec, "references", detached(fitted.state_dict()))
         return FeatureDistance(state)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hatchrun import runfolder
-from hatchrun.calibration.outputs import Outputs
-from hatchrun.experiment.evaluate import TrainedPart, pooled_outputs
+from hatchrun.calibration.outputs import Outputs, joined
+from hatchrun.experiment.evaluate import TrainedPart, out_of_fold, pooled_outputs
 from hatchrun.experiment.output.output_dir import ENSEMBLE
 from hatchrun.experiment.results import result_of
 from hatchrun.experiment.runs import Run
@@ -35,13 +35,16 @@ def finish_run(
         return pooled_outputs(parts, attrgetter(split))._replace(clusters=task.clusters[split])
 
     tuning, conformal, test = map(outputs, ("tuning", "conformal", "test"))
-    target = task.target.calibrated(tuning, conformal)
+    folds = out_of_fold(parts[0])
+    target = task.target.calibrated(
+        tuning, joined(conformal, folds.outputs) if folds else conformal
+    )
     ensemble = Predictor([_built(run, part, part is parts[0]) for part in parts], target)
     if folder:
         ensemble.save(folder / run.name / ENSEMBLE)
     if not (test and target.classifies):  # only a classifier has a run folder and a report
         return ensemble, target.scores(test) if test else {}
-    result = result_of(run, parts, target.calibration, (tuning, conformal, test), shift)
+    result = result_of(run, parts, target.calibration, (tuning, conformal, folds, test), shift)
     measured = scores.evaluate(result)
     if folder:
         runfolder.write_run(folder / run.name, result, measured)

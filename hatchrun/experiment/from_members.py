@@ -78,7 +78,7 @@ def from_members(
     chosen = machine.devices(str(device))[0]
     part = Part(members, manifest, Method()).to(chosen)
     groups = groups if groups is None or isinstance(groups, Mapping) else {VALIDATION: groups}
-    (train, *halves, _), clusters = holdout.divide(splits, groups, 0, 0, target.classifies)
+    (train, *halves, _), clusters, _ = holdout.divide(splits, groups, 0, 0, target.classifies)
 
     def step(x: Tensor, y: Tensor) -> list[Tensor]:
         with matmul_settings(None, chosen):

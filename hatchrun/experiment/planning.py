@@ -12,9 +12,10 @@ from hatchrun import methods
 from hatchrun.data import Images, Shift, load_ood, shifted
 from hatchrun.data.splitting.shots import Neighbours
 from hatchrun.experiment.runs import PlannedPart, Run
+from hatchrun.methods import cross_fitting
 from hatchrun.models.inspection import head_of
 from hatchrun.settings import Settings
-from hatchrun.tasks.images.image_task import backbone_rank, image_task, listing_of
+from hatchrun.tasks.images.image_task import backbone_rank, image_task, listing_of, suits_folds
 from hatchrun.tasks.task import Task
 from hatchrun.tasks.trunk.choice import plan_on
 from hatchrun.train.plan_jobs import check_plan
@@ -24,12 +25,15 @@ from hatchrun.widening import WideningError
 
 def plan_runs(
     sweep: list[Settings],
-    make_task: Callable[[Settings], Task] | None = None,
+    make_task: Callable[[Settings, bool], Task] | None = None,
     neighbours: dict[str, Neighbours] | None = None,
+    prefers_folds: bool | None = None,
 ) -> tuple[list[Run], list[str]]:
     """The distinct runs of a sweep, and why any could not be planned.
 
-    A cluster's job gives the `neighbours` that its command found, and so splits as that did.
+    Folders are cross-fitted by default only if that suits all their runs, so that those can be
+    compared. A cluster's job gives that decision, `prefers_folds`, and the `neighbours` that its
+    command found, and so splits as the command did.
     """
     listings, neighbours = cache(listing_of), dict(neighbours or {})
     make_task = make_task or partial(image_task, listings=listings, neighbours=neighbours)
@@ -37,10 +41,13 @@ def plan_runs(
     derived: dict[object, Task | None] = {}
     others: dict[object, tuple[list[Shift], Images | None]] = {}
 
+    if prefers_folds is None:
+        prefers_folds = all(suits_folds(each, listings) for each in sweep if each.task.path)
+
     def task_of(settings: Settings) -> Task | HatchrunError:
         if (key := task_key(settings)) not in tasks:
             try:
-                tasks[key] = make_task(settings)
+                tasks[key] = make_task(settings, prefers_folds)
             except HatchrunError as error:  # remembered, so that a download is tried only once
                 tasks[key] = error
         return tasks[key]
@@ -67,6 +74,7 @@ def plan_runs(
     for settings in sweep:
         try:
             settings = methods.with_defaults(settings)
+            cross_fitting.check(settings, methods.find(settings.method.name))
             parts = tuple(map(planned, _by_model(settings)))
             task, shift = parts[0].task.whole, settings.shift and settings.shift_source
             if (key := (task, shift, settings.ood)) not in others:

@@ -18,10 +18,10 @@ def result_of(
     run: Run,
     parts: Sequence[TrainedPart],
     calibration: Calibration,
-    outputs: tuple[Any, Any, Any],
+    outputs: tuple[Any, Any, Any, Any],
     shift: list[dict[str, Any]],
 ) -> Result:
-    """`outputs` are those on the tuning, the conformal and the test samples."""
+    """`outputs` are those on the tuning, the conformal, the out-of-fold and the test samples."""
     settings, first, splits = run.settings, parts[0], run.task.splits
     networks = [x for i, part in enumerate(parts, 1) for x in _networks(run, part, i)]
     multiply_adds = sum(x.multiply_adds for x in networks if x.is_member or x.is_trunk)
@@ -45,7 +45,8 @@ def result_of(
         classes=run.task.classes,
         tuning=outputs[0],
         conformal=outputs[1],
-        test=outputs[2],
+        out_of_fold=outputs[2],
+        test=outputs[3],
         calibration=calibration,
         single_log_probs=first.single(first.task.test),
         networks=networks,

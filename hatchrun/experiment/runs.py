@@ -115,6 +115,8 @@ class Run:
         splits = (task.problem.train, task.tuning, task.conformal, task.test)
         pictures = task.splits and task.splits.pictures  # so that models of any input size compare
         identity["data"] = pictures or digest([split.digest for split in splits])
+        if task.info.folds:
+            identity["validation"] = "folds"
         if chosen.model == "auto":
             identity["model"] = task.model_name
         if share := self.parts[0].task.manifest.share:

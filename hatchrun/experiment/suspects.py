@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from hatchrun.data import Images, Splits
@@ -19,27 +20,32 @@ def find_suspects(
     """The images on which another class is likelier than the label, worst first, and their pixels.
 
     Held-out and test images are judged by the ensemble. It has learnt the training images' labels,
-    so those are judged by the cross-validated probe, or by their margins during training.
+    so each of those is judged by a member that left it out. Without one, it is judged by the
+    cross-validated probe, or by its margins during training.
     """
-    judged: list[tuple[Images, Tensors]] = []
-    for images, outputs in [
-        (splits.tuning, result.tuning),
-        (splits.conformal, result.conformal),
-        (splits.test, result.test),
+    folds, left_out = result.out_of_fold or (None, np.zeros(0, int))
+    judged: list[tuple[Images, np.ndarray, Tensors]] = []
+    for images, rows, outputs in [
+        (splits.train, left_out, folds),
+        (splits.tuning, np.arange(len(splits.tuning)), result.tuning),
+        (splits.conformal, np.arange(len(splits.conformal)), result.conformal),
+        (splits.test, np.arange(len(splits.test)), result.test),
     ]:
         if outputs is not None:
             probs = torch.from_numpy(result.calibration.apply(outputs.pooled)).exp_()
-            judged.append((images, margins(probs, torch.tensor(images.labels))))
+            judged.append((images, rows, margins(probs, torch.tensor(images.labels[rows]))))
     if found := _training_margins(run, store):
-        judged.append((splits.train, found))
+        rows = np.setdiff1d(np.arange(len(splits.train)), left_out)
+        judged.append((splits.train, rows, {key: x[rows.tolist()] for key, x in found.items()}))
     ranked = []
-    for images, found in judged:
+    for images, rows, found in judged:
         # Training records only the margin. That gives the probability, if two classes have it all.
         scores = (1 - found.get("probability", (1 + found["margin"]) / 2)).tolist()
-        paths = images.paths or []
-        for row in (found["margin"][: len(paths)] < 0).nonzero()[:, 0].tolist():
-            label, other = int(images.labels[row]), int(found["other"][row])
-            ranked.append((Suspect(paths[row], label, other, scores[row]), images, row))
+        assert images.paths is not None
+        for index in (found["margin"] < 0).nonzero()[:, 0].tolist():
+            row = int(rows[index])
+            label, other = int(images.labels[row]), int(found["other"][index])
+            ranked.append((Suspect(images.paths[row], label, other, scores[index]), images, row))
     ranked.sort(key=lambda each: (-each[0].score, each[0].path))
     return [each[0] for each in ranked], Lazy(lambda each: each[1][each[2]], ranked)
 

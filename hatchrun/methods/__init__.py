@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 from dataclasses import replace
 
-from hatchrun.methods import user_method
+from hatchrun.methods import cross_fitting, user_method
 from hatchrun.methods.base import Method
 from hatchrun.methods.planner import Planner
 from hatchrun.methods.spec import NetworkSpec, Plan
@@ -45,6 +45,8 @@ def plan(planner: Planner) -> Plan:
     # What it is tuned on determines the network too, so that goes into its key.
     method = kind(options | ({"held_out": planner.info.tuning} if kind.overrides("tune") else {}))
     if is_user_method(name):
-        method = replace(method, source=user_method.source_digest(name))
-        return planner.with_member_epochs(user_method.plan(method, planner))
-    return planner.with_member_epochs(method.plan(planner))
+        found = user_method.plan(replace(method, source=user_method.source_digest(name)), planner)
+    else:
+        found = method.plan(planner)
+    found = planner.with_member_epochs(found)
+    return cross_fitting.cross_fitted(found, planner.info.folds) if planner.info.folds else found

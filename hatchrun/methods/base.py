@@ -37,6 +37,8 @@ class Method:
     # True if `build` leaves the first and last layers as plain layers. Scaling of the inputs and
     # outputs can then be folded into their weights.
     keeps_layers: ClassVar[bool] = False
+    # True if each member is one network that no other member needs. It can then leave out a fold.
+    cross_fits: ClassVar[bool] = False
     options: dict[str, Any] = field(default_factory=dict)
     source: str = ""  # the digest of a user's own code
 

@@ -5,6 +5,7 @@ from hatchrun.methods import Method, Plan, Planner
 
 class DeepEnsemble(Method):
     name = "deep_ens"
+    cross_fits = True
 
     def plan(self, planner: Planner) -> Plan:
         return Plan([planner.independent(index) for index in range(planner.size)])

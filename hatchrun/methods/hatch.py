@@ -7,6 +7,7 @@ class HatchA(Method):
     """All members have the same widths."""
 
     name = "hatch_a"
+    cross_fits = True
 
     def plan(self, planner: Planner) -> Plan:
         return planner.hatched([None] * planner.size)
@@ -16,6 +17,7 @@ class HatchB(Method):
     """Each member is wider than the one before."""
 
     name = "hatch_b"
+    cross_fits = True
 
     def plan(self, planner: Planner) -> Plan:
         return planner.hatched(range(planner.size))

@@ -51,6 +51,7 @@ class TaskInfo:
     common_batches: bool = False
     parameters: int = 10**6  # that are trained
     groups: str | None = None  # a digest of the training samples' groups, for a probe's folds
+    folds: str | None = None  # a digest of the training samples' folds, under cross-fitting
 
 
 @dataclass

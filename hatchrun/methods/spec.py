@@ -37,7 +37,7 @@ class Training:
 
 
 # A linear probe: only the last layer is fitted, to convergence, after one forward pass.
-PROBE = Training(1 / 3, 32, "probe", "", 0, 0, 0, 0, None, "auto", revision=1)
+PROBE = Training(1 / 3, 32, "probe", "", 0, 0, 0, 0, None, "auto", revision=2)
 NO_OPTIMIZER = "none"  # the network takes no steps, and its method only collects
 
 
@@ -58,7 +58,8 @@ class NetworkSpec:
     _: KW_ONLY  # new fields go below, here and in Training: see `_key_fields`
     method: Method = field(default=Method())
     common_batches: bool = False  # see `TaskInfo`
-    groups: str | None = None  # of a probe; see `TaskInfo`
+    groups: str | None = None  # a digest of what decides its folds, if it has any
+    fold: int | None = None  # of the training samples, which it leaves out
 
     @cached_property
     def description(self) -> dict[str, object]:

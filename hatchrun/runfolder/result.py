@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hatchrun.calibration.classes import Calibration
-from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration.outputs import OutOfFold, Outputs
 
 
 class Suspect(NamedTuple):
@@ -79,6 +79,7 @@ class Result(RunInfo):
     tuning: Outputs | None
     conformal: Outputs | None
     calibration: Calibration
+    out_of_fold: OutOfFold | None = None
     test_images: Any = None  # indexable like uint8 [N, H, W, C]; None keeps them out of the report
     ood: tuple[str, Outputs] | None = None  # an out-of-distribution set's name and outputs
     features: list[np.ndarray] | None = None  # each member's [n, D] on the first n test images

@@ -37,7 +37,8 @@ def evaluate(result: Result) -> dict[str, Any]:
         "aurc": float(risk.mean()),
     }
     reliability = {"raw": _reliability(raw, bins)}
-    if halves := [half for half in (result.tuning, result.conformal) if half is not None]:
+    folds = result.out_of_fold.outputs if result.out_of_fold else None
+    if halves := [x for x in (result.tuning, result.conformal, folds) if x is not None]:
         after = _with_intervals(calibrated, bins, clusters)
         scores |= {f"calibrated_{key}": x for key, x in after.items()}
         if result.own_images:

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from hatchrun.kernels.execution import Execution
@@ -31,14 +33,18 @@ class Job:
         assert self.network.training
         return self.network.training
 
+    @cached_property
+    def rows(self) -> np.ndarray:
+        return self.problem.rows(self.network)
+
     @property
     def epoch_steps(self) -> int:
-        return math.ceil(len(self.problem.train) / self.training.batch_size)
+        return math.ceil(len(self.rows) / self.training.batch_size)
 
     @property
     def batch_size(self) -> int:
         """All batches are the same size, so none is a lone image and one CUDA graph serves."""
-        return math.ceil(len(self.problem.train) / self.epoch_steps)
+        return math.ceil(len(self.rows) / self.epoch_steps)
 
     @property
     def steps(self) -> int:

@@ -3,61 +3,75 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, nll_loss
+from torch.nn.functional import cross_entropy
 
-FOLDS = 5
+from hatchrun.models.reinit import seeded
+
 # The L2 penalties to try, for features of unit variance.
-STRENGTHS = [10 ** (-k / 2) for k in range(11)]
+STRENGTHS = [10 ** (-k / 2) for k in range(-2, 11)]
 # Validation samples that suffice to choose the penalty; further folds only add time.
 ENOUGH_TO_CHOOSE = 2000
-# The strongest penalty within this factor of the best NLL is taken. A probe that does not yet fit
-# every training sample leaves the members a gradient to learn from.
-SLACK = 1.04
 INVERSE_TEMPERATURES = torch.logspace(-1, 1, 41)
+# With more samples and more features than this, only so many principal axes are used. The time
+# then grows in proportion to the samples.
+MAX_AXES = 2048
 
 
 @dataclass(frozen=True)
-class Probe:
-    weight: Tensor  # [classes, features]
-    bias: Tensor
-    cross_validated: Tensor  # [N, classes]: each sample's logits from a fit that left it out
+class Probes:
+    """A fit that leaves out each fold in turn, and last a fit on all the samples."""
+
+    weights: Tensor  # [fits, classes, features]
+    biases: Tensor  # [fits, classes]
+    cross_validated: Tensor  # [N, classes]: each sample's logits from the fit that left it out
 
 
-def fit_probe(
-    features: Tensor, labels: Tensor, classes: int, groups: np.ndarray | None, bias: bool = True
-) -> Probe:
-    """Fit a probe whose temperature is calibrated. The samples of one group stay in one fold."""
+def fit_probes(
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    folds: Tensor,
+    count: int,
+    bias: bool = True,
+    slack: float = 1.0,
+) -> Probes:
+    """Fit probes whose temperature is calibrated. `features` is overwritten.
+
+    Each sample is in one of `count` `folds`, or in none with a negative number. No fit starts from
+    another's result: it stops at a tolerance, and would still know the labels that it should leave
+    out. The strongest penalty is taken whose NLL is within a factor `slack` of the best.
+    """
     centre = features.mean(0) * bias
-    centred = features - centre
-    scale = centred.norm() / centred.numel() ** 0.5 + 1e-12
-    axes, variances = _principal_axes(centred.div_(scale))
-    x, folds = centred @ axes, _folds(labels, groups)
-    del centred
+    scale = features.sub_(centre).norm() / features.numel() ** 0.5 + 1e-12
+    axes = _principal_axes(features.div_(scale))
+    x = features @ axes
 
-    def solver(rows: Tensor) -> _Solver:
-        return _Solver(x, labels, rows, classes, variances, bias)
+    def solver(left_out: range) -> _Solver:
+        return _Solver(x, labels, folds[:, None] != torch.tensor(left_out), classes, bias)
 
-    count = min(FOLDS, -(-ENOUGH_TO_CHOOSE * FOLDS // len(x)))
-    solvers, scored = [solver(folds != k) for k in range(count)], folds < count
-    logits, path = x.new_zeros(len(x), classes), []
+    def out_of_fold(weight: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
+        return _logits(x[rows], weight, bias)[folds[rows], :, torch.arange(int(rows.sum()))]
+
+    trying = min(count, -(-ENOUGH_TO_CHOOSE * count // len(x)))
+    first, path = solver(range(trying)), []
+    scored = (folds >= 0) & (folds < trying)
+    scored = scored if scored.any() else folds < 0  # with too few samples for folds
     for strength in STRENGTHS:
-        for k, each in enumerate(solvers):
-            logits[folds == k] = each.fit(strength).logits(x[folds == k])
-        sharpening = _sharpening(logits[scored], labels[scored], len(x))
-        loss = cross_entropy(logits[scored] * sharpening, labels[scored])
-        path.append((float(loss), strength, sharpening))
+        logits = out_of_fold(*(fit := first.fit(strength)), scored)
+        sharpening = _sharpening(logits, labels[scored], len(x))
+        loss = cross_entropy(logits * sharpening, labels[scored])
+        path.append((float(loss), strength, sharpening, fit))
         if len(path) > 2 and path[-1][0] > path[-2][0] / 1.002:
             break
-    _, strength, sharpening = next(x for x in path if x[0] <= SLACK * min(path)[0])
+    best = min(each[0] for each in path)
+    _, strength, sharpening, fit = next(each for each in path if each[0] <= slack * best)
 
-    final = solver(folds >= 0).fit(strength)
-    for k in range(FOLDS):
-        logits[folds == k] = solver(folds != k).fit(strength, final).logits(x[folds == k])
-    weight = (axes @ final.weight).T * sharpening / scale
-    return Probe(weight, final.bias * sharpening - weight @ centre, logits * sharpening)
+    others = solver(range(trying, count + 1)).fit(strength)  # no sample is in the fold `count`
+    weight, biases = (torch.cat(each) * sharpening for each in zip(fit, others, strict=True))
+    weights = weight @ axes.T / scale
+    return Probes(weights, biases - weights @ centre, out_of_fold(weight, biases, folds < count))
 
 
 def _sharpening(logits: Tensor, labels: Tensor, samples: int) -> Tensor:
@@ -76,71 +90,60 @@ def _sharpening(logits: Tensor, labels: Tensor, samples: int) -> Tensor:
     return INVERSE_TEMPERATURES[torch.stack(losses).argmin()]
 
 
-def _principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
-    if len(x) < x.shape[1]:
-        _, singular, axes = torch.linalg.svd(x, full_matrices=False)
-        return axes.T, singular.square() / len(x)
-    variances, axes = torch.linalg.eigh(x.T @ x / len(x))
-    return axes, variances.clamp(min=0)
+def _principal_axes(x: Tensor) -> Tensor:
+    """[features, axes], from the smaller of the covariance and the Gram matrix."""
+    if min(x.shape) > MAX_AXES:
+        with seeded(0):
+            return torch.svd_lowrank(x, MAX_AXES, niter=0)[2]
+    if len(x) >= x.shape[1]:
+        return torch.linalg.eigh(x.T @ x).eigenvectors
+    squares, vectors = torch.linalg.eigh(x @ x.T)
+    kept = squares >= 1e-6 * squares[-1]  # the others are rounding errors
+    return x.T @ (vectors[:, kept] / squares[kept].clamp(min=1e-12).sqrt())
 
 
-def _folds(labels: Tensor, groups: np.ndarray | None) -> Tensor:
-    """Each sample's fold.
-
-    Groups are shuffled, sorted by class and dealt out in turn, so that the folds are stratified.
-    """
-    groups = np.arange(len(labels)) if groups is None else groups
-    _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
-    order = np.lexsort((np.random.default_rng(0).random(len(first)), labels.cpu().numpy()[first]))
-    return torch.from_numpy(np.argsort(order)[group_of] % FOLDS).to(labels.device)
+def _logits(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """[fits, classes, N]. With the samples last, a softmax over a few classes is much faster."""
+    return torch.addmm(bias.view(-1, 1), weight.flatten(0, 1), x.T).view(*bias.shape, len(x))
 
 
 class _Solver:
-    """L-BFGS along the principal axes, each scaled by its curvature, so that it needs few steps."""
+    """L-BFGS along the principal axes, each scaled by its curvature, so that it needs few steps.
 
-    def __init__(
-        self, x: Tensor, labels: Tensor, rows: Tensor, classes: int, variances: Tensor, bias: bool
-    ) -> None:
-        self.x, self.variances, self.has_bias = x, variances[:, None], bias
-        self.labels = labels.masked_fill(~rows, -100)  # the loss ignores the label -100
-        self.sample_weights = (rows / rows.sum().clamp(min=1))[:, None]
-        self.weight, self.bias = x.new_zeros(x.shape[1], classes), x.new_zeros(classes)
+    It solves several fits at once, so that a step reads the features once for all of them.
+    """
+
+    def __init__(self, x: Tensor, labels: Tensor, uses: Tensor, classes: int, bias: bool) -> None:
+        """`uses` is [N, fits]: whether each fit trains on each sample."""
+        self.x, self.variances, self.has_bias = x, x.square().mean(0), bias
+        self.sample_weights = (uses / uses.sum(0).clamp(min=1)).T.contiguous()[:, None]
+        self.labels = labels.expand(self.sample_weights.shape)
+        self.bias = x.new_zeros(uses.shape[1], classes)
+        self.weight = x.new_zeros(*self.bias.shape, x.shape[1])
         self.curvature = 1 / classes
 
-    def logits(self, x: Tensor) -> Tensor:
-        return torch.addmm(self.bias, x, self.weight)
-
-    def fit(self, strength: float, start: _Solver | None = None) -> _Solver:
-        """Fit with this penalty, starting from this solver's last result or from `start`'s."""
-        start = start or self
-        scales = (start.curvature * self.variances + strength).rsqrt(), start.curvature**-0.5
-        variables = [start.weight / scales[0], start.bias / scales[1]]
-        rows, labels = torch.arange(len(self.x)), self.labels.clamp(min=0)
-        # A slight penalty, so that the bias stays finite for a class that this fold lacks.
+    def fit(self, strength: float) -> tuple[Tensor, Tensor]:
+        """The weights and biases for this penalty. It starts from its own last result."""
+        scales = (self.curvature * self.variances + strength).rsqrt(), self.curvature**-0.5
+        variables = [self.weight / scales[0], self.bias / scales[1]]
+        # A slight penalty, so that the bias stays finite for a class that a fit lacks.
         weak = 0.001 / len(self.x)
 
         def objective() -> Tensor:
             self.weight, self.bias = variables[0] * scales[0], variables[1] * scales[1]
-            log_probs = self.logits(self.x).log_softmax(1)
-            loss = nll_loss(log_probs, self.labels).nan_to_num()
+            log_probs = _logits(self.x, self.weight, self.bias).log_softmax(1)
+            loss = -(log_probs.gather(1, self.labels) * self.sample_weights).sum()
             errors = log_probs.exp_()
-            self.curvature = max(float((1 - errors.square().sum(1)).mean()) / errors.shape[1], 1e-4)
-            errors[rows, labels] -= 1
-            errors *= self.sample_weights
-            variables[0].grad = (
-                (errors.T @ self.x).T + strength * self.weight
-            ).contiguous() * scales[0]
-            variables[1].grad = (errors.sum(0) + weak * self.bias) * scales[1] * self.has_bias
-            return (
-                loss + (strength * self.weight.square().sum() + weak * self.bias.square().sum()) / 2
-            )
+            doubt = ((1 - errors.square().sum(1, keepdim=True)) * self.sample_weights).sum()
+            self.curvature = max(float(doubt) / self.bias.numel(), 1e-4)
+            errors.scatter_(1, self.labels, -1, reduce="add").mul_(self.sample_weights)
+            variables[0].grad = (errors @ self.x).add_(self.weight, alpha=strength) * scales[0]
+            variables[1].grad = (errors.sum(2) + weak * self.bias) * scales[1] * self.has_bias
+            penalty = strength * self.weight.square().sum() + weak * self.bias.square().sum()
+            return loss + penalty / 2
 
-        options: Any = {
-            "max_iter": 100,
-            "history_size": 10,
-            "tolerance_grad": 1e-4,
-            "tolerance_change": 1e-7,
-        }
+        options: Any = {"max_iter": 100, "history_size": 10}
+        options |= {"tolerance_grad": 1e-3, "tolerance_change": 1e-6}
         torch.optim.LBFGS(variables, line_search_fn="strong_wolfe", **options).step(objective)
         objective()  # the line search may have tried another point last
-        return self
+        return self.weight, self.bias

@@ -5,6 +5,7 @@ step can then be captured in a CUDA graph, and a checkpoint is a flat list.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,6 +73,10 @@ class Optimiser:
         adam = self.parameters if training.optimizer == "adamw" else []
         self.squares = {p: torch.zeros_like(p) for p in adam}
         self.counts = {p: torch.zeros_like(self.rate) for p in adam}
+        factors = getattr(model, "rate_factors", {})  # on AdamW's rate, by the name of a module
+        self.factors = {
+            p: x for k, x in factors.items() for p in model.get_submodule(k).parameters()
+        }
 
     @property
     def state(self) -> list[Tensor]:
@@ -85,8 +90,11 @@ class Optimiser:
         if self.clip:  # Muon's steps have a fixed size already
             nn.utils.clip_grad_norm_(rest, self.clip, foreach=True)
         if self.squares:
-            self._adamw([p for p in rest if p.ndim > 1], training.weight_decay)
-            self._adamw([p for p in rest if p.ndim <= 1], 0.0)  # biases and norms do not decay
+            groups = defaultdict(list)
+            for p in rest:  # biases and norms do not decay
+                groups[training.weight_decay * (p.ndim > 1), self.factors.get(p, 1.0)].append(p)
+            for (decay, factor), parameters in groups.items():
+                self._adamw(parameters, decay, factor)
             return
         sgd(
             list[Tensor](rest),
@@ -104,7 +112,7 @@ class Optimiser:
             if parameter in self.hidden:
                 self._muon(parameter, grad)
 
-    def _adamw(self, parameters: list[Any], decay: float) -> None:
+    def _adamw(self, parameters: list[Any], decay: float, factor: float) -> None:
         momenta, squares, counts = (
             [state[p] for p in parameters] for state in (self.momenta, self.squares, self.counts)
         )
@@ -114,7 +122,7 @@ class Optimiser:
             amsgrad=False,
             beta1=self.training.momentum,
             beta2=0.999,
-            lr=self.rate,
+            lr=self.rate * factor,
             weight_decay=decay,
             eps=1e-8,
             maximize=False,

@@ -1,24 +1,16 @@
 """From a method's plan to the jobs that train it."""
 
-import time
 from dataclasses import replace
 
 import torch
 
-from hatchrun.data.batches import in_order
-from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.methods import Method, Plan
-from hatchrun.models.forward import outputs_on
-from hatchrun.models.inspection import fastest_memory_format, head_of, without_head
-from hatchrun.models.reinit import clone, seeded
+from hatchrun.models.reinit import seeded
 from hatchrun.train.job import Job
-from hatchrun.train.linear_probe import fit_probe
-from hatchrun.train.margins import MARGINS, margins
 from hatchrun.train.problem import Problem
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.train.targets import check_softening
 from hatchrun.utils import checksummed, user_code
-from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 
 
@@ -62,36 +54,3 @@ def jobs_of(plan: Plan, problem: Problem, store: MemoryStore, prefix: str = "") 
             weights = checksummed.detached(problem.template.state_dict())
             store.put(network, weights, record, prefix + name)
     return jobs
-
-
-def train_probe(job: Job, store: MemoryStore, device: torch.device) -> None:
-    """Fit the model's last layer, in this process and on all cores."""
-    problem, info, start = job.problem, job.problem.model_info, time.perf_counter()
-    model = clone(problem.template)
-    head, memory_format = head_of(model, info.head), fastest_memory_format(model, problem.example)
-    batches = in_order(problem.train.to(device), job.batch_size)
-    shown = Bar(batches, "Probe", job.epoch_steps)
-    lower = torch.autocast(device.type, torch.bfloat16, job.execution(device, False).bf16)
-    with lower, matmul_settings(info, device):
-        features, labels = outputs_on(
-            without_head(model.to(device), info.head), memory_format, shown
-        )
-    if not features.isfinite().all():
-        raise HatchrunError("The pretrained model's features are NaN or infinite.")
-    groups = problem.groups
-    with torch.no_grad():
-        probe = fit_probe(
-            features.float().cpu(), labels.cpu(), head.out_features, groups, head.bias is not None
-        )
-        head.weight.copy_(probe.weight)
-        if head.bias is not None:
-            head.bias.copy_(probe.bias)
-    record = Record(
-        epochs=job.training.epochs,
-        seconds=time.perf_counter() - start,
-        parameters=info.parameters,
-        multiply_adds=info.multiply_adds,
-        inputs=problem.inputs,
-    )
-    store.put(job.network, checksummed.detached(model.state_dict()), record, job.label)
-    store.cache(job.network, MARGINS, margins(probe.cross_validated.softmax(1), labels.cpu()))

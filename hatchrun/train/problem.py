@@ -38,6 +38,7 @@ class Problem:
     classifies: bool = True
     inputs_digest: str | None = None  # of the network that computes its inputs, if one does
     groups: np.ndarray | None = None  # of the training samples, for cross-validation
+    folds: np.ndarray | None = None  # of the training samples, under cross-fitting
     tracks_margins: bool = False  # so that wrong labels can be found
     # The parameters that the model initialised itself.
     # If there are any, the first network starts from `template`.
@@ -65,6 +66,11 @@ class Problem:
     def has_head(self) -> bool:
         """Whether a linear probe can be fitted: its logits come straight from a Linear layer."""
         return self.classifies and self.model_info.head is not None
+
+    def rows(self, spec: NetworkSpec) -> np.ndarray:
+        """The training samples that this network learns from."""
+        rows = np.arange(len(self.train))
+        return rows if spec.fold is None else rows[self.folds != spec.fold]
 
     @cached_property
     def channels(self) -> Channels:
@@ -102,6 +108,8 @@ class Problem:
         }
         if self.groups is not None:
             known["groups"] = digest(np.unique(self.groups, return_inverse=True)[1].tolist())
+        if self.folds is not None:
+            known["folds"] = digest(self.folds.tolist())
         return TaskInfo(
             self.key,
             self.key,

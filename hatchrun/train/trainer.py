@@ -115,8 +115,9 @@ class Trainer:
         measured = inspect_model(self.model, self.job.problem.example)
         is_whole = self.step == self.job.steps
         epochs = self.job.training.epochs if is_whole else self.step / self.job.epoch_steps
+        used = len(self.job.rows) / len(self.train_source)  # a fold that it left out cost nothing
         return weights, Record(
-            epochs=epochs + self.lost_epochs,
+            epochs=(epochs + self.lost_epochs) * used,
             seconds=self.seconds,
             parameters=measured.parameters,
             multiply_adds=measured.multiply_adds,
@@ -133,9 +134,7 @@ class Trainer:
         self.runner.begin_epoch(self.train_step)
         if network.common_batches:
             network = replace(network, index=0)
-        order = np.random.default_rng(network.stream("order", epoch)).permutation(
-            len(self.train_source)
-        )
+        order = np.random.default_rng(network.stream("order", epoch)).permutation(self.job.rows)
         size = self.job.batch_size
         order = np.resize(order, size * self.job.epoch_steps)  # the last batch is topped up
         self._rows = torch.tensor(order, device=self.train_step.device).view(-1, size)
@@ -192,8 +191,8 @@ class Trainer:
 
     def _collect(self) -> None:
         def batches() -> Iterator[Batch]:
-            count, seed = len(self.train_source), self.job.network.stream("collect", self.step)
-            order = torch.tensor(np.random.default_rng(seed).permutation(count))
+            seed = self.job.network.stream("collect", self.step)
+            order = torch.tensor(np.random.default_rng(seed).permutation(self.job.rows))
             for rows in order.tensor_split(self.job.epoch_steps):  # so that none is a lone input
                 yield from self.train_source.batches(rows, len(rows))
 

@@ -4,7 +4,8 @@ import importlib.util
 import os
 import pickle
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -18,6 +19,7 @@ from hatchrun.data.images.cache import cached, contents_digest
 from hatchrun.data.images.files import decode_files
 from hatchrun.data.images.pool import Pool, assemble
 from hatchrun.data.splitting.division import divide, tenth
+from hatchrun.data.splitting.folds import Validation, fold_or_hold_out
 from hatchrun.data.splitting.separation import TEST, TRAIN
 from hatchrun.utils.errors import HatchrunError
 
@@ -260,7 +262,7 @@ DATASETS = tuple(SOURCES)
 def load_dataset(
     name: str,
     data_dir: Path,
-    validation: int | None = None,
+    validation: Validation = None,
     subset: int | None = None,
     split_seed: int = 0,
 ) -> Splits:
@@ -270,5 +272,6 @@ def load_dataset(
     labels = np.concatenate([train.labels, test.labels])
     given = np.repeat([TRAIN, TEST], [len(train), len(test)])
     # Published results use these sets as they are, so no copies are searched for or left out.
-    division = divide(labels, given, None, validation, split_seed, subset, default=tenth)
-    return assemble(classes, [train, test], division)
+    draw = partial(divide, labels, given, None, seed=split_seed, subset=subset, default=tenth)
+    division, folds = fold_or_hold_out(draw, labels, given, None, validation, False)
+    return replace(assemble(classes, [train, test], division), folds=folds)

@@ -6,6 +6,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ from hatchrun.data.images.pool import Pool, assemble
 from hatchrun.data.splitting import separation, shots
 from hatchrun.data.splitting.division import Division, TooFewClusters, divide
 from hatchrun.data.splitting.duplicates import VERSION, cluster
+from hatchrun.data.splitting.folds import Validation, fold_or_hold_out
 from hatchrun.data.splitting.keys import Keys
 from hatchrun.data.splitting.separation import SPLITS, TRAIN, EmptiedByGroups, Separation
 from hatchrun.utils.errors import HatchrunError
@@ -42,10 +44,11 @@ def load_folder(
     listing: Listing,
     geometry: Geometry,
     data_dir: Path,
-    validation: int | None = None,
+    validation: Validation = None,
     subset: int | None = None,
     split_seed: int = 0,
     *,
+    prefers_folds: bool = False,
     presplit_only: bool = False,
     group_pattern: str | None = None,
     near_duplicates: bool = True,
@@ -58,9 +61,10 @@ def load_folder(
         geometry: The size to decode them to. The result's `geometry` adds what was learnt from
             the files, and is the one to use for any other image.
         data_dir: Where the decoded images are cached.
-        validation: How many images to hold out.
+        validation: How many images to hold out, or "folds" for cross-fitting.
         subset: The most images to use in each split, for a short run.
         split_seed: Chooses the splits.
+        prefers_folds: Whether cross-fitting is the default.
         presplit_only: Take no test or validation image from the training images.
         group_pattern: A regular expression whose first group, found in an image's path under
             the folder, names its patient, site or video.
@@ -89,7 +93,6 @@ def load_folder(
     if repeated:  # searching again, on fewer images or with another model, could change it
         notes.add("The sheet records an earlier run's split, which is repeated")
         near_duplicates = False
-        validation = validation if "val" in listing.files else validation or 0
     named = recorded if repeated else find_groups(listing, group_pattern, prints, recorded)
     names = [*map(named.get, files)]
     groups, keys = separation.numbered(names), Keys.of(prints["hash"], names)
@@ -117,9 +120,12 @@ def load_folder(
         )
 
     order = np.lexsort((found.clusters, labels, exact))  # by contents, so that names do not matter
+    known = labels, given, found
+    draw = partial(
+        divide, *known, seed=split_seed, subset=subset, needs_test=True, order=order, keys=keys
+    )
     try:
-        how = validation, split_seed, subset
-        division = divide(labels, given, found, *how, needs_test=True, order=order, keys=keys)
+        division, folds = fold_or_hold_out(draw, *known, validation, prefers_folds)
     except TooFewClusters as error:
         raise HatchrunError(
             f"{error} Add images of other groups, or give your own train/, val/ and test/ folders, "
@@ -146,6 +152,7 @@ def load_folder(
     return replace(
         splits,
         **described,
+        folds=folds,
         notes=notes.sentences,
         private_notes=notes.private,
         masked_paths={} if recorded else masked_paths(paths, names),
@@ -251,7 +258,7 @@ def check_cache_is_outside(folder: Path, data_dir: Path) -> None:
         )
 
 
-def _check_for_checkpoint(listing: Listing, splits: Container[str], validation: int | None) -> None:
+def _check_for_checkpoint(listing: Listing, splits: Container[str], validation: Validation) -> None:
     path, train = listing.notes.root, listing.folders["train"]
     if "val" not in splits and ("test" not in splits or validation != 0):
         raise HatchrunError(

@@ -83,6 +83,7 @@ class Splits:
     test: Images
     mean: tuple[float, ...]  # of each channel of the training images, on a scale of 0 to 1
     std: tuple[float, ...]
+    folds: np.ndarray | None = None  # of the training images, under cross-fitting
     notes: list[str] = field(default_factory=list)  # sentences on what was grouped or left out
     left_out: list[tuple[str, str]] = field(default_factory=list)  # each path, with the reason
     decoded_with: Geometry | None = None  # None for a built-in set, whose pixels are as published

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from hatchrun.data.batches import ArraySource, BatchSource, in_order
 from hatchrun.data.splitting import division, shots
 from hatchrun.data.splitting.duplicates import find_duplicates
+from hatchrun.data.splitting.folds import Validation, fold_or_hold_out
 from hatchrun.data.splitting.separation import Separation, join, numbered, separate, with_links
 from hatchrun.data.tensors.conversion import row_hashes
 from hatchrun.data.tensors.samples import Samples, take
@@ -32,23 +34,25 @@ MOST_COPIES = 16  # more near-copies than this, and than 5 % of the data, are on
 def divide(
     data: dict[str, Samples],
     groups: Any,
-    count: int | None,
+    count: Validation,
     seed: int,
     stratify: bool,
     near_duplicates: bool = True,
     backbone: Callable[[], shots.Backbone | None] = lambda: None,
-) -> tuple[list[BatchSource], dict[str, np.ndarray]]:
-    """The training, tuning, conformal and test samples, and their clusters by split.
+    prefers_folds: bool = False,
+) -> tuple[list[BatchSource], dict[str, np.ndarray], np.ndarray | None]:
+    """The training, tuning, conformal and test samples, their clusters by split, and any folds.
 
     Args:
         data: The splits that the user gave, by the names in `SPLITS`.
         groups: The caller's `groups`.
-        count: How many training samples to hold out, or None for the default. It is not used if
-            there is validation data, all of which is held out.
+        count: How many training samples to hold out, "folds" for cross-fitting, or None for the
+            default. Validation data is all held out, and leaves no room for a number.
         seed: Chooses the held-out samples and their halves.
         stratify: Whether the targets are classes.
         near_duplicates: Whether to search images for edited copies and repeated shots.
         backbone: Gives the pretrained network that finds those shots, if there is one.
+        prefers_folds: Whether cross-fitting is the default.
     """
     data = {name: data[name] for name in SPLITS if name in data}
     sources = [samples.source for samples in data.values()]
@@ -71,12 +75,14 @@ def divide(
         nearest = shots.nearest(np.concatenate([*map(network.features, sources)])[first])
         links = shots.link(nearest, first, labels, found.clusters, named >= 0)
         found = _without_later_shots(found, given, links)
+    count = None if VALIDATION in data and count != "folds" else count
+    draw = partial(division.divide, labels, given, found, seed=seed)
     try:
-        splits = division.divide(labels, given, found, None if VALIDATION in data else count, seed)
+        splits, folds = fold_or_hold_out(draw, labels, given, found, count, prefers_folds)
     except division.TooFewClusters as error:
         raise HatchrunError(f"{error} Pass validation_data, or validation=0.") from error
 
-    if VALIDATION in data or count == 0:
+    if folds is None and (VALIDATION in data or count == 0):
         if groups is not None and not isinstance(groups, Mapping):
             log.warning(
                 "No samples of train_data are held out, so its groups change nothing. To leave "
@@ -93,7 +99,7 @@ def divide(
             )
     located = (division.locate(sources, rows) for rows in splits)
     taken = [x if len(rows) == len(x) else take(x, torch.from_numpy(rows)) for x, rows in located]
-    return taken, {name: found.clusters[rows] for name, rows in splits._asdict().items()}
+    return taken, {name: found.clusters[rows] for name, rows in splits._asdict().items()}, folds
 
 
 def _warn_of_left_out(found: Separation, given: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from hatchrun.data.splitting.folds import FOLDS
 from hatchrun.experiment.runs import PlannedPart, Run
 from hatchrun.methods.planner import Weights
 from hatchrun.methods.spec import NO_OPTIMIZER, NetworkSpec
@@ -49,10 +50,15 @@ def _task(part: PlannedPart) -> list[str]:
     for name in ("mean", "std") if task.splits else []:
         values = getattr(task.manifest.scaling, name)
         line += f", {name} {' '.join(f'{x:.3f}' for x in values)}"
+    training, held_out = (
+        f"{task.info.train_size:,} training",
+        len(task.tuning) + len(task.conformal),
+    )
+    training += f" in {FOLDS} folds" if task.info.folds else ""
+    training += f", {held_out:,} held-out" if held_out or not task.info.folds else ""
     return [
         f"{chosen.name}: {task.model_name or chosen.model}, {ORIGINS.get(weights, weights)}; "
-        f"{len(task.classes)} classes; {task.info.train_size:,} training, "
-        f"{len(task.tuning) + len(task.conformal):,} held-out, {len(task.test):,} test images",
+        f"{len(task.classes)} classes; {training}, {len(task.test):,} test images",
         *([f"  classes {abbreviate(task.classes, 6)}"] if chosen.path else []),
         *(f"  {note}" for note in (task.splits.notes if task.splits else ())),
         line,
@@ -72,5 +78,6 @@ def _network(name: str, network: NetworkSpec, store: MemoryStore) -> str:
         epochs = "linear probe"
     elif network.training.optimizer == NO_OPTIMIZER:
         epochs = "no training"
-    widths = ", ".join(f"{layer}={width}" for layer, width in network.widths.items())
-    return f"    {name:<11}{state:<11}{epochs:<18}{widths}".rstrip()
+    details = [] if network.fold is None else [f"without fold {network.fold + 1}"]
+    details += [f"{layer}={width}" for layer, width in network.widths.items()]
+    return f"    {name:<11}{state:<11}{epochs:<18}{', '.join(details)}".rstrip()

@@ -47,19 +47,19 @@ def names_weights(name: str) -> bool:
     return name == DINOV2 or (is_published(name) and "." in name)
 
 
-def build(name: str, classes: int, channels: int, size: int) -> nn.Module:
+def build(name: str, classes: int, channels: int, size: int, **options: Any) -> nn.Module:
     """A network with random weights, drawn from the global generator.
 
-    A `size` of 0 means the architecture's default input size.
+    A `size` of 0 means the architecture's default input size. `options` are for `DinoV2`.
     """
     if name in BUILTIN:
         return BUILTIN[name](classes, channels, size)
     if is_custom(name):
         return on_cpu(call_builder(name, classes))
     if name == DINOV2 or name.startswith(TIMM):
-        return _from_timm(name, classes, size, pretrained=False)
+        return _from_timm(name, classes, size, pretrained=False, **options)
     architecture = name.partition(".")[0]
-    options: dict[str, Any] = {"num_classes": classes}
+    options = {"num_classes": classes}
     if architecture in INCEPTIONS:
         options |= {"aux_logits": False, "init_weights": False}
     if architecture.startswith("vit_"):  # its position embeddings are for one size
@@ -91,12 +91,12 @@ def pretrained(name: str, classes: int, size: int = 0) -> nn.Module:
     return model
 
 
-def _from_timm(name: str, classes: int, size: int, pretrained: bool) -> nn.Module:
+def _from_timm(name: str, classes: int, size: int, pretrained: bool, **options: Any) -> nn.Module:
     if name == DINOV2:
         vit = _from_timm(TIMM + dinov2.WEIGHTS, 0, size or dinov2.SIZE, pretrained)
-        return dinov2.DinoV2(vit, classes)
+        return dinov2.DinoV2(vit, classes, **options)
     timm, tag = _timm(name), name.removeprefix(TIMM)
-    config, options = timm.models.get_pretrained_cfg(tag), dict[str, Any]()
+    config = timm.models.get_pretrained_cfg(tag)
     if pretrained and not (config and config.has_weights):
         others = timm.list_pretrained()
         raise HatchrunError(

@@ -22,7 +22,8 @@ type Description = dict[str, Any]
 def named(name: str, classes: int, channels: int, size: int) -> Description:
     if catalog.is_custom(name):
         return {"custom": name.rpartition(":")[2]}
-    return {"name": name, "classes": classes, "channels": channels, "size": size}
+    options = {"summarises": True} if name == catalog.DINOV2 else {}
+    return {"name": name, "classes": classes, "channels": channels, "size": size} | options
 
 
 def describe(model: nn.Module, example: Tensor) -> Description:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hatchrun import methods
 from hatchrun.data import (
     FolderInfo,
     Geometry,
@@ -24,8 +25,10 @@ from hatchrun.data.folder.listing import Listing
 from hatchrun.data.folder.shot_search import ShotSearch
 from hatchrun.data.images.scaling import Scaling, unit_range
 from hatchrun.data.splitting.division import Division
+from hatchrun.data.splitting.folds import Validation
 from hatchrun.data.splitting.shots import Neighbours
 from hatchrun.inference.manifest import TaskManifest
+from hatchrun.methods import cross_fitting
 from hatchrun.methods.planner import Weights
 from hatchrun.models.adapter import adapter_of
 from hatchrun.models.checkpoint import load_checkpoint
@@ -56,6 +59,7 @@ def listing_of(path: Path, labels: Path | None, columns: Columns) -> Listing:
 
 def image_task(
     settings: Settings,
+    prefers_folds: bool = False,
     listings: Callable[..., Listing] = listing_of,
     neighbours: dict[str, Neighbours] | None = None,
 ) -> Task:
@@ -63,6 +67,7 @@ def image_task(
 
     Args:
         settings: A run's settings.
+        prefers_folds: Whether a pretrained model on a folder is cross-fitted by default.
         listings: May be a cached `listing_of`, so that a folder is listed once.
         neighbours: What backbones have found so far. See `ShotSearch.known`.
     """
@@ -83,8 +88,10 @@ def image_task(
             example = torch.zeros(1, decoded.channels, size, size)
             backbone = partial(TrunkBackbone.of, template, example, settings)
             search = replace(search, backbone=backbone, scaling=scaling)
+            prefers_folds = prefers_folds and _has_head(template, example)
         splits = load_folder(
             *(listing, decoded, data_dir, *how),
+            prefers_folds=prefers_folds and template is not None,
             presplit_only=bool(task.checkpoint),
             group_pattern=task.group_pattern,
             near_duplicates=task.near_duplicates,
@@ -122,6 +129,14 @@ def backbone_rank(settings: Settings, listings: Callable[..., Listing]) -> tuple
     return (1,)
 
 
+def suits_folds(settings: Settings, listings: Callable[..., Listing]) -> bool:
+    """Whether this run on a folder, if it were the only one, would prefer cross-fitting."""
+    with suppress(HatchrunError):  # which planning the run will raise again
+        is_pretrained = _has_published_weights(_chosen(settings, listings)[0])
+        return is_pretrained and cross_fitting.suits(settings, methods.find(settings.method.name))
+    return True
+
+
 def _chosen(
     settings: Settings, listings: Callable[..., Listing]
 ) -> tuple[TaskSettings, Listing | None, FolderInfo | None]:
@@ -135,8 +150,9 @@ def _chosen(
     return model_choice.with_model(task, model_choice.model_name(settings, folder)), listing, folder
 
 
-def _validation(settings: Settings) -> int | None:
-    if not (settings.task.checkpoint and settings.task.dataset):
+def _validation(settings: Settings) -> Validation:
+    takes_from_train = settings.task.dataset or settings.validation == "folds"
+    if not (settings.task.checkpoint and takes_from_train):
         return settings.validation
     if settings.validation:
         raise HatchrunError(
@@ -149,6 +165,13 @@ def _validation(settings: Settings) -> int | None:
 def _has_published_weights(task: TaskSettings) -> bool:
     is_pretrained = model_choice.weights_origin(task) == Weights.PRETRAINED
     return is_pretrained and catalog.is_published(task.model)
+
+
+def _has_head(model: nn.Module, example: Tensor) -> bool:
+    """Without one there is no probe, and each fold would need a whole SeedNet of its own."""
+    with suppress(HatchrunError):  # which `_problem` will explain
+        return inspect_model(model, example).head is not None
+    return False
 
 
 def _pretrained(model: str, classes: int, size: int) -> nn.Module:
@@ -222,6 +245,7 @@ def _problem(
         ArraySource.of(splits.train, scaling, padding, task.flip),
         ArraySource.of(splits.tuning, scaling) or None,
         groups=splits.train.groups,
+        folds=splits.folds,
         tracks_margins=bool(task.path) and weights != Weights.PRETRAINED,
     )
     try:

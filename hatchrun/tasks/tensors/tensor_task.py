@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from hatchrun import methods
 from hatchrun.data.batches import BatchSource
+from hatchrun.data.splitting.folds import Validation
 from hatchrun.data.tensors import datasets, holdout, samples
 from hatchrun.data.tensors.arguments import Arguments, check_shapes
 from hatchrun.data.tensors.conversion import check_finite
 from hatchrun.data.tensors.holdout import TRAIN, VALIDATION
 from hatchrun.data.tensors.samples import Samples
 from hatchrun.inference.manifest import TaskManifest
+from hatchrun.methods import cross_fitting
 from hatchrun.methods.base import Loss
 from hatchrun.methods.planner import Weights
 from hatchrun.methods.widths import Layer
@@ -78,7 +80,14 @@ def tensor_task(
     seed, near_duplicates = settings.task.split_seed, settings.task.near_duplicates
     backbone = partial(TrunkBackbone.of, template, example, settings)
     search = near_duplicates, backbone if start.kind == Weights.PRETRAINED else lambda: None
-    (train, *scored), clusters = holdout.divide(given, groups, count, seed, classifies, *search)
+    has_labels = classifies and not objective.soft
+    if count == "folds" and not has_labels:
+        raise HatchrunError('validation="folds" needs one class for each sample. Give a number.')
+    has_probe = start.kind == Weights.PRETRAINED and has_labels and measured.head is not None
+    prefers_folds = has_probe and cross_fitting.suits(settings, method)
+    (train, *scored), clusters, folds = holdout.divide(
+        given, groups, count, seed, classifies, *search, prefers_folds
+    )
     if objective.soft:
         scored = [samples.converted(x, lambda x, y: (x, y.argmax(1)), "labels") for x in scored]
     tuning, conformal, test = scored
@@ -88,8 +97,8 @@ def tensor_task(
     # last layers, or, if the method changes what those layers do, converted by hooks. A user's
     # `body` may end before the hook on the outputs, so its targets are left unscaled.
     loss = objective.loss
-    folds = method.keeps_layers or not method.overrides("build")
-    unscaled = not folds and method.overrides("body") and is_user_method(settings.method.name)
+    in_weights = method.keeps_layers or not method.overrides("build")
+    unscaled = not in_weights and method.overrides("body") and is_user_method(settings.method.name)
     if objective.rescales:
         head = None if measured.head is None or unscaled else head_of(template, measured.head)
         knows_units = start.kind == Weights.CHECKPOINT
@@ -101,11 +110,11 @@ def tensor_task(
         template = start.first(measured.head if objective.rescales else None)
     initialised, from_scratch = start.initialised, start.kind == Weights.SCRATCH
     scaler = ColumnScaler.of(template, train, initialised) if from_scratch else None
-    if scaler and (not folds or (scaler.layer == measured.head and method.overrides("body"))):
+    if scaler and (not in_weights or (scaler.layer == measured.head and method.overrides("body"))):
         scaler = replace(scaler, layer=None)  # a `body` may end before the only layer
     seen = [scaler.source(x) if scaler else x for x in (train, tuning)]
     adapter = scaler.adapter(objective.adapter) if scaler else objective.adapter
-    if isinstance(loss, ScaledLoss) and loss.rewrites and not folds:
+    if isinstance(loss, ScaledLoss) and loss.rewrites and not in_weights:
         shift, scale = (tuple(x.tolist()) for x in (loss.shift, loss.scale))
         adapter = replace(adapter, output_shift=shift, output_scale=scale)
     fields |= {"classes": objective.classes, "columns": given[TRAIN].columns}
@@ -123,13 +132,14 @@ def tensor_task(
         loss,
         classifies,
         groups=clusters["train"],
+        folds=folds,
         initialised_by_model=tuple(initialised) if from_scratch else (),
     )
 
     def restore_units(member: nn.Module) -> None:
         if scaler:
             scaler.restore(member)
-        if not folds:
+        if not in_weights:
             adapter.install(member)
         elif isinstance(loss, ScaledLoss) and loss.rewrites:
             loss.restore_units(head_of(member, measured.head))
@@ -229,10 +239,10 @@ def fit_together(
 
 
 def _hold_out_count(
-    asked: int | None, given: dict[str, Samples], weights: Weights, comparable: bool
-) -> int | None:
+    asked: Validation, given: dict[str, Samples], weights: Weights, comparable: bool
+) -> Validation:
     """How many training samples to hold out. None stands for the usual number."""
-    if VALIDATION in given:
+    if VALIDATION in given and asked != "folds":
         return 0
     if asked is None and getattr(given[TRAIN].source, "is_random", False):
         log.warning(

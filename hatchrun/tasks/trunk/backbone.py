@@ -56,7 +56,8 @@ class TrunkBackbone:
         machine.limit_threads()
         size = prediction_batch_size(self.info, device)
         batches = in_order(self._outputs(source, size).to(device), size)
-        return torch.cat([_pooled(x).float().cpu() for x, _ in batches]).numpy()
+        pooled = getattr(self.model, "pooled", _pooled)  # if its trunk's output is not just tokens
+        return torch.cat([pooled(x).float().cpu() for x, _ in batches]).numpy()
 
     def _outputs(self, source: BatchSource, batch_size: int) -> BatchSource:
         settings = self.settings

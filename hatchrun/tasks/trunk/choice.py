@@ -50,7 +50,8 @@ def plan_on(
                 f"The members of {name} start from scratch, so they have no trunk to share. Use "
                 f"hatch_b, or {setting('method.share')}=none."
             )
-    if chosen is top and len({member.lineage[0].key for member in plan.members}) > 1:
+    roots = [member.lineage[0] for member in plan.members]
+    if chosen is top and len({x.key for x in roots if x.problem == task.problem.key}) > 1:
         raise HatchrunError("Members can share a trunk only if they come from one SeedNet.")
     return chosen, planner, plan
 
@@ -58,7 +59,12 @@ def plan_on(
 def automatic_cuts(
     cuts: dict[str, Cut], model: nn.Module, example: Tensor, info: ModelInfo
 ) -> Iterator[Cut]:
-    """The cuts that `method.share=auto` considers, starting with the largest trunk."""
+    """The cuts that `method.share=auto` considers, starting with the largest trunk.
+
+    A model that was built to be cut names its own, which comes first.
+    """
+    if (cut := cuts.get(getattr(model, "trunk_end", ""))) is not None:
+        yield cut
     for cut in reversed(cuts.values()):
         trunk = (1 - cut.top_fraction) * info.multiply_adds
         is_large = cut.top_fraction >= TOP_FRACTION and trunk >= MIN_TRUNK

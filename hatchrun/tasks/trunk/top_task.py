@@ -190,6 +190,8 @@ class TopTask(Task):
         whole, top = self.whole.problem.model_info, self.problem.model_info
         records = [x for spec in plan.members[-1].lineage if (x := store.record(spec))]
         passes = sum(x.epochs for x in records[1:]) if self.info.common_batches else 1
+        if self.info.common_batches and self.info.folds:  # each member then has its own batches
+            passes *= len(plan.members)
         trunk = records[-1].inputs
         assert trunk
         cost = passes / 3, trunk.seconds  # a forward pass is a third of an epoch's work

@@ -2,8 +2,9 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 
 import safetensors.torch
@@ -16,7 +17,7 @@ from hatchrun.train.margins import MARGINS
 from hatchrun.train.parallel.device_worker import JobStatus, restoring_process_state
 from hatchrun.train.parallel.progress import PendingJob, Progress
 from hatchrun.train.parallel.workers import ProcessWorker, Worker, workers_can_train
-from hatchrun.train.plan_jobs import train_probe
+from hatchrun.train.probe_jobs import train_probes
 from hatchrun.train.store import MemoryStore
 from hatchrun.utils import machine
 from hatchrun.utils.checksummed import read_or_discard
@@ -87,13 +88,15 @@ def train(
 
 def _train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) -> dict[str, str]:
     """Train the missing probes. Return why each one that failed did, by key."""
-    failures = {}
-    for key, job in {job.network.key: job for job in jobs}.items():
+    failures, siblings = dict[str, str](), defaultdict(list)
+    for job in {job.network.key: job for job in jobs}.values():
         if job.training.optimizer == PROBE.optimizer and store.record(job.network) is None:
-            try:
-                train_probe(job, store, device)
-            except Exception as error:
-                failures[key] = f"{job.label}: {explain(error)}"
+            siblings[replace(job.network, fold=None).key].append(job)
+    for group in siblings.values():
+        try:
+            train_probes(group, store, device)
+        except Exception as error:
+            failures |= {job.network.key: f"{job.label}: {explain(error)}" for job in group}
     return failures
 
 

@@ -1,0 +1,97 @@
+"""Making a pretrained model's SeedNets, whose last layer is a linear probe."""
+
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.data.batches import in_order
+from hatchrun.data.splitting.folds import FOLDS, deal
+from hatchrun.kernels.matmul import matmul_settings
+from hatchrun.models.inspection import evaluating, fastest_memory_format, head_of, without_head
+from hatchrun.models.reinit import clone
+from hatchrun.models.summaries import SummaryProbe
+from hatchrun.train.job import Job
+from hatchrun.train.linear_probe import fit_probes
+from hatchrun.train.margins import MARGINS, margins
+from hatchrun.train.store import MemoryStore, Record
+from hatchrun.utils import checksummed
+from hatchrun.utils.bars import Bar
+from hatchrun.utils.errors import HatchrunError
+
+# The head's probe may have this factor times the best NLL, if its penalty is then stronger. A probe
+# that does not yet fit every training sample leaves the members a gradient to learn from.
+SLACK = 1.04
+SUMMARY_FRACTION = 0.5  # the weight of a probe on the blocks' summaries, in the average of logits
+
+
+@torch.no_grad()
+def train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) -> None:
+    """Fit probes that differ only in the fold that they leave out, in this process.
+
+    They share one pass over the data and one solver, and so each is charged a part of the cost.
+    """
+    problem, info, start = jobs[0].problem, jobs[0].problem.model_info, time.perf_counter()
+    model = clone(problem.template)
+    head = head_of(model, info.head)
+    summary = next((x for x in model.modules() if isinstance(x, SummaryProbe)), None)
+    features, *summaries = _read(model, summary, jobs[0], device)
+    model.cpu()
+    labels, classes = problem.train.targets.cpu(), head.out_features
+    dealt = deal(labels.numpy(), problem.groups) if problem.folds is None else problem.folds
+    data = labels, classes, torch.from_numpy(dealt), FOLDS
+    of_head = fit_probes(features, *data, bias=head.bias is not None, slack=SLACK)
+    logits = of_head.cross_validated
+    if summary:
+        of_summary = fit_probes(summary.standardise(summaries.pop()), *data)
+        logits = logits.lerp(of_summary.cross_validated, SUMMARY_FRACTION)
+    record = Record(
+        epochs=jobs[0].training.epochs / len(jobs),
+        seconds=(time.perf_counter() - start) / len(jobs),
+        parameters=info.parameters,
+        multiply_adds=info.multiply_adds,
+        inputs=problem.inputs,
+    )
+    for job in jobs:
+        fit = FOLDS if job.network.fold is None else job.network.fold
+        head.weight[:, : features.shape[1]] = of_head.weights[fit]
+        if head.bias is not None:
+            head.bias.copy_(of_head.biases[fit])
+        if summary:
+            summary.join(head, of_summary.weights[fit], of_summary.biases[fit], SUMMARY_FRACTION)
+        store.put(job.network, checksummed.detached(model.state_dict()), record, job.label)
+        store.cache(job.network, MARGINS, margins(logits.softmax(1), labels))
+
+
+def _read(
+    model: nn.Module, summary: SummaryProbe | None, job: Job, device: torch.device
+) -> list[Tensor]:
+    """The training samples' features on the CPU, and their summaries if the model has any."""
+    problem, info = job.problem, job.problem.model_info
+    memory_format = fastest_memory_format(model, problem.example)
+    body, done = without_head(model.to(device), info.head), 0
+    found, given = list[Tensor](), list[Tensor]()
+
+    def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        given[:] = inputs
+
+    with (
+        summary.register_forward_pre_hook(note) if summary else nullcontext(),
+        torch.autocast(device.type, torch.bfloat16, job.execution(device, False).bf16),
+        matmul_settings(info, device),
+        evaluating(body),
+    ):
+        batches = in_order(problem.train.to(device), job.training.batch_size)
+        for x, _ in Bar(batches, "Probe", -(-len(problem.train) // job.training.batch_size)):
+            outputs = body(x.contiguous(memory_format=memory_format))
+            batch = [each.reshape(len(x), -1) for each in given or [outputs]]
+            # They are written into place, since joining them afterwards would double their memory.
+            found = found or [torch.empty(len(problem.train), each.shape[1]) for each in batch]
+            for whole, each in zip(found, batch, strict=True):
+                whole[done : done + len(x)] = each
+            done += len(x)
+    if not all(torch.stack(each.aminmax()).isfinite().all() for each in found):
+        raise HatchrunError("The pretrained model's features are NaN or infinite.")
+    return found
