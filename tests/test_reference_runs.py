@@ -25,8 +25,8 @@ def test_training_gives_what_was_recorded_under_its_version(cli, no_figures, tmp
         ("train.optim.NEWTON_SCHULZ_STEPS", 4, "cli hatch_b fast"),
         ("train.optim.SGD_RATE_FACTOR", 1.27, "cli hatch_b fast"),
         ("train.optim.DROPS", (0.3,), "cli hatch_b paper"),
-        ("train.linear_probe.SLACK", 1.1, "photos hatch_b fast"),
-        ("models.zoo.dinov2.KEPT_TOKENS", 0.6, "photos hatch_b fast"),
+        ("train.probe_jobs.SLACK", 1.5, "photos hatch_b fast"),
+        ("models.zoo.dinov2.ATTENTION_RATE", 2.0, "photos hatch_b fast"),
     ],
 )
 def test_a_small_change_to_training_is_noticed(

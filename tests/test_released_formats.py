@@ -84,6 +84,19 @@ def test_a_format_2_ensemble_predicts_and_decides_as_it_did(second):
     assert (found.decision == "accept").mean() > 0.5
 
 
+def test_a_format_2_ensemble_of_the_photo_default_predicts_as_it_did(small_backbone, tmp_path):
+    """Its members tuned two blocks, and had no probe on the blocks' summaries."""
+    folder = FIXTURES.with_name("format-2") / "dinov2"
+    photos = image_folder(tmp_path / "photos", (4, 4, 4), seed=1, size=28)
+    expected = dict(np.load(folder / "predictions.npz"))
+    hatchrun.load(folder / "ensemble").save(tmp_path / "saved again")
+    for path in (folder / "ensemble", tmp_path / "saved again"):
+        found = hatchrun.load(path).predict(photos, max_error=0.2)
+        np.testing.assert_allclose(found.probs, expected["probs"], rtol=1e-3)
+        np.testing.assert_allclose(found.distance, expected["distance"], atol=2e-3)
+        assert list(found.decision) == list(expected["decision"])
+
+
 def test_a_format_2_run_folder_gives_its_report_and_its_store_is_listed(cli, second):
     cli("report", second)
     found, row = predictions(second, "run"), table(second).iloc[0]

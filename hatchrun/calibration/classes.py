@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from hatchrun.calibration import acceptance, thresholds
-from hatchrun.calibration.outputs import Outputs, joined, read_clusters, stored_clusters
+from hatchrun.calibration.outputs import OutOfFold, Outputs, joined, read_clusters, stored_clusters
 from hatchrun.calibration.scaling import fit_scaling, log_softmax
 from hatchrun.clusters import effective_count, numbered
 from hatchrun.utils.errors import HatchrunError
@@ -51,11 +51,14 @@ class Calibration(BaseModel):
         return self
 
     @classmethod
-    def fit(cls, tuning: Outputs | None, conformal: Outputs | None) -> Self:
-        """Both halves set the scaling and the decisions, and `conformal` sets the sets."""
+    def fit(
+        cls, tuning: Outputs | None, conformal: Outputs | None, folds: OutOfFold | None = None
+    ) -> Self:
+        """All these samples set the scaling and the decisions. All but `tuning` set the sets."""
+        conformal = joined(conformal, folds.outputs if folds else None)
         if (held_out := joined(tuning, conformal)) is None:
             return cls()
-        temperature, bias = fit_scaling(held_out)
+        temperature, bias = fit_scaling(held_out, folds.members if folds else 0)
         scaled = cls(temperature=temperature, bias=bias, class_count=held_out.pooled.shape[1])
         return scaled.with_thresholds(held_out, conformal)
 

@@ -28,6 +28,7 @@ class OutOfFold(NamedTuple):
 
     outputs: Outputs
     rows: np.ndarray  # [N]: which of the training samples they are
+    members: int  # in the ensemble
 
 
 def joined(*halves: Outputs | None) -> Outputs | None:

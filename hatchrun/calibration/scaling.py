@@ -17,6 +17,9 @@ _BIAS_DEVIATIONS = (0.3, 1.0, 3.0)  # the normal priors on the biases that are t
 # How many times likelier the held-out labels must become for biases to be used, and for a fitted
 # temperature to be used in full.
 _ODDS_FOR_A_BIAS, _ODDS_FOR_A_TEMPERATURE = 10, 2
+# Cross-fitted members are calibrated one by one. Their mean is more often right than any of them,
+# but less sure. Its logits gain this fraction, times the part of it that is not any one member.
+_ENSEMBLE_GAIN = 0.2
 
 
 class _Fit(NamedTuple):
@@ -25,11 +28,14 @@ class _Fit(NamedTuple):
     log_evidence: float  # the log of how likely the labels are under the priors
 
 
-def fit_scaling(held_out: Outputs) -> tuple[float, tuple[float, ...]]:
+def fit_scaling(held_out: Outputs, members: int = 0) -> tuple[float, tuple[float, ...]]:
     """The temperature and the biases, as far as the evidence supports them.
 
     The biases are empty unless they explain the labels much better. Without biases, the temperature
     stays 1 unless the odds favour a fitted one, and moves to that one as they grow.
+
+    If the outputs are those of single cross-fitted `members`, then every label counts. That is
+    evidence enough, and the temperature has no prior.
     """
     # A class of probability 0 would put 0 * inf in the gradient.
     logits = np.nan_to_num(np.asarray(held_out.pooled, dtype=np.float64), neginf=-1e3)
@@ -42,6 +48,9 @@ def fit_scaling(held_out: Outputs) -> tuple[float, tuple[float, ...]]:
     biased = max(fits, key=lambda fit: fit.log_evidence)
     if biased.log_evidence - max(plain.log_evidence, unscaled) > math.log(_ODDS_FOR_A_BIAS):
         return biased.temperature, biased.bias
+    if members:
+        gain = 1 + _ENSEMBLE_GAIN * (1 - 1 / members)
+        return _free_temperature(logits, labels, weight) / gain, ()
     trust = min(max(plain.log_evidence - unscaled, 0) / math.log(_ODDS_FOR_A_TEMPERATURE), 1)
     return plain.temperature**trust, ()
 
@@ -49,6 +58,26 @@ def fit_scaling(held_out: Outputs) -> tuple[float, tuple[float, ...]]:
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def _free_temperature(logits: np.ndarray, labels: np.ndarray, weight: float) -> float:
+    """The likeliest temperature. Firth's (1993) correction keeps it above 0 without errors."""
+    from scipy.optimize import minimize_scalar  # slow to import
+
+    def objective(log_temperature: float) -> float:
+        log_probs = log_softmax(logits * math.exp(-log_temperature))
+        information = _spread(log_probs) * math.exp(2 * log_temperature)
+        likelihood = weight * log_probs[np.arange(len(labels)), labels].sum()
+        return -likelihood - math.log(information + 1e-300) / 2
+
+    limit = math.log(_MAX_TEMPERATURE)
+    return math.exp(minimize_scalar(objective, bounds=(-limit, limit)).x)
+
+
+def _spread(log_probs: np.ndarray) -> float:
+    """The variance of the logits under each sample's probabilities, summed over the samples."""
+    probs = np.exp(log_probs)
+    return float(np.vdot(probs, np.square(log_probs - (probs * log_probs).sum(1, keepdims=True))))
 
 
 def _fit(logits: np.ndarray, labels: np.ndarray, weight: float, bias_deviation: float) -> _Fit:
@@ -73,8 +102,7 @@ def _fit(logits: np.ndarray, labels: np.ndarray, weight: float, bias_deviation: 
     best = minimize(objective, np.zeros(classes + 1), jac=True, method="L-BFGS-B", bounds=bounds)
     # Laplace's approximation: a parameter costs more, the more narrowly it had to be chosen.
     found = log_probs(best.x)
-    probs = np.exp(found)
-    spread = np.vdot(probs, np.square(found - (probs * found).sum(1, keepdims=True)))
+    probs, spread = np.exp(found), _spread(found)
     cost = math.log1p(weight * spread * ((_SOFTER_DEVIATION + _SHARPER_DEVIATION) / 2) ** 2) / 2
     curvatures = weight * (probs * (1 - probs)).sum(0) * classes / max(classes - 1, 1)
     cost += np.log1p(bias_deviation**2 * curvatures).sum() / 2 * (1 - 1 / classes)

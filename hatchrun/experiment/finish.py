@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hatchrun import runfolder
-from hatchrun.calibration.outputs import Outputs, joined
+from hatchrun.calibration.outputs import Outputs
 from hatchrun.experiment.evaluate import TrainedPart, out_of_fold, pooled_outputs
 from hatchrun.experiment.output.output_dir import ENSEMBLE
 from hatchrun.experiment.results import result_of
@@ -36,9 +36,7 @@ def finish_run(
 
     tuning, conformal, test = map(outputs, ("tuning", "conformal", "test"))
     folds = out_of_fold(parts[0])
-    target = task.target.calibrated(
-        tuning, joined(conformal, folds.outputs) if folds else conformal
-    )
+    target = task.target.calibrated(tuning, conformal, folds)
     ensemble = Predictor([_built(run, part, part is parts[0]) for part in parts], target)
     if folder:
         ensemble.save(folder / run.name / ENSEMBLE)

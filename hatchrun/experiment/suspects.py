@@ -23,7 +23,7 @@ def find_suspects(
     so each of those is judged by a member that left it out. Without one, it is judged by the
     cross-validated probe, or by its margins during training.
     """
-    folds, left_out = result.out_of_fold or (None, np.zeros(0, int))
+    folds, left_out, _ = result.out_of_fold or (None, np.zeros(0, int), 0)
     judged: list[tuple[Images, np.ndarray, Tensors]] = []
     for images, rows, outputs in [
         (splits.train, left_out, folds),

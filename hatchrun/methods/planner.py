@@ -296,7 +296,8 @@ class Planner:
             self.info.train_size,
             self._start.batch_size or self.settings.recipe.batch_size,
         )
-        steps = 2 * EPOCH_STEPS if self._tunes_with_adamw else EPOCH_STEPS
+        refines = self._tunes_with_adamw and self.info.weights == Weights.CHECKPOINT
+        steps = 2 * EPOCH_STEPS if refines else EPOCH_STEPS
         fitting = max(16, _power_of_two(images / steps))
         if most is None:
             return self.settings.task.batch_size or min(USUAL_BATCH, fitting)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration.outputs import OutOfFold, Outputs
 
 
 class Target(ABC):
@@ -29,8 +29,10 @@ class Target(ABC):
         """The mean of the members' outputs, which are [M, N, ...], and their disagreement."""
 
     @abstractmethod
-    def calibrated(self, tuning: Outputs | None, conformal: Outputs | None) -> Self:
-        """A copy that is calibrated on the two halves of the held-out samples."""
+    def calibrated(
+        self, tuning: Outputs | None, conformal: Outputs | None, folds: OutOfFold | None = None
+    ) -> Self:
+        """A copy that is calibrated on the two halves of the held-out samples, and on any folds."""
 
     @abstractmethod
     def summarise(self, members: Tensor, calibrated: bool) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hatchrun import metrics
 from hatchrun.calibration.classes import DECISIONS, Calibration, decision_codes
-from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration.outputs import OutOfFold, Outputs
 from hatchrun.targets.base import Target
 from hatchrun.utils.files import escape_formula
 
@@ -57,8 +57,10 @@ class Classes(Target):
         pooled = members.logsumexp(0) - math.log(members.shape[0])
         return pooled, (_entropy(pooled) - _entropy(members).mean(0)).clamp(min=0)
 
-    def calibrated(self, tuning: Outputs | None, conformal: Outputs | None) -> Self:
-        return type(self)(Calibration.fit(tuning, conformal))
+    def calibrated(
+        self, tuning: Outputs | None, conformal: Outputs | None, folds: OutOfFold | None = None
+    ) -> Self:
+        return type(self)(Calibration.fit(tuning, conformal, folds))
 
     def summarise(self, members: Tensor, calibrated: bool) -> dict[str, Tensor]:
         pooled, disagreement = self.pool(members)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration.outputs import OutOfFold, Outputs
 from hatchrun.calibration.values import RegressionCalibration, errors
 from hatchrun.targets.base import Target
 from hatchrun.utils.errors import HatchrunError
@@ -43,7 +43,10 @@ class Regression(Target):
     def pool(self, members: Tensor) -> tuple[Tensor, Tensor]:
         return members.mean(0), members.var(0, correction=0)
 
-    def calibrated(self, tuning: Outputs | None, conformal: Outputs | None) -> Self:
+    def calibrated(
+        self, tuning: Outputs | None, conformal: Outputs | None, folds: OutOfFold | None = None
+    ) -> Self:
+        assert folds is None  # the noise is measured beside the disagreement of several members
         return type(self)(RegressionCalibration.fit(tuning, conformal))
 
     def summarise(self, members: Tensor, calibrated: bool) -> dict[str, Tensor]:

@@ -60,9 +60,8 @@ def fit_probes(
     scored = scored if scored.any() else folds < 0  # with too few samples for folds
     for strength in STRENGTHS:
         logits = out_of_fold(*(fit := first.fit(strength)), scored)
-        sharpening = _sharpening(logits, labels[scored], len(x))
-        loss = cross_entropy(logits * sharpening, labels[scored])
-        path.append((float(loss), strength, sharpening, fit))
+        loss, sharpening = calibrated_nll(logits, labels[scored], len(x))
+        path.append((loss, strength, sharpening, fit))
         if len(path) > 2 and path[-1][0] > path[-2][0] / 1.002:
             break
     best = min(each[0] for each in path)
@@ -74,8 +73,8 @@ def fit_probes(
     return Probes(weights, biases - weights @ centre, out_of_fold(weight, biases, folds < count))
 
 
-def _sharpening(logits: Tensor, labels: Tensor, samples: int) -> Tensor:
-    """The inverse temperature that calibrates these cross-validated logits.
+def calibrated_nll(logits: Tensor, labels: Tensor, samples: int) -> tuple[float, Tensor]:
+    """The NLL of cross-validated logits, and the inverse temperature that calibrates them for it.
 
     If they separate the classes, sharper is always better on the labels themselves. But n samples
     that are all right still leave a chance of 1 in n + 2 that the next is wrong, so the labels are
@@ -83,11 +82,11 @@ def _sharpening(logits: Tensor, labels: Tensor, samples: int) -> Tensor:
     """
     classes = logits.shape[1]
     smoothing = classes / max(classes - 1, 1) / (samples + 2)
-    losses = [
-        cross_entropy(logits * each, labels, label_smoothing=smoothing)
-        for each in INVERSE_TEMPERATURES
-    ]
-    return INVERSE_TEMPERATURES[torch.stack(losses).argmin()]
+    best = min(
+        INVERSE_TEMPERATURES,
+        key=lambda each: float(cross_entropy(logits * each, labels, label_smoothing=smoothing)),
+    )
+    return float(cross_entropy(logits * best, labels)), best
 
 
 def _principal_axes(x: Tensor) -> Tensor:
@@ -143,7 +142,7 @@ class _Solver:
             return loss + penalty / 2
 
         options: Any = {"max_iter": 100, "history_size": 10}
-        options |= {"tolerance_grad": 1e-3, "tolerance_change": 1e-6}
+        options |= {"tolerance_grad": 3e-4, "tolerance_change": 1e-6}
         torch.optim.LBFGS(variables, line_search_fn="strong_wolfe", **options).step(objective)
         objective()  # the line search may have tried another point last
         return self.weight, self.bias

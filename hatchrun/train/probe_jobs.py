@@ -14,7 +14,7 @@ from hatchrun.models.inspection import evaluating, fastest_memory_format, head_o
 from hatchrun.models.reinit import clone
 from hatchrun.models.summaries import SummaryProbe
 from hatchrun.train.job import Job
-from hatchrun.train.linear_probe import fit_probes
+from hatchrun.train.linear_probe import calibrated_nll, fit_probes
 from hatchrun.train.margins import MARGINS, margins
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.utils import checksummed
@@ -24,7 +24,9 @@ from hatchrun.utils.errors import HatchrunError
 # The head's probe may have this factor times the best NLL, if its penalty is then stronger. A probe
 # that does not yet fit every training sample leaves the members a gradient to learn from.
 SLACK = 1.04
-SUMMARY_FRACTION = 0.5  # the weight of a probe on the blocks' summaries, in the average of logits
+# The weights that a probe on the blocks' summaries may get, in the average of logits. They end well
+# below 1, because the members go on to improve the other part.
+SUMMARY_FRACTIONS = (0.0, 0.2, 0.4, 0.6)
 
 
 @torch.no_grad()
@@ -46,7 +48,9 @@ def train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) 
     logits = of_head.cross_validated
     if summary:
         of_summary = fit_probes(summary.standardise(summaries.pop()), *data)
-        logits = logits.lerp(of_summary.cross_validated, SUMMARY_FRACTION)
+        mixed = {x: logits.lerp(of_summary.cross_validated, x) for x in SUMMARY_FRACTIONS}
+        fraction = min(mixed, key=lambda x: calibrated_nll(mixed[x], labels, len(labels))[0])
+        logits = mixed[fraction]
     record = Record(
         epochs=jobs[0].training.epochs / len(jobs),
         seconds=(time.perf_counter() - start) / len(jobs),
@@ -60,7 +64,7 @@ def train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) 
         if head.bias is not None:
             head.bias.copy_(of_head.biases[fit])
         if summary:
-            summary.join(head, of_summary.weights[fit], of_summary.biases[fit], SUMMARY_FRACTION)
+            summary.join(head, of_summary.weights[fit], of_summary.biases[fit], fraction)
         store.put(job.network, checksummed.detached(model.state_dict()), record, job.label)
         store.cache(job.network, MARGINS, margins(logits.softmax(1), labels))
 

@@ -3,13 +3,13 @@ import os
 import sys
 from pathlib import Path
 
-from benchmark import methods, photos, predict, quality, throughput, waits
+from benchmark import decisions, methods, photos, predict, quality, throughput, waits
 from benchmark.contenders import PEERS
 from hatchrun.utils import machine
 
 PARTS = {
     part.__name__.partition(".")[2]: part
-    for part in (throughput, predict, methods, quality, photos, waits)
+    for part in (throughput, predict, methods, quality, photos, decisions, waits)
 }
 SETUPS = ("tutorial", "best")
 AVX2 = {
@@ -25,7 +25,8 @@ parser.add_argument(
     default="throughput",
     choices=[*PARTS],
     help="the same ensemble with each tool (default); prediction; rival methods; time to a Deep "
-    "Ensemble's NLL; the default on folders of photos; or the rest",
+    "Ensemble's NLL; the default on folders of photos; its rule for accepting, on few photos; "
+    "or the rest",
 )
 parser.add_argument("--tasks", nargs="+", default=[*throughput.WORK], choices=[*throughput.WORK])
 parser.add_argument("--rounds", type=int, default=2, help="how often the tools take turns")
@@ -34,14 +35,20 @@ parser.add_argument("--against", nargs="*", default=PEERS, choices=PEERS, help="
 parser.add_argument("--setups", nargs="+", default=SETUPS, choices=SETUPS, help="of the peers")
 parser.add_argument("--avx2", action="store_true", help="hold every tool to AVX2 and float32")
 parser.add_argument("--loader-workers", type=int, default=min(12, max(0, machine.cores() - 4)))
-parser.add_argument("--photos", metavar="DIR", nargs="+", type=Path, help="for `photos`")
-parser.add_argument("--rivals", nargs="*", default=photos.RIVALS, choices=photos.RIVALS)
+parser.add_argument(
+    "--photos", metavar="DIR", nargs="+", type=Path, help="for `photos` and `decisions`"
+)
+parser.add_argument("--rivals", nargs="*", default=["probes"], choices=photos.RIVALS)
 parser.add_argument("--split-seed", type=int, default=0)
+parser.add_argument("--settings", metavar="KEY=VALUE", nargs="+", default=[], help="for `photos`")
 parser.add_argument("--data-dir", default="data")
 parser.add_argument("--device", default="auto")
 options = parser.parse_args()
-if options.part == "photos" and not options.photos:
-    parser.error("`photos` needs --photos DIR, with a folder for each class")
+if options.part in ("photos", "decisions"):
+    usual = photos.SETS if options.part == "photos" else photos.SETS[:1]
+    options.photos = options.photos or [Path(options.data_dir, name) for name in usual]
+    for folder in (each for each in options.photos if not each.is_dir()):
+        parser.error(f"{folder} is missing. Put the set there, or name others with --photos.")
 if options.avx2 and not AVX2.items() <= os.environ.items():  # PyTorch reads them as it loads
     os.execve(sys.executable, sys.orig_argv, os.environ | AVX2)
 options.precision = "fp32" if options.avx2 else "auto"

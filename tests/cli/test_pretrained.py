@@ -29,7 +29,7 @@ def test_the_default_goes_from_a_sheet_to_decisions_and_onnx(cli, small_backbone
     pd.DataFrame({"file": paths, "label": labels}).to_csv("labels.csv", index=False)
     printed = cli(*QUICK, "task.labels=labels.csv", "validation=100").out
     assert "dinov2, pretrained" in printed
-    assert "up to blocks.5, shared and run once" in printed
+    assert "up to blocks.6, shared and run once" in printed
     assert "linear probe" in printed
     (run,) = (file.parent for file in Path("o").glob("*/run.json"))
     assert set(table(run, "suspects").path[:10]) == {paths[index] for index in wrong}

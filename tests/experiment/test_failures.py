@@ -124,7 +124,7 @@ def test_any_error_in_finishing_a_run_fails_that_run_alone(cli, shift):
 
 
 def test_a_probe_that_fails_does_not_end_the_sweep(cli, small_backbone, monkeypatch):
-    monkeypatch.setattr("hatchrun.train.plan_jobs.fit_probe", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("hatchrun.train.probe_jobs.fit_probes", lambda *_, **__: 1 / 0)
     image_folder(Path("photos"), size=28)
     typed = "task=folder", "task.path=photos", "task.image_size=28", "ensemble_size=2"
     sweep = "-m", "task.model=dinov2,convnet", "train.epochs=1", "output_dir=o"

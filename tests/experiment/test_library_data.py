@@ -283,7 +283,7 @@ def test_copies_and_groups_stay_on_one_side(copies, group, seed):
     rows = np.random.default_rng(seed).permutation(200 * copies) % 200
     x = torch.cat([X, torch.arange(200)[:, None] // group], 1)[rows]
     data = {"train_data": samples.read((x, Y[rows]), "train_data")}
-    (train, *held, _), _ = holdout.divide(data, rows // group, 20 * copies, seed, True)
+    (train, *held, _), *_ = holdout.divide(data, rows // group, 20 * copies, seed, True)
     groups = [{row[-1] for row in rows_of(split)} for split in (train, *held)]
     assert all(groups) and sum(map(len, groups)) == len(set.union(*groups))
     assert len(train) + sum(map(len, held)) == len(rows)
@@ -292,7 +292,7 @@ def test_copies_and_groups_stay_on_one_side(copies, group, seed):
 @pytest.mark.parametrize("targets", [Y, X[:, 0]])
 def test_repeated_rows_are_never_held_out_and_trained_on(targets):
     data = {"train_data": samples.read((X.repeat(3, 1), targets.repeat(3)), "train_data")}
-    (train, tuning, conformal, _), _ = holdout.divide(data, None, None, 0, targets is Y)
+    (train, tuning, conformal, _), *_ = holdout.divide(data, None, None, 0, targets is Y)
     assert tuning and conformal
     assert not rows_of(train) & (rows_of(tuning) | rows_of(conformal))
 
@@ -333,7 +333,7 @@ def test_only_pictures_under_two_classes_are_never_held_out(run_of, caplog):
 
     def held_out_copies(inputs):
         data = {"train_data": samples.read((inputs, y), "train_data")}
-        (_, *held, _), _ = holdout.divide(data, None, 16, 0, True)
+        (_, *held, _), *_ = holdout.divide(data, None, 16, 0, True)
         rows = torch.cat([half.inputs for half in held])
         return len(rows) - len(rows.unique(dim=0))
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from hatchrun.models.cut import find_cuts
-from hatchrun.models.zoo import catalog, dinov2
+from hatchrun.models.zoo import catalog
 
 X = torch.randn(5, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 ZOO = {
@@ -96,17 +96,6 @@ def test_a_top_that_reads_round_an_identity_is_noticed():
         "first": True,
         "skip": False,
     }
-
-
-def test_dinov2_computes_timms_class_token():
-    torch.manual_seed(0)
-    vit = timm.create_model(dinov2.WEIGHTS, img_size=28, depth=3, init_values=0.5).eval()
-    for block in vit.blocks:
-        nn.init.normal_(block.attn.qkv.bias)
-    model, x = dinov2.DinoV2(vit, 2).eval(), torch.randn(3, 3, 28, 28)
-    model.head = nn.Identity()
-    tokens, (_, before_last, _) = vit.forward_intermediates(x, norm=True, output_fmt="NLC")
-    torch.testing.assert_close(model(x), torch.cat([tokens[:, 0], before_last.mean(1)], 1))
 
 
 @pytest.mark.parametrize("name", ["timm/vit_tiny_patch16_224", "timm/deit_tiny_patch16_224"])

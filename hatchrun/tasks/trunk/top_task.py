@@ -69,8 +69,9 @@ class Sharing:
             self.settings.train.precision,
         )
         size = prediction_batch_size(whole.model_info, device)
-        half, data_dir = self._trains_in_half, self.settings.data_dir
-        bf16 = half and uses_bf16(precision, whole, whole.model_info.multiply_adds * size, device)
+        data_dir, work = self.settings.data_dir, whole.model_info.multiply_adds * size
+        bf16 = self._may_round and uses_bf16(precision, whole, work, device)
+        half = bf16 or self._stores_half
 
         def runner(trunk: nn.Module, bf16: bool) -> TrunkRunner:
             return TrunkRunner(trunk, whole.example, whole.model_info, bf16)
@@ -110,7 +111,12 @@ class Sharing:
             return trunk(self.task.problem.example.clone()).contiguous()
 
     @property
-    def _trains_in_half(self) -> bool:
+    def _stores_half(self) -> bool:
+        """A pretrained trunk's outputs are usually there in float32, from the search for shots."""
+        return self._may_round and self.task.info.weights != Weights.PRETRAINED
+
+    @property
+    def _may_round(self) -> bool:
         problem, precision = self.task.problem, self.settings.train.precision
         return precision != "fp32" and problem.classifies and problem.example.dtype != torch.float64
 
@@ -132,7 +138,7 @@ class Sharing:
         task, size = self.task, self._example[0].nbytes
         sizes = [(source, size) for source in (task.tuning, task.conformal, task.test)]
         if not self._is_augmented:
-            sizes.append((self._train, size // 2 if self._trains_in_half else size))
+            sizes.append((self._train, size // 2 if self._stores_half else size))
         total = sum(len(source) * size for source, size in sizes)
         root = cache.trunks_folder(self.settings.data_dir)
         model, example = task.problem.template, task.problem.example
