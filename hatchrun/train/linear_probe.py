@@ -52,7 +52,7 @@ def fit_probes(
         return _Solver(x, labels, folds[:, None] != torch.tensor(left_out), classes, bias)
 
     def out_of_fold(weight: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
-        return _logits(x[rows], weight, bias)[folds[rows], :, torch.arange(int(rows.sum()))]
+        return _logits(x, weight, bias)[folds[rows], :, rows.nonzero()[:, 0]]
 
     trying = min(count, -(-ENOUGH_TO_CHOOSE * count // len(x)))
     first, path = solver(range(trying)), []

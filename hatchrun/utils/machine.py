@@ -115,6 +115,12 @@ def retain_freed_memory() -> None:
         mallopt(arena_max, 1)  # per-thread arenas would still return their memory to the kernel
 
 
+def release_freed_memory() -> None:
+    """Return it after all, at the end of a step that needed much more than the next one will."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def describe(chosen: list[torch.device]) -> str:
     if chosen[0].type == "cuda":
         return ", ".join(f"{device} ({torch.cuda.get_device_name(device)})" for device in chosen)

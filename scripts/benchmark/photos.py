@@ -97,9 +97,9 @@ def _hatchrun(
 def _against_one_network(folder: Path, split: Path, options: Namespace) -> float:
     """`predict`'s time over that of one member's bare forward passes, on the same pixels."""
     ensemble = hatchrun.load(split.with_name("ensemble"), device=options.device)
-    files, seconds = _test_files(folder, split)[:48], torch.zeros(2, 2)
+    files, seconds = _test_files(folder, split)[:32], torch.zeros(6, 2)
     x = torch.cat([*inputs.batches(files, 16, ensemble.manifest.geometry)])
-    for each in seconds:  # they take turns, and the faster round counts
+    for each in seconds:  # they take turns, and the fastest round counts
         start = time.perf_counter()
         ensemble.predict(x)
         each[0] = (middle := time.perf_counter()) - start

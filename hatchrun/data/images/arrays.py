@@ -1,6 +1,7 @@
 """Labelled images held as one uint8 array, and the splits that a task divides them into."""
 
 import mmap
+from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from hatchrun.data.splitting.shots import Neighbours
 
 type ValueRange = tuple[float, float]
 
+MOST_RESIDENT = 2**28  # bytes; a larger mapped file's pages do not stay in the process once read
 DECODER = 3  # the `Geometry.decoder` of new ensembles
 
 
@@ -56,7 +58,11 @@ class Images:
         return len(self.rows)
 
     def __getitem__(self, which: int | slice | np.ndarray) -> np.ndarray:
-        return self.pixels[self.rows[which]]
+        found = self.pixels[self.rows[which]]
+        if isinstance(self.pixels.base, mmap.mmap) and self.pixels.nbytes > MOST_RESIDENT:
+            with suppress(AttributeError):  # Windows has no madvise
+                self.pixels.base.madvise(mmap.MADV_DONTNEED)  # the system's cache still has them
+        return found
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Send a worker the file's name, so that all processes map one copy of the pixels."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -86,9 +86,10 @@ def image_task(
             template = _pretrained(task.model, len(listing.classes), size)
             scaling = _scaling(task, catalog.preprocessing(task.model), decoded, size)
             example = torch.zeros(1, decoded.channels, size, size)
-            backbone = partial(TrunkBackbone.of, template, example, settings)
+            backbone = cache(partial(TrunkBackbone.of, template, example, settings))
             search = replace(search, backbone=backbone, scaling=scaling)
-            prefers_folds = prefers_folds and _has_head(template, example)
+            # Without a head there is no probe, and each fold would need a whole SeedNet.
+            prefers_folds = prefers_folds and bool((trunk := backbone()) and trunk.info.head)
         splits = load_folder(
             *(listing, decoded, data_dir, *how),
             prefers_folds=prefers_folds and template is not None,
@@ -165,13 +166,6 @@ def _validation(settings: Settings) -> Validation:
 def _has_published_weights(task: TaskSettings) -> bool:
     is_pretrained = model_choice.weights_origin(task) == Weights.PRETRAINED
     return is_pretrained and catalog.is_published(task.model)
-
-
-def _has_head(model: nn.Module, example: Tensor) -> bool:
-    """Without one there is no probe, and each fold would need a whole SeedNet of its own."""
-    with suppress(HatchrunError):  # which `_problem` will explain
-        return inspect_model(model, example).head is not None
-    return False
 
 
 def _pretrained(model: str, classes: int, size: int) -> nn.Module:

@@ -97,6 +97,7 @@ def _train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device)
             train_probes(group, store, device)
         except Exception as error:
             failures |= {job.network.key: f"{job.label}: {explain(error)}" for job in group}
+        machine.release_freed_memory()
     return failures
 
 
