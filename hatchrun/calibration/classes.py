@@ -14,6 +14,9 @@ from hatchrun.utils.errors import HatchrunError
 
 DECISIONS = ("accept", "review", "unfamiliar")
 _FLOAT32_TIE = 5e-7  # a few steps of float32 just below 1
+# Folds calibrate single members. The mean of many is more often right than any one, but less sure,
+# so its logits are sharpened by this fraction.
+_ENSEMBLE_GAIN = 0.2
 
 
 class Calibration(BaseModel):
@@ -58,7 +61,10 @@ class Calibration(BaseModel):
         conformal = joined(conformal, folds.outputs if folds else None)
         if (held_out := joined(tuning, conformal)) is None:
             return cls()
-        temperature, bias = fit_scaling(held_out, folds.members if folds else 0)
+        temperature, bias = fit_scaling(held_out, has_prior=folds is None)
+        if folds:
+            of_single_members = len(folds.rows) / len(held_out.targets)
+            temperature /= 1 + _ENSEMBLE_GAIN * (1 - 1 / folds.members) * of_single_members
         scaled = cls(temperature=temperature, bias=bias, class_count=held_out.pooled.shape[1])
         return scaled.with_thresholds(held_out, conformal)
 

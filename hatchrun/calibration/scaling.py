@@ -17,9 +17,6 @@ _BIAS_DEVIATIONS = (0.3, 1.0, 3.0)  # the normal priors on the biases that are t
 # How many times likelier the held-out labels must become for biases to be used, and for a fitted
 # temperature to be used in full.
 _ODDS_FOR_A_BIAS, _ODDS_FOR_A_TEMPERATURE = 10, 2
-# Cross-fitted members are calibrated one by one. Their mean is more often right than any of them,
-# but less sure. Its logits gain this fraction, times the part of it that is not any one member.
-_ENSEMBLE_GAIN = 0.2
 
 
 class _Fit(NamedTuple):
@@ -28,14 +25,13 @@ class _Fit(NamedTuple):
     log_evidence: float  # the log of how likely the labels are under the priors
 
 
-def fit_scaling(held_out: Outputs, members: int = 0) -> tuple[float, tuple[float, ...]]:
+def fit_scaling(held_out: Outputs, has_prior: bool = True) -> tuple[float, tuple[float, ...]]:
     """The temperature and the biases, as far as the evidence supports them.
 
     The biases are empty unless they explain the labels much better. Without biases, the temperature
     stays 1 unless the odds favour a fitted one, and moves to that one as they grow.
 
-    If the outputs are those of single cross-fitted `members`, then every label counts. That is
-    evidence enough, and the temperature has no prior.
+    Under cross-fitting every label counts, which is evidence enough to do without the prior.
     """
     # A class of probability 0 would put 0 * inf in the gradient.
     logits = np.nan_to_num(np.asarray(held_out.pooled, dtype=np.float64), neginf=-1e3)
@@ -48,9 +44,8 @@ def fit_scaling(held_out: Outputs, members: int = 0) -> tuple[float, tuple[float
     biased = max(fits, key=lambda fit: fit.log_evidence)
     if biased.log_evidence - max(plain.log_evidence, unscaled) > math.log(_ODDS_FOR_A_BIAS):
         return biased.temperature, biased.bias
-    if members:
-        gain = 1 + _ENSEMBLE_GAIN * (1 - 1 / members)
-        return _free_temperature(logits, labels, weight) / gain, ()
+    if not has_prior:
+        return _free_temperature(logits, labels, weight), ()
     trust = min(max(plain.log_evidence - unscaled, 0) / math.log(_ODDS_FOR_A_TEMPERATURE), 1)
     return plain.temperature**trust, ()
 

@@ -10,7 +10,7 @@ from hatchrun.clusters import cluster_count, effective_count, numbered
 from hatchrun.utils.errors import HatchrunError
 
 UNFAMILIAR_FRACTION = 0.05  # of in-distribution inputs, which are flagged although they are fine
-HOLD_OUT_MORE = "Add data or hold out more of it (validation=N or folds, or validation_data)"
+HOLD_OUT_MORE = "Add data or hold out more (validation=N, or in Python validation_data)"
 ROUNDING = 1e-9  # 0.9 / (1 - 0.9) is a little above 9 in floating point
 # An input's outputs change in their last digits with its batch and the device. Values that differ
 # by less than this fraction may therefore be one value, and no threshold should divide them.
@@ -35,7 +35,7 @@ def check_coverage(coverage: float, clusters: np.ndarray, unit: str) -> None:
         unit, count = counted(clusters, unit)
         raise HatchrunError(
             f"Too few held-out {unit} for coverage {coverage:g}: that needs at least "
-            f"{needed_for_coverage(coverage)} in the half that is kept for it, and there are "
+            f"{needed_for_coverage(coverage)} among those that are kept for it, and there are "
             f"{count}. {HOLD_OUT_MORE}, or lower it."
         )
 

@@ -90,7 +90,7 @@ def out_of_fold(part: TrainedPart) -> OutOfFold | None:
         return None
     clusters, left_out = part.task.clusters["train"], np.concatenate([*rows.values()])
     clusters = None if clusters is None else clusters[left_out]
-    return OutOfFold(outputs._replace(clusters=clusters), left_out, part.size)
+    return OutOfFold(outputs._replace(clusters=clusters), left_out, len(part.plan.members))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hatchrun import methods
 from hatchrun.data import Images, Shift, load_ood, shifted
+from hatchrun.data.folder.listing import Listing
 from hatchrun.data.splitting.shots import Neighbours
 from hatchrun.experiment.runs import PlannedPart, Run
 from hatchrun.methods import cross_fitting
@@ -42,7 +43,7 @@ def plan_runs(
     others: dict[object, tuple[list[Shift], Images | None]] = {}
 
     if prefers_folds is None:
-        prefers_folds = all(suits_folds(each, listings) for each in sweep if each.task.path)
+        prefers_folds = _suit_folds([each for each in sweep if each.task.path], listings)
 
     def task_of(settings: Settings) -> Task | HatchrunError:
         if (key := task_key(settings)) not in tasks:
@@ -93,6 +94,12 @@ def task_key(settings: Settings) -> str:
     key = settings.model_dump_json(include={"task", "validation"})
     key += str(settings.method.models)
     return f"{key} {settings.recipe.trained.optimizer}" if settings.task.model == "auto" else key
+
+
+def _suit_folds(sweep: list[Settings], listings: Callable[..., Listing]) -> bool:
+    """Folds score single members, and so cannot rank ways of combining them."""
+    ways = {x.model_dump_json(include={"ensemble_size", "method", "widening"}) for x in sweep}
+    return len(ways) == 1 and all(suits_folds(each, listings) for each in sweep)
 
 
 def _folder_tasks(sweep: list[Settings]) -> list[Settings]:

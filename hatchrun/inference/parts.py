@@ -110,7 +110,7 @@ class Part(nn.Module):
         if not self._trunk:
             return x, list(self._bodies)
         if list(x.shape[1:]) == self.manifest.input_shape:
-            return runner.alone(runner.form(self._trunk, x), x), list(self._bodies)
+            return runner.form(self._trunk, x)(x), list(self._bodies)
         # The tops were made for one input size.
         return x, [self.method.body(member, self.manifest.sampled_head) for member in self.members]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Self
 
 import torch
@@ -25,10 +24,6 @@ class MemberRunner:
     def each[T](self, calls: Sequence[Callable[[], T]], x: Tensor) -> list[T]:
         """Make one call for each member, on this batch."""
         return [call() for call in calls]
-
-    def alone(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Run one network that all the members share, such as a trunk."""
-        return model(x)
 
 
 class FastMemberRunner(MemberRunner):
@@ -58,18 +53,9 @@ class FastMemberRunner(MemberRunner):
             self._views[model] = for_inference(model, x)
         return self._views.get(model, model)
 
-    def alone(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Each thread takes a piece of the batch, and so never waits for another inside a layer."""
-        if not self._pays(x) or self.threads == 1 or len(x) < self.threads:
-            return model(x)
-        return torch.cat(self.each([partial(model, y) for y in x.tensor_split(self.threads)], x))
-
-    def _pays(self, x: Tensor) -> bool:
-        return x.is_cpu and len(x) * self.model.multiply_adds >= SIDE_BY_SIDE_FROM
-
     def each[T](self, calls: Sequence[Callable[[], T]], x: Tensor) -> list[T]:
         workers = min(len(calls), self.threads)
-        if workers == 1 or not self._pays(x):
+        if workers == 1 or not x.is_cpu or len(x) * self.model.multiply_adds < SIDE_BY_SIDE_FROM:
             return super().each(calls, x)
         if workers not in self._pools:
             threads = (self.threads // workers,)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hatchrun.data.batches import in_order
-from hatchrun.data.splitting.folds import FOLDS, deal
+from hatchrun.data.splitting.folds import FOLDS, NO_FOLD, are_enough, deal
 from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.models.inspection import evaluating, fastest_memory_format, head_of, without_head
 from hatchrun.models.reinit import clone
@@ -43,13 +43,17 @@ def train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) 
     model.cpu()
     labels, classes = problem.train.targets.cpu(), head.out_features
     dealt = deal(labels.numpy(), problem.groups) if problem.folds is None else problem.folds
+    # Folds that divide the groups flatter a probe, but less than its own training samples would.
+    dealt = dealt if are_enough(dealt) else deal(labels.numpy(), None)
     data = labels, classes, torch.from_numpy(dealt), FOLDS
     of_head = fit_probes(features, *data, bias=head.bias is not None, slack=SLACK)
     logits = of_head.cross_validated
     if summary:
         of_summary = fit_probes(summary.standardise(summaries.pop()), *data)
         mixed = {x: logits.lerp(of_summary.cross_validated, x) for x in SUMMARY_FRACTIONS}
-        fraction = min(mixed, key=lambda x: calibrated_nll(mixed[x], labels, len(labels))[0])
+        rows = torch.from_numpy(dealt != NO_FOLD)
+        losses = {x: calibrated_nll(y[rows], labels[rows], len(rows))[0] for x, y in mixed.items()}
+        fraction = min(losses, key=losses.__getitem__)
         logits = mixed[fraction]
     record = Record(
         epochs=jobs[0].training.epochs / len(jobs),

@@ -33,7 +33,11 @@ def test_independent_samples_are_all_dealt_and_evenly(counts):
     assert np.ptp(table[:, :FOLDS], axis=1).max() <= 1
 
 
-def test_a_lone_sample_of_its_class_and_a_conflict_are_never_left_out():
-    labels, conflicts = np.array([0] * 20 + [1]), np.arange(21) == 3
-    folds = deal(labels, np.r_[0:4, 3:20], conflicts)
-    assert np.flatnonzero(folds == NO_FOLD).tolist() == [3, 4, 20]
+def test_a_lone_sample_of_its_class_is_never_left_out():
+    assert np.flatnonzero(deal(np.array([0] * 20 + [1]), None) == NO_FOLD).tolist() == [20]
+
+
+def test_the_first_fold_has_the_most_clusters():
+    clusters = np.repeat(np.arange(7), [30, 20, 20, 20, 10, 10, 10])
+    folds = deal(np.arange(120) % 2, clusters)
+    assert [len(set(clusters[folds == k])) for k in range(FOLDS)] == [2, 2, 1, 1, 1]

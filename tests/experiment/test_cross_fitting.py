@@ -60,7 +60,8 @@ def test_by_default_every_training_image_calibrates_and_is_judged(cli):
     ("typed", "expected"),
     [
         ((), [True]),
-        (("method=hatch_a,deep_ens", "ensemble_size=3,7"), [True] * 4),
+        (("method=hatch_a", "ensemble_size=3"), [True]),
+        (("method=deep_ens", "seed=0,1", "train.lr=0.001,0.002"), [True] * 4),
         (("ensemble_size=2",), [False]),
         (("ensemble_size=2", "validation=folds"), [True]),
         (("validation=0,10",), [False] * 2),
@@ -69,7 +70,8 @@ def test_by_default_every_training_image_calibrates_and_is_judged(cli):
         (("task.model=convnet",), [False]),
         (("task.model=convnet", "validation=folds"), [True]),
         # The runs of one command must stay comparable.
-        (("method=hatch_b,vanilla",), [False] * 2),
+        (("method=hatch_b,deep_ens",), [False] * 2),
+        (("ensemble_size=3,5",), [False] * 2),
         (("task.model=auto,convnet",), [False] * 2),
     ],
 )
@@ -97,16 +99,27 @@ def test_with_one_group_for_each_class_there_are_no_folds(cli):
     assert "too few groups" in cli(*typed, status=1).err
 
 
+def test_a_few_groups_are_held_out_so_that_unfamiliar_has_a_limit(cli):
+    for site in range(6):
+        image_folder(Path("photos", f"site{site}"), (6, 6, 6), seed=site, size=28)
+    files = [file.relative_to("photos") for file in Path("photos").glob("*/*/*")]
+    rows = [(file, file.parts[1], file.parts[0]) for file in files]
+    pd.DataFrame(rows, columns=["file", "label", "site"]).to_csv("labels.csv", index=False)
+    assert "folds" not in cli(*FOLDER, "task.labels=labels.csv", "output_dir=o").out
+    assert "unfamiliar" in record("o")["scores"]
+
+
 @pytest.mark.parametrize(
     ("typed", "cause"),
     [
         ("method=laplace", "trained apart"),
+        ("method.share=relu1", "each has its own"),
         ("method.stop=match", "all the members hold out"),
         ("method.models=[lenet,convnet]", "another architecture"),
     ],
 )
 def test_folds_are_refused_where_they_cannot_work(cli, typed, cause):
-    assert cause in cli("validation=folds", typed, "--plan", status=1).err
+    assert cause in cli("validation=folds", "task.layers=null", typed, "--plan", status=1).err
 
 
 def test_a_trained_model_may_have_seen_every_fold(cli):

@@ -14,13 +14,11 @@ FOLDS = 5
 NO_FOLD = -1  # such a sample is never left out
 
 
-def deal(
-    labels: np.ndarray, clusters: np.ndarray | None, train_only: np.ndarray | None = None
-) -> np.ndarray:
+def deal(labels: np.ndarray, clusters: np.ndarray | None) -> np.ndarray:
     """Each sample's fold. A cluster stays in one, and each class is spread evenly over them.
 
     No fold gets more than half of a class, since too little would be left to learn it from. A
-    cluster that fits nowhere gets `NO_FOLD`, as does one with a sample that is `train_only`.
+    cluster that fits nowhere gets `NO_FOLD`. The first fold has the most clusters.
     """
     clusters = np.arange(len(labels)) if clusters is None else clusters
     rows = np.argsort(clusters, kind="stable")
@@ -35,11 +33,18 @@ def deal(
         classes, added = np.unique(labels[rows], return_counts=True)
         fractions = ((counts[:, classes] + added) / totals[classes]).max(1)
         fold = np.lexsort((sizes, fractions))[0]
-        if fractions[fold] <= 0.5 and (train_only is None or not train_only[rows].any()):
+        if fractions[fold] <= 0.5:
             folds[rows] = fold
             counts[fold, classes] += added
             sizes[fold] += len(rows)
-    return folds
+    dealt = np.array([folds[rows[0]] for rows in members])
+    order = np.argsort(-np.bincount(dealt[dealt != NO_FOLD], minlength=FOLDS), kind="stable")
+    return np.where(folds == NO_FOLD, NO_FOLD, np.argsort(order)[folds])
+
+
+def are_enough(folds: np.ndarray) -> bool:
+    """Whether at least half of the samples are in a fold."""
+    return bool(2 * np.count_nonzero(folds != NO_FOLD) >= len(folds))
 
 
 def fold_or_hold_out(
@@ -59,16 +64,17 @@ def fold_or_hold_out(
         separation: The samples' clusters, or None if they are independent.
         validation: The setting.
         prefers_folds: Whether folds are the default. They are not if the user gave held-out
-            samples, or if the clusters are too large for them.
+            samples, or if the clusters are too few or too large for them.
     """
     has_own = VAL in (given[separation.usable] if separation else given)
     if validation != "folds" and (validation is not None or has_own or not prefers_folds):
         return divide(validation), None
     division = divide(None if has_own else 0)
     rows = division.train
-    linked = (separation.clusters[rows], separation.conflicts[rows]) if separation else (None, None)
-    folds = deal(labels[rows], *linked)
-    if 2 * np.count_nonzero(folds != NO_FOLD) >= len(folds):
+    clusters = separation.clusters[rows] if separation else rows
+    folds = deal(labels[rows], clusters)
+    # The first fold sets the limit for unfamiliar inputs, which a single cluster cannot.
+    if are_enough(folds) and (validation or len(np.unique(clusters[folds == 0])) > 1):
         return division, folds
     if validation is None:
         return divide(None), None

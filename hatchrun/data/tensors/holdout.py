@@ -90,7 +90,9 @@ def divide(
             )
     elif (distinct := len(np.unique(found.clusters[: len(sources[0])]))) < len(sources[0]):
         log.info(f"The {distinct:,} groups or sets of copies in train_data are not divided.")
-    for rows, name, use in (splits.tuning, VALIDATION, "calibrated"), (splits.test, TEST, "scored"):
+    uses = [(splits.tuning, VALIDATION, "calibrated"), (splits.test, TEST, "scored")]
+    uses += [] if folds is None else [(splits.train, VALIDATION, "calibrated")]
+    for rows, name, use in uses:
         if len(rows) and getattr(data[origin := SPLITS[given[rows[0]]]].source, "is_random", False):
             log.warning(
                 f"The samples of {origin} change each time that they are read, so the ensemble is "

@@ -47,8 +47,8 @@ class DinoV2(nn.Module):
         *first, last = self.blocks
         for block in first:
             x = block(x)
-        x, summaries = x[:, : self.tokens], x[:, self.tokens :]
-        tokens = layer_norm(x, x.shape[-1:], eps=self.norm.eps)
+        summaries = x[:, self.tokens :]
+        tokens = layer_norm(x, x.shape[-1:], eps=self.norm.eps)[:, : self.tokens]  # saves a copy
         token = self.norm(_class_token(last, x[:, 0], tokens))
         features = token, _affine(self.norm, tokens[:, 1:].mean(1))
         x = self.drop(torch.cat(features, 1))

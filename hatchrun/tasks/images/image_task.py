@@ -158,7 +158,7 @@ def _validation(settings: Settings) -> Validation:
     if settings.validation:
         raise HatchrunError(
             "task.checkpoint may have been trained on the images that would be held out, "
-            "which would make calibration wrong. Use validation=0."
+            "which would make calibration wrong. Leave validation unset."
         )
     return 0
 
@@ -220,6 +220,8 @@ def _problem(
         architecture.append(tensors_digest(template.state_dict()))
     if catalog.is_custom(task.model) and (unsaved := unsaved_tensors(template, example)):
         architecture.append(values_digest(unsaved))
+    if task.model == catalog.DINOV2:  # its name has stood for another architecture
+        architecture.append("summarises")
     if adapter := adapter_of(template):
         architecture.append(digest(astuple(adapter)))
     padding = round((AUTO_CROP if task.crop == "auto" else task.crop) * splits.geometry.size)

@@ -254,7 +254,9 @@ def _hold_out_count(
     if weights != Weights.CHECKPOINT:
         return 0 if asked is None and not comparable else asked
     if asked:
-        raise HatchrunError("The model may have seen all of train_data: pass validation_data.")
+        raise HatchrunError(
+            "The model may have seen all of train_data: pass validation_data, and no validation."
+        )
     log.warning(
         "The ensemble will be uncalibrated, and cannot give a coverage: the trained model may have "
         "seen all of train_data. Pass validation_data that it has not seen."

@@ -43,16 +43,22 @@ def plan_on(
         if top or not from_scratch:
             planner.use("method.share")
         plan = methods.plan(planner)
+        seednets = {
+            x.key for x in (m.lineage[0] for m in plan.members) if x.problem == task.problem.key
+        }
         if all(member.problem == chosen.problem.key for member in plan.members):
-            break
+            if chosen is task or len(seednets) <= 1:
+                break
+            if share != "auto":
+                raise HatchrunError(
+                    "Members can share a trunk only if they come from one SeedNet, and with "
+                    f"validation=folds each has its own. Use {setting('method.share')}=none."
+                )
         if share != "auto" and from_scratch:
             raise HatchrunError(
                 f"The members of {name} start from scratch, so they have no trunk to share. Use "
                 f"hatch_b, or {setting('method.share')}=none."
             )
-    roots = [member.lineage[0] for member in plan.members]
-    if chosen is top and len({x.key for x in roots if x.problem == task.problem.key}) > 1:
-        raise HatchrunError("Members can share a trunk only if they come from one SeedNet.")
     return chosen, planner, plan
 
 

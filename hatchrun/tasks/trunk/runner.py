@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from hatchrun.kernels.inference import for_inference
 from hatchrun.kernels.matmul import matmul_settings
-from hatchrun.kernels.side_by_side import FastMemberRunner
 from hatchrun.models.inspection import ModelInfo, fastest_memory_format
 from hatchrun.models.reinit import clone
 from hatchrun.utils.errors import HatchrunError
@@ -26,14 +25,9 @@ class TrunkRunner:
         if x.device not in self._ready:
             self._ready[x.device] = self._prepared(x.device)
         trunk, memory_format = self._ready[x.device]
-
-        def run(x: Tensor) -> Tensor:
-            with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, self.bf16):
-                return trunk(x.contiguous(memory_format=memory_format))
-
-        info = self.model_info
-        with matmul_settings(info, x.device), FastMemberRunner(len(x), info) as runner:
-            outputs = runner.alone(run, x)
+        kernels = matmul_settings(self.model_info, x.device)
+        with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16, self.bf16), kernels:
+            outputs = trunk(x.contiguous(memory_format=memory_format))
         if not torch.stack(outputs.aminmax()).isfinite().all():
             raise HatchrunError("The trunk's outputs are NaN or infinite.")
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))

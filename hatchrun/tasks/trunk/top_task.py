@@ -27,6 +27,7 @@ from hatchrun.tasks.trunk.runner import TrunkRunner
 from hatchrun.train.initial import load_network
 from hatchrun.train.job import uses_bf16
 from hatchrun.train.store import MemoryStore
+from hatchrun.utils.errors import setting
 
 TOP_STEP = 12  # the most units that a trained top's layers gain from one member to the next
 
@@ -56,6 +57,8 @@ class Sharing:
         info = replace(task.info, fine_tuning=key, layers=layers, common_batches=per_batch)
         info = replace(info, model=top.model_info, parameters=top.trained_parameters)
         how = "for each batch" if per_batch else "once for each input"
+        if per_batch and info.folds:
+            how += f" of each member, which {setting('validation')}=N would avoid"
         changes: dict[str, Any] = {"problem": top, "info": info, "sharing": self}
         changes["manifest"] = task.manifest.model_copy(update={"share": self.cut.name})
         changes["remarks"] = [f"{'trunk':<11}up to {self.cut.name}, shared and run {how}"]
