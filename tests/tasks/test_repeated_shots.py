@@ -116,7 +116,8 @@ def test_a_clusters_job_splits_as_its_command_did(trunk_inputs):
     [
         (["task.split_seed=3"], ["task.model=convnet"]),
         (["task.model=convnet", "task.subset=60"], []),
-        (["task.model=convnet", "validation=0"], ["task.model=lenet"]),
+        (["task.model=convnet", "validation=0"], ["task.model=lenet", "validation=0"]),
+        (["task.model=convnet", "validation=folds"], ["ensemble_size=3"]),
     ],
 )
 def test_split_csv_repeats_the_split_for_any_model(cli, first, second):

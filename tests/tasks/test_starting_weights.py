@@ -53,6 +53,7 @@ def test_a_usual_initialisation_is_the_models_own_and_not_training(seed, initial
 
 
 def test_the_first_network_starts_as_given_and_the_others_keep_each_scale():
+    torch.manual_seed(0)
     model = mlp()
     nn.init.normal_(model[0].weight, std=30), nn.init.constant_(model[2].bias, -2)
     first, second = starting_members(model, (X, Y))
