@@ -211,7 +211,7 @@ def _note_separation(found: Separation, given: np.ndarray, paths: np.ndarray, no
     if found.conflicts.any():
         notes.add(
             f"{counted(found.conflicts.sum())} have a duplicate in another class, so they are "
-            "neither tested on nor held out",
+            "left out of the test and validation sets",
             pairs(found.conflicts),
         )
     by_group = (found.earlier >= 0) & ~found.repeats

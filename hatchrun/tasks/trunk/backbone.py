@@ -57,7 +57,9 @@ class TrunkBackbone:
         size = prediction_batch_size(self.info, device)
         batches = in_order(self._outputs(source, size).to(device), size)
         pooled = getattr(self.model, "pooled", _pooled)  # if its trunk's output is not just tokens
-        return torch.cat([pooled(x).float().cpu() for x, _ in batches]).numpy()
+        # They are copied, since a view would keep its whole batch in memory.
+        found = [pooled(x).to("cpu", torch.float32, copy=True) for x, _ in batches]
+        return torch.cat(found).numpy()
 
     def _outputs(self, source: BatchSource, batch_size: int) -> BatchSource:
         settings = self.settings
