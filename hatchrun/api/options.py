@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import torch
 
+from hatchrun.data.splitting.folds import Validation
 from hatchrun.experiment.runs import Run
 from hatchrun.methods.base import Loss
 from hatchrun.settings import IMAGE_SETTINGS, Settings, flatten, preset, validate
@@ -55,7 +56,7 @@ class Options(TypedDict, total=False):
 
 
 class FitOptions(Options, total=False):
-    validation: int | Literal["folds"] | None
+    validation: Validation
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hatchrun.data.batches import in_order
 from hatchrun.data.splitting.folds import FOLDS, NO_FOLD, are_enough, deal
 from hatchrun.kernels.matmul import matmul_settings
+from hatchrun.models.forward import over_batches
 from hatchrun.models.inspection import evaluating, fastest_memory_format, head_of, without_head
 from hatchrun.models.reinit import clone
 from hatchrun.models.summaries import SummaryProbe
@@ -62,6 +63,7 @@ def train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) 
         multiply_adds=info.multiply_adds,
         inputs=problem.inputs,
     )
+    judged = margins(logits.softmax(1), labels)
     for job in jobs:
         fit = FOLDS if job.network.fold is None else job.network.fold
         head.weight[:, : features.shape[1]] = of_head.weights[fit]
@@ -70,7 +72,7 @@ def train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) 
         if summary:
             summary.join(head, of_summary.weights[fit], of_summary.biases[fit], fraction)
         store.put(job.network, checksummed.detached(model.state_dict()), record, job.label)
-        store.cache(job.network, MARGINS, margins(logits.softmax(1), labels))
+        store.cache(job.network, MARGINS, judged)
 
 
 def _read(
@@ -79,11 +81,21 @@ def _read(
     """The training samples' features on the CPU, and their summaries if the model has any."""
     problem, info = job.problem, job.problem.model_info
     memory_format = fastest_memory_format(model, problem.example)
-    body, done = without_head(model.to(device), info.head), 0
+    body = without_head(model.to(device), info.head)
+    count, size = len(problem.train), job.training.batch_size
     found, given = list[Tensor](), list[Tensor]()
 
     def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         given[:] = inputs
+
+    def step(x: Tensor, rows: Tensor) -> list[Tensor]:
+        """It writes its results into place, since joining them would double their memory."""
+        outputs = body(x.contiguous(memory_format=memory_format))
+        batch = [each.reshape(len(x), -1) for each in given or [outputs]]
+        found[:] = found or [torch.empty(count, each.shape[1]) for each in batch]
+        for whole, each in zip(found, batch, strict=True):
+            whole[rows] = each.to(whole)
+        return []
 
     with (
         summary.register_forward_pre_hook(note) if summary else nullcontext(),
@@ -91,15 +103,9 @@ def _read(
         matmul_settings(info, device),
         evaluating(body),
     ):
-        batches = in_order(problem.train.to(device), job.training.batch_size)
-        for x, _ in Bar(batches, "Probe", -(-len(problem.train) // job.training.batch_size)):
-            outputs = body(x.contiguous(memory_format=memory_format))
-            batch = [each.reshape(len(x), -1) for each in given or [outputs]]
-            # They are written into place, since joining them afterwards would double their memory.
-            found = found or [torch.empty(len(problem.train), each.shape[1]) for each in batch]
-            for whole, each in zip(found, batch, strict=True):
-                whole[done : done + len(x)] = each
-            done += len(x)
+        rows = torch.arange(count).split(size)
+        inputs = (x for x, _ in in_order(problem.train.to(device), size))
+        over_batches(step, Bar(zip(inputs, rows, strict=True), "Probe", len(rows)))
     if not all(torch.stack(each.aminmax()).isfinite().all() for each in found):
         raise HatchrunError("The pretrained model's features are NaN or infinite.")
     return found
