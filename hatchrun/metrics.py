@@ -19,6 +19,7 @@ from hatchrun.clusters import (
 from hatchrun.utils.errors import HatchrunError
 
 METRICS = ["acc", "nll", "brier", "ece"]  # the keys of a `summary`
+VALUE_METRICS = ["rmse", "mae", "nll"]  # and of a regression's
 
 # How far a row's sum may be from 1. A softmax rounded to bfloat16 passes, and logits do not.
 _SUM_TOLERANCE = 0.02
@@ -88,6 +89,36 @@ class ImageScores(NamedTuple):
         if not isinstance(bins, int | np.integer) or bins < 1:
             raise HatchrunError(f"bins must be a whole number of at least 1, not {bins!r}.")
         return np.searchsorted(np.arange(1, bins) / bins, self.confidence, side="left")
+
+
+class ValueScores(NamedTuple):
+    """A regression's scores for each sample. All but the first are means over its outputs."""
+
+    predicted: np.ndarray
+    squared: np.ndarray
+    absolute: np.ndarray
+    nll: np.ndarray  # under a normal distribution
+
+    @classmethod
+    def of(cls, predicted: np.ndarray, errors: np.ndarray, variance: np.ndarray) -> ValueScores:
+        nll = (errors**2 / variance + np.log(2 * math.pi * variance)) / 2
+        means = (x.reshape(len(x), -1).mean(1) for x in (errors**2, np.abs(errors), nll))
+        return cls(predicted, *means)
+
+    def summary(self, bins: int) -> dict[str, float]:
+        values = self.squared.mean() ** 0.5, self.absolute.mean(), self.nll.mean()
+        return dict(zip(VALUE_METRICS, map(float, values), strict=True))
+
+    def intervals(
+        self, bins: int, clusters: np.ndarray | None = None
+    ) -> dict[str, tuple[float, float]]:
+        """95 % intervals of the two errors, unless there are too few clusters."""
+        if has_too_few_clusters(clusters):
+            return {}
+        # A hard kind of cluster that the samples lack is taken to be like the worst of them.
+        low, high = _interval_of_mean(self.squared, clusters, self.squared.max())
+        mae = _interval_of_mean(self.absolute, clusters, self.absolute.max())
+        return {"rmse": (low**0.5, high**0.5), "mae": mae}
 
 
 def image_scores(log_probs: Any, labels: Any) -> ImageScores:
@@ -253,7 +284,9 @@ def _score(p: np.ndarray, y: np.ndarray) -> ImageScores:
     )
 
 
-def _interval_of_mean(losses: np.ndarray, clusters: np.ndarray | None) -> tuple[float, float]:
+def _interval_of_mean(
+    losses: np.ndarray, clusters: np.ndarray | None, of_a_mistake: float = _LOSS_OF_A_MISTAKE
+) -> tuple[float, float]:
     """The 95 % interval of the mean loss.
 
     It is normal on a log scale, because losses are positive and a few are far above the rest.
@@ -265,7 +298,7 @@ def _interval_of_mean(losses: np.ndarray, clusters: np.ndarray | None) -> tuple[
     relative_error = losses.std(ddof=1) / math.sqrt(len(losses)) / mean if len(losses) > 1 else 1
     factor = math.exp(min(Z_95 * relative_error * interval_factor(losses, clusters), _WIDEST))
     # A few easy clusters show little spread, although a hard one may be common.
-    unseen = _LOSS_OF_A_MISTAKE * unseen_fraction(clusters, len(losses))
+    unseen = float(of_a_mistake) * unseen_fraction(clusters, len(losses))
     return mean / factor, max(mean * factor, mean + unseen)
 
 

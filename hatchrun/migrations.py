@@ -44,6 +44,14 @@ def run(values: Json) -> Json:
             )
     for rule in values.get("acceptance", []):
         rule |= {"groups": 0, "wrong_by_class": []} | rule
+    if "kind" not in values:  # only classifiers had a run folder, and it gave classes as numbers
+        values |= {"kind": "classes", "scatter": {}}
+        values["test_images"] = int(sum(values["reliability"]["raw"]["images"]))
+        for row in values.get("suspects", []):
+            row["label"] = row.pop("true_label")
+        for row in (*values.get("mistakes", []), *values.get("suspects", [])):
+            for key in row.keys() & {"true_label", "label", "suggested_label"}:
+                row[key] = values["classes"][row[key]]
     return {"defaults": {}, "test_groups": 0, "bias": []} | values
 
 

@@ -22,7 +22,10 @@ from hatchrun.utils.errors import HatchrunError, setting, suggest
 MAX_MEMBERS = 100
 MAX_WIDTH = 65_536
 # The `task.*` settings that only a folder reads, and those that any task on image files reads.
-FOLDER_SETTINGS = "path", "labels", "columns", "group_pattern", "resize", "image_size"
+FOLDER_SETTINGS = (
+    *("path", "labels", "columns", "target", "label_separator"),
+    *("group_pattern", "resize", "image_size"),
+)
 IMAGE_SETTINGS = (
     *FOLDER_SETTINGS,
     *("dataset", "subset", "model", "pretrained", "checkpoint", "mean", "std", "flip", "crop"),
@@ -65,10 +68,11 @@ class Group(BaseModel):
 
 class Columns(Group):
     file: Name | None = None
-    # Several columns are one for each class. It is a tuple because listings are cached by it.
+    # Several are one for each class or label. It is a tuple because listings are cached by it.
     label: Annotated[tuple[Name, ...], Field(min_length=1)] | Name | None = None
     group: Name | None = None
     split: Name | None = None
+    checked: Name | None = None
 
 
 class TaskSettings(Group):
@@ -77,8 +81,10 @@ class TaskSettings(Group):
         Literal["digits", "mnist", "fashion", "cifar10", "cifar100", "svhn", "tiny_imagenet"] | None
     ) = None
     path: Location | None = None
-    labels: Location | None = None
+    labels: Annotated[tuple[Location, ...], Field(min_length=1)] | Location | None = None
     columns: Columns = Columns()
+    target: Literal["auto", "classes", "multilabel", "regression"] = "auto"
+    label_separator: Name | None = None
     group_pattern: Name | None = None
     near_duplicates: bool = True
     subset: Annotated[Whole, Field(ge=2)] | None = None

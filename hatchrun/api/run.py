@@ -11,7 +11,6 @@ import torch
 from hatchrun.api.ensembles import Ensemble
 from hatchrun.api.options import ARGUMENT_NAMES, Request
 from hatchrun.experiment import pipeline
-from hatchrun.experiment.output.output_dir import check_writable
 from hatchrun.experiment.planning import plan_runs
 from hatchrun.settings import Settings
 from hatchrun.tasks.task import Task
@@ -19,6 +18,7 @@ from hatchrun.tasks.tensors.tensor_task import tensor_task
 from hatchrun.train.parallel.device_worker import restoring_process_state
 from hatchrun.train.store import MemoryStore, Store
 from hatchrun.utils.errors import ARGUMENTS, HatchrunError, TrainingError
+from hatchrun.utils.files import check_writable
 
 # Training seeds the process's random generators, so calls from several threads take turns.
 TRAINING_LOCK = threading.RLock()

@@ -14,6 +14,10 @@ _TOLERATED_MISTAKES = (1, 4, 16)  # by the first test of each sequence in `safe_
 _WEIGHT_OF_PREDICTION = 10
 # A class with fewer samples counts as this many there, or else one doubt would be most of it.
 _SMALLEST_CLASS = 3
+AFTER_MANY_MISTAKES = (
+    "Correct any wrong labels in suspects.csv, label the images that hatchrun pick chooses, or "
+    "raise task.image_size, and train again. Until then, have a person review every image."
+)
 
 
 def needed_to_accept(max_error: float) -> int:

@@ -13,7 +13,7 @@ UNMEASURED = -np.inf  # in place of a distance. Such a sample is never unfamilia
 class Outputs(NamedTuple):
     """An ensemble's uncalibrated outputs on N samples that it was not trained on."""
 
-    pooled: np.ndarray  # [N, ...]: the members' mean. For classes, the log of mean probabilities.
+    pooled: np.ndarray  # [N, ...]: the members' mean. For labels, the log of mean probabilities.
     targets: np.ndarray  # [N, ...]
     distances: np.ndarray | None = None  # [N], to the training set in feature space
     # The variance between the members. For classes, their mutual information in nats.
@@ -21,6 +21,11 @@ class Outputs(NamedTuple):
     members: Sequence[np.ndarray] | np.ndarray = ()  # [M, N, ...], each like `pooled`
     # [N]: equal for copies and within a group. All the splits of a task have one numbering.
     clusters: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray | slice) -> Outputs:
+        """Some of the samples, without `members`."""
+        columns = self._replace(members=())._asdict().items()
+        return Outputs(**{k: x[rows] for k, x in columns if x is not None and len(x)})
 
 
 class OutOfFold(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration.outputs import OutOfFold, Outputs
 from hatchrun.clusters import design_effect
 
 # The deviation of a normal prior on ln T, around T = 1. Without it, a few images that are all right
@@ -17,6 +17,9 @@ _BIAS_DEVIATIONS = (0.3, 1.0, 3.0)  # the normal priors on the biases that are t
 # How many times likelier the held-out labels must become for biases to be used, and for a fitted
 # temperature to be used in full.
 _ODDS_FOR_A_BIAS, _ODDS_FOR_A_TEMPERATURE = 10, 2
+# Folds calibrate single members. The mean of many is more often right than any one, but less sure,
+# so its logits are sharpened by this fraction.
+_ENSEMBLE_GAIN = 0.2
 
 
 class _Fit(NamedTuple):
@@ -48,6 +51,14 @@ def fit_scaling(held_out: Outputs, has_prior: bool = True) -> tuple[float, tuple
         return _free_temperature(logits, labels, weight), ()
     trust = min(max(plain.log_evidence - unscaled, 0) / math.log(_ODDS_FOR_A_TEMPERATURE), 1)
     return plain.temperature**trust, ()
+
+
+def ensemble_sharpening(held_out: Outputs, folds: OutOfFold | None) -> float:
+    """What to divide a fitted temperature by, if `folds` are among the `held_out` samples."""
+    if folds is None:
+        return 1.0
+    of_single_members = len(folds.rows) / len(held_out.targets)
+    return 1 + _ENSEMBLE_GAIN * (1 - 1 / folds.members) * of_single_members
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

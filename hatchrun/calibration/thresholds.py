@@ -10,7 +10,10 @@ from hatchrun.clusters import cluster_count, effective_count, numbered
 from hatchrun.utils.errors import HatchrunError
 
 UNFAMILIAR_FRACTION = 0.05  # of in-distribution inputs, which are flagged although they are fine
-HOLD_OUT_MORE = "Add data or hold out more (validation=N, or in Python validation_data)"
+HOLD_OUT_MORE = (
+    "Give more labelled data to calibrate, hold out more in training (validation=N, or in Python "
+    "validation_data)"
+)
 ROUNDING = 1e-9  # 0.9 / (1 - 0.9) is a little above 9 in floating point
 # An input's outputs change in their last digits with its batch and the device. Values that differ
 # by less than this fraction may therefore be one value, and no threshold should divide them.

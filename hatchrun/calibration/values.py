@@ -3,10 +3,17 @@
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    FiniteFloat,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
 
 from hatchrun.calibration import thresholds
-from hatchrun.calibration.outputs import Outputs, joined, read_clusters, stored_clusters
+from hatchrun.calibration.outputs import OutOfFold, Outputs, joined, read_clusters, stored_clusters
 
 _MIN_NOISE = 0.01  # as a fraction of the mean squared error, so that no interval has zero width
 _MAX_SEPARATE_OUTPUTS = 32  # with more, a score for each would make the saved file huge
@@ -30,6 +37,9 @@ class RegressionCalibration(BaseModel):
     scores: Sizes  # [N, ...]: each conformal input's errors, in standard deviations
     score_clusters: tuple[int, ...] = ()  # of the same inputs; empty if each is alone
     unfamiliar_above: float | None = None
+    # A member's output times `scale`, plus `shift`, is in the targets' units.
+    shift: FiniteFloat = 0.0
+    scale: FiniteFloat = 1.0
 
     @model_validator(mode="after")
     def _has_a_row_for_each_input(self) -> Self:
@@ -40,8 +50,16 @@ class RegressionCalibration(BaseModel):
         return self
 
     @classmethod
-    def fit(cls, tuning: Outputs | None, conformal: Outputs | None) -> Self:
-        """`tuning` sets the noise and `conformal` the intervals. Either alone sets the noise."""
+    def fit(
+        cls, tuning: Outputs | None, conformal: Outputs | None, folds: OutOfFold | None = None
+    ) -> Self:
+        """`tuning` sets the noise and `conformal` the intervals. Either alone sets the noise.
+
+        With `folds`, all the samples set both. A single member has no disagreement, so the noise
+        is then all of its squared error, and the ensemble's intervals err on the wide side.
+        """
+        if folds and (together := joined(tuning, conformal, folds.outputs)):
+            tuning, conformal = None, together._replace(disagreement=np.zeros_like(together.pooled))
         halves = [half for half in (tuning, conformal) if half is not None]
         noise, scores = np.zeros(()), np.zeros(0)
         if halves:

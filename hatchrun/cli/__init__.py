@@ -13,7 +13,7 @@ from typing import NoReturn
 from hatchrun import __version__
 from hatchrun.utils.errors import HatchrunError, is_out_of_memory
 
-COMMANDS = ("predict", "export", "report", "store")
+COMMANDS = ("predict", "evaluate", "calibrate", "explain", "pick", "export", "report", "store")
 GC_THRESHOLD = 10_000  # new objects between two collections
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from hatchrun.cli.saved import open_ensemble, parser_for
+from hatchrun.cli.saved import add_max_error, open_ensemble, parser_for
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = parser_for("export", "Write an ensemble as one ONNX file with a free batch size.")
     parser.add_argument("file", metavar="FILE.onnx", type=Path)
+    add_max_error(parser)
     parser.add_argument("--int8", action="store_true", help="a smaller and faster file")
     parser.add_argument(
         "--check",

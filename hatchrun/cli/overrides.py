@@ -27,6 +27,7 @@ AS_TYPED: tuple[str, ...] = (
 AS_TYPED += (
     "task.labels",
     "task.group_pattern",
+    "task.label_separator",
     *(f"task.columns.{x}" for x in Columns.model_fields),
 )
 MAX_RUNS = 10_000
@@ -40,12 +41,13 @@ def parse(argument: str, sweeping: bool) -> tuple[str, list[Any]]:
         hint = hint or "Quote a value that has spaces."
         raise HatchrunError(f"Expected KEY=VALUE, not {argument}. {hint}")
     key = key.lstrip("+")
-    if key == "task.columns.label" and re.fullmatch(r"\[.*\]", text):
-        values = _lists_of_headers(text)
+    is_list = re.fullmatch(r"\[.*\]", text) and not (key == "task.labels" and Path(text).exists())
+    if key in ("task.columns.label", "task.labels") and is_list:
+        values = _lists_of_names(text)
     elif key in AS_TYPED and not text.startswith(("'", '"')):
         whole = (
             not sweeping
-            or key in (*FOLDERS, "task.group_pattern")
+            or key in (*FOLDERS, "task.group_pattern", "task.label_separator")
             or Path(text).expanduser().exists()
         )
         if key in GROUPS and "," in text and not Path(text).exists():
@@ -58,10 +60,10 @@ def parse(argument: str, sweeping: bool) -> tuple[str, list[Any]]:
     return key, values
 
 
-def _lists_of_headers(text: str) -> list[Any]:
-    """`[a,b]` or `[a,b],[c,d]`. A header may have spaces, and needs quotes only around a comma."""
-    header = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+?))\s*(?:,|$)""")
-    return [["".join(x) for x in header.findall(each)] for each in text[1:-1].split("],[")]
+def _lists_of_names(text: str) -> list[Any]:
+    """`[a,b]` or `[a,b],[c,d]`. A name may have spaces, and needs quotes only around a comma."""
+    name = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+?))\s*(?:,|$)""")
+    return [["".join(x) for x in name.findall(each)] for each in text[1:-1].split("],[")]
 
 
 def _in_hydras_grammar(key: str, text: str) -> list[Any]:

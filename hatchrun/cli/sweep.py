@@ -13,6 +13,7 @@ from hatchrun.experiment.planning import plan_runs
 from hatchrun.train.store import Store
 from hatchrun.utils import machine
 from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import check_writable
 
 LISTED_ENSEMBLES = 10  # of a sweep on the user's own images
 
@@ -22,8 +23,8 @@ def run_sweep(sweep: Sweep, plan_only: bool) -> int:
     # A launcher's jobs find their own devices: a cluster's login node has none.
     device = None if sweep.launcher else machine.describe(machine.devices(shared.device))
     store = Store(Path(shared.store_dir))
-    output_dir.check_writable("store_dir", store.root)
-    output_dir.check_writable("output_dir", Path(shared.output_dir or "outputs"))
+    check_writable("store_dir", store.root)
+    check_writable("output_dir", Path(shared.output_dir or "outputs"))
     machine.retain_freed_memory()
 
     runs, failures = plan_runs(sweep.settings)

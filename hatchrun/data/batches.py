@@ -51,7 +51,7 @@ class ArraySource:
 
     @classmethod
     def of(cls, images: Images, scaling: Scaling, padding: int = 0, flip: bool = False) -> Self:
-        return cls(images, torch.tensor(images.labels), scaling, padding, flip, images.digest)
+        return cls(images, torch.tensor(images.targets), scaling, padding, flip, images.digest)
 
     def __len__(self) -> int:
         return len(self.targets)

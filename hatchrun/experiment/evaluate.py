@@ -62,7 +62,8 @@ def pooled_outputs(
         shown = members[: first.size if first.plan.samples else 0].transpose(0, 1)
         chunks.append((*target.pool(members.double()), shown.to(torch.float32, copy=True)))
     pooled, disagreement, sampled = map(torch.cat, zip(*chunks, strict=True))
-    each = Lazy(lambda x: target.member(x).numpy(), sampled.unbind(1) or stored)
+    shape = count, *first.task.manifest.output_shape
+    each = Lazy(lambda x: target.member(x.reshape(shape)).numpy(), sampled.unbind(1) or stored)
     return Outputs(
         pooled.numpy(), sources[0].targets.numpy(), distances, disagreement.numpy(), each
     )
@@ -128,14 +129,15 @@ class TrainedPart:
         """The outputs of `Plan.single`, in the form of the ensemble's pooled ones."""
         (stored,) = self.body_outputs(source, specs=[spec := self.plan.single])
         outputs = spec.method.member_outputs(stored[None], self.head, {})[0]
+        outputs = outputs.reshape(len(source), *self.task.manifest.output_shape)
         return self.task.target.member(outputs.double()).numpy()
 
     @property
     def feature_layers(self) -> list[str]:
-        """The layers whose inputs give the distance. That needs held-out data."""
-        problem = self.task.problem
-        held_out = self.task.tuning or self.task.conformal or problem.folds is not None
-        return feature_layers(problem.model_info, problem.example) if held_out else []
+        """The layers whose inputs give the distance. That needs held-out data, or a folder."""
+        task, problem = self.task, self.task.problem
+        is_used = task.tuning or task.conformal or problem.folds is not None or task.is_folder
+        return feature_layers(problem.model_info, problem.example) if is_used else []
 
     def distance(self) -> FeatureDistance | None:
         """The module that measures the distance to the training set, in the first member."""
@@ -164,6 +166,11 @@ class TrainedPart:
             self.store.cache(spec, source.digest, {"outputs": outputs})  # which saves a pass
             found = self.store.cache(spec, name, {"distances": distances})
         return found["distances"].numpy()
+
+    def last_features(self, source: BatchSource) -> Tensor:
+        """The input of the last of the `feature_layers`, in the first member."""
+        run = self._tapped(self.plan.members[0])
+        return self._forward([lambda x: run(x)[-1:]], source)[0]
 
     def features(self) -> list[np.ndarray]:
         """What each member's last layer reads, on the first test images."""

@@ -12,6 +12,7 @@ from hatchrun.experiment.evaluate import TrainedPart, out_of_fold, pooled_output
 from hatchrun.experiment.output.output_dir import ENSEMBLE
 from hatchrun.experiment.results import result_of
 from hatchrun.experiment.runs import Run
+from hatchrun.experiment.seen import seen_by
 from hatchrun.inference.manifest import USER_METHOD, Manifest
 from hatchrun.inference.parts import Part
 from hatchrun.inference.predictor import Predictor
@@ -37,17 +38,19 @@ def finish_run(
     tuning, conformal, test = map(outputs, ("tuning", "conformal", "test"))
     folds = out_of_fold(parts[0])
     target = task.target.calibrated(tuning, conformal, folds)
-    ensemble = Predictor([_built(run, part, part is parts[0]) for part in parts], target)
+    held_out = {"tuning": tuning, "conformal": conformal}
+    seen = seen_by(run, parts[0], target, held_out, folds)
+    ensemble = Predictor([_built(run, part, part is parts[0]) for part in parts], target, seen)
     if folder:
         ensemble.save(folder / run.name / ENSEMBLE)
-    if not (test and target.classifies):  # only a classifier has a run folder and a report
-        return ensemble, target.scores(test) if test else {}
-    result = result_of(run, parts, target.calibration, (tuning, conformal, folds, test), shift)
+    if not test:
+        return ensemble, {}
+    result = result_of(run, parts, target, (tuning, conformal, folds, test), shift)
     measured = scores.evaluate(result)
     if folder:
         runfolder.write_run(folder / run.name, result, measured)
     elif not measured["guessing"]["beaten"]:  # which a report would say
-        log.warning("On the test data, the ensemble is no better than guessing the class shares.")
+        log.warning("On the test data, the ensemble is no better than one answer for all.")
     return ensemble, measured["scores"]
 
 

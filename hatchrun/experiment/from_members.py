@@ -7,15 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration.outputs import Outputs, joined
 from hatchrun.data.batches import BatchSource
 from hatchrun.data.tensors import holdout
 from hatchrun.data.tensors.holdout import TRAIN, VALIDATION
 from hatchrun.data.tensors.samples import spread
+from hatchrun.experiment.seen import traits_of
 from hatchrun.inference.distance import MAX_REFERENCES, FeatureDistance, feature_layers, is_table
 from hatchrun.inference.manifest import Manifest, Model
 from hatchrun.inference.parts import Part
 from hatchrun.inference.predictor import Predictor
+from hatchrun.inference.seen import SEEN, Known, Origin, Sample, Seen
+from hatchrun.inference.traits import Traits
 from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.methods import Method
 from hatchrun.models.adapter import adapter_of
@@ -106,7 +109,15 @@ def from_members(
         for rows in np.split(np.arange(len(y)), [len(halves[0])])
     )
     part.distance = distance.to(chosen)
-    return Predictor([part], target.calibrated(tuning, conformal))
+    traits = Traits.joined(traits_of(half) for half in halves if half)
+    known = Known.joined(
+        *(Known.of(x, SEEN) for x in [traits, *map(traits_of, filter(len, [train]))])
+    )
+    outputs = joined(tuning, conformal)
+    assert outputs
+    sample = Sample.of(target, outputs, traits.properties, np.zeros((len(y), 0))).shortened()
+    seen = Seen(Origin(is_complete=False), known, sample)
+    return Predictor([part], target.calibrated(tuning, conformal), seen)
 
 
 def _among_themselves(

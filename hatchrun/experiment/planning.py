@@ -116,6 +116,11 @@ def _other_images(task: Task, settings: Settings) -> tuple[list[Shift], Images |
     """The corrupted test images, and the out-of-distribution ones."""
     chosen, data_dir, ood = settings.task, Path(settings.data_dir), settings.ood
     source = settings.shift_source if settings.shift else None
+    if (source or ood or settings.report.tsne) and not task.target.classifies:
+        raise HatchrunError(
+            "shift, ood and report.tsne need classes. For several labels or a number, try the "
+            "finished ensemble on other images with hatchrun evaluate."
+        )
     if not (source or ood):
         return [], None
     if not task.splits:

@@ -1,4 +1,4 @@
-"""What a classifier's run folder is written from."""
+"""What a run's folder is written from."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from hatchrun.calibration.classes import Calibration
 from hatchrun.experiment.evaluate import TrainedPart, pooled_outputs
 from hatchrun.experiment.runs import Run
 from hatchrun.experiment.suspects import find_suspects
 from hatchrun.inference.parts import in_turn
 from hatchrun.runfolder.result import NetworkSummary, Result
+from hatchrun.targets import Target
 
 
 def result_of(
     run: Run,
     parts: Sequence[TrainedPart],
-    calibration: Calibration,
+    target: Target,
     outputs: tuple[Any, Any, Any, Any],
     shift: list[dict[str, Any]],
 ) -> Result:
@@ -47,8 +47,8 @@ def result_of(
         conformal=outputs[1],
         out_of_fold=outputs[2],
         test=outputs[3],
-        calibration=calibration,
-        single_log_probs=first.single(first.task.test),
+        target=target,
+        single=first.single(first.task.test),
         networks=networks,
         unit_epochs=run.planner.unit,
         unit_multiply_adds=run.task.problem.model_info.multiply_adds,
@@ -64,11 +64,12 @@ def result_of(
     )
     if not (splits and settings.task.path):
         return result
-    suspects, pictures = find_suspects(run, first.store, splits, result)
+    suspects, pictures = find_suspects(run, parts, splits, result)
+    has = (target.has(splits.train.targets, k) for k in range(len(result.classes)))
     return replace(
         result,
         test_paths=splits.test.paths,
-        train_counts=np.bincount(splits.train.labels, minlength=len(result.classes)),
+        train_counts=[int(each.sum()) for each in has],
         notes=splits.notes + (splits.private_notes if show_images else []),
         left_out=splits.left_out,
         masked_paths={} if show_images else splits.masked_paths,

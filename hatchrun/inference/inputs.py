@@ -16,10 +16,14 @@ from hatchrun.data import Geometry, find_images, read_images
 from hatchrun.data.images.decode import from_array
 from hatchrun.data.images.metadata import upright
 from hatchrun.data.images.scaling import unit_range
+from hatchrun.data.images.scan import ErrorHandler
+from hatchrun.data.images.uploads import ImageSource, Upload
 from hatchrun.data.tensors import conversion, datasets
 from hatchrun.data.tensors.arguments import Arguments, Input, check_shapes
 from hatchrun.data.tensors.conversion import as_tensor, check_finite
 from hatchrun.utils.errors import HatchrunError
+
+_BYTES = bytes, bytearray, memoryview
 
 
 def batches(
@@ -34,14 +38,12 @@ def batches(
 
     `forward` is a member's, `inputs` are its adapter's, and `dtype` is the type that it takes.
     """
-    if isinstance(x, str | os.PathLike | Image.Image):
+    if isinstance(x, Image.Image):
         x = [x]
     elif geometry and _is_one_picture(x):
         x = x[None]
-    if isinstance(x, Sequence) and x and isinstance(x[0], str | os.PathLike):
-        if geometry is None:
-            raise HatchrunError("This ensemble was trained on tensors, so it takes tensors.")
-        yield from _batched(_read(find_images(x), geometry), size)
+    if (files := files_of(x)) is not None:
+        yield from _batched((pixels for _, pixels in readable(files, geometry)), size)
     elif geometry and (pictures := _pictures_of(x)):
         yield from _batched((_from_pillow(image, geometry) for image in pictures), size)
     else:
@@ -50,6 +52,33 @@ def batches(
             if "int" in dtype and (tensor != tensor.long()).any():
                 raise HatchrunError("The model takes indices, so x must be whole numbers.")
             yield _fitted(tensor, geometry) if geometry else tensor
+
+
+def files_of(x: Any, on_error: ErrorHandler | None = None) -> Iterator[ImageSource] | None:
+    """The images, if `x` is one or more paths, open files or files' bytes. Otherwise None."""
+    given = [x] if _is_file(x) else x
+    if not (isinstance(given, Sequence) and given and _is_file(given[0])):
+        return None
+
+    def expanded(index: int, each: Any) -> Iterable[ImageSource]:
+        if not _is_file(each):
+            raise HatchrunError(f"Image {index} is no path, file or bytes, as the first one is.")
+        if isinstance(each, str | os.PathLike):
+            return find_images([Path(each)], on_error)
+        if isinstance(each, Upload):
+            return [each]
+        content = each if isinstance(each, _BYTES) else each.read()
+        if not isinstance(content, _BYTES):
+            raise HatchrunError(
+                f"Image {index} must be a file that gives bytes: open it with 'rb'."
+            )
+        return [Upload(f"image {index}", bytes(content))]
+
+    return itertools.chain.from_iterable(itertools.starmap(expanded, enumerate(given)))
+
+
+def _is_file(x: Any) -> bool:
+    return isinstance(x, (str, os.PathLike, Upload, *_BYTES)) or hasattr(x, "seekable")
 
 
 def _is_one_picture(x: Any) -> bool:
@@ -76,11 +105,22 @@ def stacked(images: Sequence[np.ndarray]) -> Tensor:
     return unit_range(torch.from_numpy(np.stack(images)))
 
 
-def _read(files: Iterable[Path], geometry: Geometry) -> Iterator[np.ndarray]:
-    for _, pixels in read_images(files, geometry):
-        if isinstance(pixels, HatchrunError):
+def readable[S: ImageSource](
+    files: Iterable[S], geometry: Geometry | None, on_error: ErrorHandler | None = None
+) -> Iterator[tuple[S, np.ndarray]]:
+    """Each file with its pixels. One that cannot be read raises, or goes to `on_error`."""
+    if geometry is None:
+        raise HatchrunError(
+            "This ensemble was trained on tensors, so how to turn an image into one is unknown. "
+            "It takes tensors, in Python: hatchrun.load(path).predict(x)."
+        )
+    for file, pixels in read_images(files, geometry):
+        if not isinstance(pixels, HatchrunError):
+            yield file, pixels
+        elif on_error:
+            on_error(pixels)
+        else:
             raise pixels
-        yield pixels
 
 
 def _from_pillow(image: Image.Image, geometry: Geometry) -> np.ndarray:

@@ -11,6 +11,7 @@ from hatchrun.inference.distance import FeatureDistance
 from hatchrun.inference.manifest import Manifest, Model
 from hatchrun.inference.parts import Part, libraries
 from hatchrun.inference.predictor import Predictor
+from hatchrun.inference.seen import Seen
 from hatchrun.methods import Method
 from hatchrun.models.checkpoint import load_exactly
 from hatchrun.models.cut import Cut, find_cuts
@@ -34,7 +35,9 @@ def load_predictor(
         saved = saving.read_manifest(path)
         given = next(custom_models, None) if "custom" in saved.architecture else None
         parts.append(_part(path, saved, given, method))
-    return Predictor(parts, manifest.target).to(machine.devices(str(device))[0])
+    # Predicting does not need this file, so its owner may have deleted it.
+    seen = Seen.read(path) if (path := folder / saving.SEEN_FILE).exists() else None
+    return Predictor(parts, manifest.target, seen).to(machine.devices(str(device))[0])
 
 
 def _part(folder: Path, manifest: Manifest, model: Any, method_name: str | None) -> Part:

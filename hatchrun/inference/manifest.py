@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hatchrun import __version__
 from hatchrun.calibration.classes import Calibration
+from hatchrun.calibration.labels import LabelCalibration
 from hatchrun.calibration.values import RegressionCalibration
 from hatchrun.data.images.arrays import Geometry
 from hatchrun.data.images.scaling import Scaling
@@ -17,7 +18,7 @@ from hatchrun.data.tensors.conversion import Label
 from hatchrun.methods import METHODS, Method, find
 from hatchrun.models.adapter import Adapter
 from hatchrun.settings import MAX_MEMBERS, Width
-from hatchrun.targets import Classes, Regression, Target
+from hatchrun.targets import KINDS, Regression, Target
 from hatchrun.utils.errors import HatchrunError
 
 FORMAT_VERSION = 3
@@ -37,7 +38,7 @@ class TaskManifest(Model):
     input_shape: list[int]
     input_dtype: Literal["float32", "float64", "int64", "int32"] = "float32"
     output_shape: list[int]
-    classes: list[Label] | None = None  # of a classifier: the user's label for each output
+    classes: list[Label] | None = None  # the user's class or label for each output
     columns: list[str] | None = None  # of the DataFrame that it was trained on
     geometry: Geometry | None = None  # how an image file becomes an input
     scaling: Scaling | None = None
@@ -65,8 +66,10 @@ class Manifest(TaskManifest):
     sampled_head: str | None = None  # the last layer, if the method needs it
     models: list[Model] = []  # one for each member, if they are not widenings of one model
     feature_layers: list[str] = []  # whose inputs give the distance to the training set
-    calibration: Calibration | None = None  # of a classifier
-    regression: RegressionCalibration | None = None  # of any other ensemble
+    # One of these three is set, by the kind of target.
+    calibration: Calibration | None = None
+    multilabel: LabelCalibration | None = None
+    regression: RegressionCalibration | None = None
     # Code is not saved. A mark is some outputs on `example`, by which `load` checks that the code
     # still computes the same: `mark` for a custom class, and `members_mark` for all the members.
     mark: list[float] | None = None
@@ -77,7 +80,8 @@ class Manifest(TaskManifest):
 
     @property
     def target(self) -> Target:
-        return Classes(self.calibration) if self.calibration else Regression(self.regression)
+        stored = {kind: getattr(self, kind.manifest_field) for kind in KINDS.values()}
+        return next((kind(x) for kind, x in stored.items() if x), None) or Regression()
 
     def with_target(self, target: Target) -> Self:
         return self.model_copy(update={target.manifest_field: target.calibration})

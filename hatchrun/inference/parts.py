@@ -15,6 +15,7 @@ from hatchrun import __version__
 from hatchrun.inference import saving
 from hatchrun.inference.distance import FeatureDistance, tapped
 from hatchrun.inference.manifest import Manifest
+from hatchrun.inference.seen import Seen
 from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.kernels.side_by_side import PLAIN, MemberRunner
 from hatchrun.methods import Method
@@ -61,8 +62,8 @@ class Part(nn.Module):
         self._memory_format = formats.pop() if len(formats) == 1 else torch.contiguous_format
         inspection.to_memory_format(self.members, self._memory_format)
         # These are views that use the members' weights, or the members themselves.
-        self._cut = trunk and trunk[0]
-        self._trunk = self._cut and self._cut.trunk(self.members[0])
+        self.cut = trunk and trunk[0]
+        self.trunk = self.cut and self.cut.trunk(self.members[0])
         self._bodies = nn.ModuleList(method.body(x, manifest.sampled_head) for x in networks)
         self.eval()
 
@@ -107,16 +108,16 @@ class Part(nn.Module):
             x = self.manifest.scaling(x)
         if not torch.compiler.is_exporting():
             x = x.contiguous(memory_format=self._memory_format)
-        if not self._trunk:
+        if not self.trunk:
             return x, list(self._bodies)
         if list(x.shape[1:]) == self.manifest.input_shape:
-            return runner.form(self._trunk, x)(x), list(self._bodies)
+            return runner.trunk(self.trunk, x), list(self._bodies)
         # The tops were made for one input size.
         return x, [self.method.body(member, self.manifest.sampled_head) for member in self.members]
 
-    def save(self, folder: Path, target: Target) -> None:
+    def save(self, folder: Path, target: Target, seen: Seen | None = None) -> None:
         manifest = self.manifest.with_target(target).model_copy(update=self._marks())
-        split = self._cut.split if self._cut else lambda weights: ({}, weights)
+        split = self.cut.split if self.cut else lambda weights: ({}, weights)
         trunks, tops = zip(*(split(member.state_dict()) for member in self.members), strict=True)
         files = {saving.member_file(index): top for index, top in enumerate(tops)}
         files |= {saving.TRUNK_FILE: trunks[0], saving.DRAWS_FILE: self.draws}
@@ -124,6 +125,8 @@ class Part(nn.Module):
         with saving.replacing(folder, manifest) as draft:
             for name in filter(files.get, files):
                 checksummed.write(draft / name, checksummed.detached(files[name]), {})
+            if seen:
+                seen.write(draft / saving.SEEN_FILE)
 
     def _marks(self) -> dict[str, Any]:
         """The manifest's fields by which `load` notices that the members compute something else."""

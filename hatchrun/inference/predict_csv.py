@@ -4,22 +4,24 @@ import csv
 import itertools
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from hatchrun import metrics
-from hatchrun.data import Geometry, find_images, labelled_images, read_images
+from hatchrun.data import find_images, labelled_images
 from hatchrun.data.images.scan import ErrorHandler
-from hatchrun.inference.inputs import stacked
+from hatchrun.inference.inputs import readable, stacked
 from hatchrun.inference.predictor import Predictor
-from hatchrun.inference.saving import member_file
-from hatchrun.targets import Classes, Prediction
+from hatchrun.inference.seen import SEEN
+from hatchrun.inference.traits import Traits
+from hatchrun.targets import Prediction
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import escape_formula
+from hatchrun.utils.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -33,69 +35,57 @@ class Columns:
     max_error: float | None
 
 
-def write_predictions(ensemble: Predictor, paths: list[Path], columns: Columns) -> bool:
-    """Return whether every image could be read."""
-    geometry, classes = ensemble.manifest.geometry, [*map(str, ensemble.classes or [])]
-    if geometry is None:
-        raise HatchrunError(
-            "This ensemble was trained on tensors, so how to turn an image into one is unknown. "
-            "Use hatchrun.load(path).predict(x) in Python."
-        )
+def write_predictions(
+    ensemble: Predictor, paths: list[Path], columns: Columns, on_error: ErrorHandler
+) -> int:
+    """Return how many images could be read."""
     ensemble.check(columns.coverage, columns.max_error, not columns.raw)
-    if others := [path for path in paths if (path / member_file(0)).exists()]:
-        raise HatchrunError(f"{others[0]} is a second ensemble, not images. Name only one.")
-    truth: dict[Path, int] = {}
+    target, names, truth = ensemble.target, ensemble.names, dict[Path, int]()
+    if columns.truth and not target.classifies:
+        raise HatchrunError("--score reads class folders. Use hatchrun evaluate with --labels.")
     if columns.truth:
-        truth = dict(pair for path in paths for pair in labelled_images(path, classes))
-    faults: list[HatchrunError] = []
-
-    def on_error(fault: HatchrunError) -> None:
-        log.error(str(fault))
-        faults.append(fault)
-
-    images = _readable(truth or find_images(paths, on_error), geometry, on_error)
-    writer, scored, count = csv.writer(sys.stdout, lineterminator="\n"), [], 0
+        truth = dict(pair for path in paths for pair in labelled_images(path, names))
+    images = readable(truth or find_images(paths, on_error), ensemble.manifest.geometry, on_error)
+    scored, count = [], 0
     for batch in itertools.batched(images, ensemble.batch_size, strict=False):
         files, pixels = zip(*batch, strict=True)
         found = ensemble.predict(
-            stacked(pixels),
+            x := stacked(pixels),
             coverage=columns.coverage,
             max_error=columns.max_error,
             calibrated=not columns.raw,
         )
-        assert isinstance(found, Prediction)
-        sets, unfamiliar = (x if x is None else x.numpy() for x in (found.sets, found.unfamiliar))
-        table = Classes.columns(
-            *(files, classes, found.probs.numpy(), found.mutual_information.numpy()),
-            sets=sets,
-            unfamiliar=unfamiliar,
-            decision=found.decision,
-            with_probs=columns.probs,
-        )
-        if columns.truth:
-            table["true_label"] = [escape_formula(classes[truth[file]]) for file in files]
-            scored.append((found.probs, torch.tensor([truth[file] for file in files])))
-        if not count:
-            writer.writerow(table)
-        writer.writerows(zip(*table.values(), strict=True))
-        sys.stdout.flush()
+        table = {"path": [*map(str, files)]} | target.columns(found, names, columns.probs)
+        if columns.truth and isinstance(found, Prediction):
+            labels = torch.tensor([truth[file] for file in files])
+            table["true_label"] = target.text(labels.numpy(), names)
+            scored.append((found.probs, labels, _are_seen(ensemble, x)))
+        write_rows([*[list(table)] * (not count), *zip(*table.values(), strict=True)])
         count += len(batch)
     if scored:
-        probs, labels = (torch.cat(each) for each in zip(*scored, strict=True))
-        scores = metrics.summary(probs.double().clamp(min=1e-45).log().numpy(), labels.numpy())
-        log.info(f"{count} images: " + ", ".join(f"{k} {v:.4f}" for k, v in scores.items()))
-    if faults:
-        log.error(f"{len(faults)} of {count + len(faults)} images or folders could not be read.")
-    elif not count:
-        raise HatchrunError(f"There are no images in {', '.join(map(str, paths))}.")
-    return not faults
+        _log_scores(ensemble, *(torch.cat(each) for each in zip(*scored, strict=True)))
+    return count
 
 
-def _readable(
-    files: Iterable[Path], geometry: Geometry, on_error: ErrorHandler
-) -> Iterator[tuple[Path, np.ndarray]]:
-    for file, pixels in read_images(files, geometry):
-        if isinstance(pixels, HatchrunError):
-            on_error(pixels)
-        else:
-            yield file, pixels
+def write_rows(rows: Iterable[Sequence[str]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerows(map(escape_formula, row) for row in rows)
+    sys.stdout.flush()
+
+
+def _are_seen(ensemble: Predictor, x: Tensor) -> Tensor:
+    if not (seen := ensemble.seen):
+        return torch.zeros(len(x), dtype=torch.bool)
+    return torch.from_numpy(seen.uses(Traits.of(x, bool(seen.origin.sketch_limit))) == SEEN)
+
+
+def _log_scores(ensemble: Predictor, probs: Tensor, labels: Tensor, is_seen: Tensor) -> None:
+    if not ensemble.seen:
+        log.warning("This ensemble has no record of its images, so any that it saw are scored too.")
+    elif is_seen.any():
+        left_out = counted(int(is_seen.sum()))
+        log.warning(f"The scores leave out {left_out} that it was trained or calibrated on.")
+    if not is_seen.all():
+        log_probs, labels = probs[~is_seen].double().clamp(min=1e-45).log(), labels[~is_seen]
+        scores = metrics.summary(log_probs, labels).items()
+        log.info(f"{len(labels)} images: " + ", ".join(f"{k} {v:.4f}" for k, v in scores))

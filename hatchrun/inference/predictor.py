@@ -1,32 +1,33 @@
 """Trained members with their calibration: all that predicting, saving and exporting need."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hatchrun.calibration.thresholds import is_beyond
 from hatchrun.data.tensors.conversion import in_columns
 from hatchrun.inference import inputs, saving
 from hatchrun.inference.parts import Part, in_turn
+from hatchrun.inference.seen import Seen
 from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.kernels.side_by_side import PLAIN, FastMemberRunner, MemberRunner
 from hatchrun.models.forward import over_batches, prediction_batch_size
 from hatchrun.models.inspection import ModelInfo, evaluating, index_hint
-from hatchrun.targets import Estimate, Prediction, Target
+from hatchrun.targets import Estimate, Labels, Prediction, Target
 from hatchrun.utils.errors import HatchrunError
 
 
 class Predictor(nn.Module):
     """The base class of `hatchrun.Ensemble`, without what needs the training pipeline."""
 
-    def __init__(self, parts: Sequence[Part], target: Target) -> None:
+    def __init__(self, parts: Sequence[Part], target: Target, seen: Seen | None = None) -> None:
         super().__init__()
         self.members = nn.ModuleList(in_turn(part.members for part in parts))
-        self.parts, self.target = list(parts), target
+        self.parts, self.target, self.seen = list(parts), target, seen
         self._parts = nn.ModuleList(parts)  # so that `to` and `eval` reach them
         self.manifest = parts[0].manifest.with_target(target)
         if len(parts) > 1 and (geometry := self.manifest.geometry):
@@ -35,7 +36,7 @@ class Predictor(nn.Module):
             widths = in_turn(part.manifest.widths for part in parts)
             changes = {"mixed": len(parts), "widths": widths, "input_shape": shape, "mark": None}
             self.manifest = self.manifest.model_copy(update=changes)
-        self.classes, self.calibration = self.manifest.classes, self.manifest.calibration
+        self.classes, self.calibration = self.manifest.classes, target.calibration
         self.eval()
 
     def __len__(self) -> int:
@@ -50,12 +51,17 @@ class Predictor(nn.Module):
         return min(prediction_batch_size(part.model_info, self.device) for part in self.parts)
 
     @property
-    def _largest(self) -> ModelInfo:
+    def names(self) -> list[str]:
+        """Of the classes or labels, as text."""
+        return [str(label) for label in self.classes or []]
+
+    @property
+    def largest(self) -> ModelInfo:
         return max((part.model_info for part in self.parts), key=lambda x: x.multiply_adds)
 
     def member_outputs(self, x: Tensor) -> Tensor:
         """[members, N, ...] of logits or values. A sample counts as a member."""
-        return self._run(x, PLAIN)[0]
+        return self.run(x, PLAIN)[0]
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         """Probabilities, entropy and mutual information; or the members' mean and variance."""
@@ -70,17 +76,16 @@ class Predictor(nn.Module):
         runner: MemberRunner = PLAIN,
     ) -> dict[str, Tensor]:
         """What `predict` and an ONNX file compute, by name. `accept_from` comes from `check`."""
-        members, features = self._run(x, runner)
+        members, features = self.run(x, runner)
         found = self.target.summarise(members, calibrated)
-        if distance := self.parts[0].distance:
-            found["distance"] = distance(features)
-            flags = is_beyond(found["distance"], self.target.calibration.unfamiliar_above)
-            found |= {} if flags is None else {"unfamiliar": flags}
-        if accept_from is not None:
-            found["decision"] = self.target.decisions(found, accept_from)
-        return found
+        return self.target.flagged(found, self.distance(features), accept_from)
 
-    def _run(self, x: Tensor, runner: MemberRunner) -> tuple[Tensor, list[Tensor]]:
+    def distance(self, features: list[Tensor]) -> Tensor | None:
+        """To the training set, from the features that `run` gives."""
+        return self.parts[0].distance(features) if self.parts[0].distance else None
+
+    def run(self, x: Tensor, runner: MemberRunner) -> tuple[Tensor, list[Tensor]]:
+        """The members' outputs, and the first member's features."""
         outputs, features = zip(*(part(x, runner) for part in self.parts), strict=True)
         if len(outputs) == 1:  # it may have thousands of samples, each of which counts as a member
             return outputs[0], features[0]
@@ -94,11 +99,12 @@ class Predictor(nn.Module):
         max_error: float | None = None,
         calibrated: bool = True,
         batch_size: int | None = None,
-    ) -> Prediction | Estimate:
+    ) -> Prediction | Labels | Estimate:
         """Predict on a tensor, an array or a Dataset.
 
-        An ensemble from the command line takes image files and folders or uint8 [N, H, W, C], and
-        applies its own preprocessing; or float [N, C, H, W] between 0 and 1, already at its size.
+        An ensemble from the command line takes image files and folders, a file's bytes, or uint8
+        [N, H, W, C], and applies its own preprocessing. Or it takes float [N, C, H, W] between 0
+        and 1, already at its size.
 
         Args:
             x: The inputs. A DataLoader works too.
@@ -114,21 +120,25 @@ class Predictor(nn.Module):
             >>> p.label, p.confidence, p.sets  # doctest: +SKIP
         """
         accept_from = self.check(coverage, max_error, calibrated)
-        x = in_columns(x, self.manifest.columns, "x")
-        manifest, size = self.manifest, batch_size or self.batch_size
-        takes = self.members[0].forward, manifest.adapter.inputs if manifest.adapter else ()
-        runner, names = FastMemberRunner(self.batch_size, self._largest), list[str]()
+        runner, names = FastMemberRunner(self.batch_size, self.largest), list[str]()
 
         def step(batch: Tensor) -> list[Tensor]:
-            found = self._checked_outputs(batch, calibrated, accept_from, runner)
+            with self.taking(batch) as batch:
+                found = self.outputs(batch, calibrated, accept_from, runner)
             names[:] = found
             return [values.cpu() for values in found.values()]
 
         with evaluating(self), runner:
-            batches = inputs.batches(x, size, manifest.geometry, *takes, manifest.input_dtype)
-            if not (joined := over_batches(step, zip(batches))):
+            if not (joined := over_batches(step, zip(self.batches(x, batch_size)))):
                 raise HatchrunError("There is nothing to predict on.")
         return self.target.prediction(dict(zip(names, joined, strict=True)), coverage)
+
+    def batches(self, x: Any, size: int | None = None) -> Iterator[Tensor]:
+        """Any of the inputs that `predict` takes, as tensors."""
+        manifest, x = self.manifest, in_columns(x, self.manifest.columns, "x")
+        takes = self.members[0].forward, manifest.adapter.inputs if manifest.adapter else ()
+        size = size or self.batch_size
+        return inputs.batches(x, size, manifest.geometry, *takes, manifest.input_dtype)
 
     def check(
         self, coverage: float | None, max_error: float | None, calibrated: bool = True
@@ -141,14 +151,17 @@ class Predictor(nn.Module):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the folder `path`, which `hatchrun.load` opens. Only an ensemble is replaced."""
         if len(self.parts) == 1:
-            self.parts[0].save(Path(path).expanduser(), self.target)
+            self.parts[0].save(Path(path).expanduser(), self.target, self.seen)
             return
         with saving.replacing(Path(path).expanduser(), self.manifest) as draft:
             for index, part in enumerate(self.parts):  # the calibration is only for all together
                 part.save(draft / saving.model_folder(index), type(self.target)())
+            if self.seen:
+                self.seen.write(draft / saving.SEEN_FILE)
 
-    def _checked_outputs(self, batch: Tensor, *options: Any) -> dict[str, Tensor]:
-        """`outputs`, with a message for an input that the members cannot take."""
+    @contextmanager
+    def taking(self, batch: Tensor) -> Iterator[Tensor]:
+        """Yields the batch ready for the members, and explains it if they cannot take it."""
         manifest, shape = self.manifest, self.manifest.input_shape
         batch = batch.to(self.device)
         if batch.dtype == torch.uint8 and manifest.input_dtype.startswith("float"):
@@ -161,8 +174,8 @@ class Predictor(nn.Module):
         if batch.ndim != len(shape) + 1:
             raise HatchrunError(expected)
         try:
-            with matmul_settings(self._largest, batch.device):
-                return self.outputs(batch.to(getattr(torch, manifest.input_dtype)), *options)
+            with matmul_settings(self.largest, batch.device):
+                yield batch.to(getattr(torch, manifest.input_dtype))
         except (RuntimeError, IndexError) as error:
             if hint := index_hint(self.members[0], error):
                 raise HatchrunError(f"x has an index that is out of range.{hint}") from error

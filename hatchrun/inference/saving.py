@@ -20,6 +20,7 @@ MANIFEST_FILE = "manifest.json"
 DRAWS_FILE = "dropout-masks.safetensors"
 TRUNK_FILE = "trunk.safetensors"
 FEATURES_FILE = "features.safetensors"
+SEEN_FILE = "seen.safetensors"
 
 
 @contextmanager
@@ -27,7 +28,7 @@ def replacing(folder: Path, manifest: Manifest) -> Iterator[Path]:
     """Yields a folder to fill. It replaces an ensemble that is already there, and nothing else."""
     folder = folder.resolve()
     numbered = (name(index) for name in (member_file, model_folder) for index in range(MAX_MEMBERS))
-    ours = {MANIFEST_FILE, DRAWS_FILE, TRUNK_FILE, FEATURES_FILE, *numbered}
+    ours = {MANIFEST_FILE, DRAWS_FILE, TRUNK_FILE, FEATURES_FILE, SEEN_FILE, *numbered}
     present = {file.name for file in [*folder.glob("*"), *folder.glob("model-*/*")]}
     present -= {".DS_Store", "Thumbs.db"}
     replaceable = not present or (member_file(0) in present and present <= ours)

@@ -21,6 +21,10 @@ class MemberRunner:
         """What to call in place of `model`, on this batch."""
         return model
 
+    def trunk(self, model: nn.Module, x: Tensor) -> Tensor:
+        """The output of a trunk that the members share."""
+        return self.form(model, x)(x)
+
     def each[T](self, calls: Sequence[Callable[[], T]], x: Tensor) -> list[T]:
         """Make one call for each member, on this batch."""
         return [call() for call in calls]

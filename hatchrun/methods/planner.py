@@ -46,7 +46,7 @@ class TaskInfo:
     classifies: bool = True
     augmented: bool = False
     reshapes: bool = True  # whether a network that is not hatched may get the members' widths too
-    has_head: bool = False  # whether it is a classifier that ends in a Linear layer
+    has_head: bool = False  # whether it ends in a Linear layer, to which a probe can be fitted
     # Whether fine-tuning's batches take so long to make that all members get the same ones.
     common_batches: bool = False
     parameters: int = 10**6  # that are trained
@@ -262,6 +262,8 @@ class Planner:
     def _match(self) -> str | None:
         if self.use("method.stop") != "match":
             return None
+        if not self.info.classifies:
+            raise HatchrunError("method.stop=match compares accuracies, so it needs classes.")
         if self.info.tuning is None:
             raise HatchrunError("method.stop=match needs held-out images: set validation above 0.")
         if self.settings.recipe.schedule != "steps":

@@ -2,30 +2,38 @@
 
 import base64
 import io
+import json
 from collections.abc import Sequence
-from itertools import takewhile
+from contextlib import suppress
+from itertools import compress, takewhile
 from pathlib import PureWindowsPath
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from hatchrun.report.display import Row, Table, pooled_note
-from hatchrun.runfolder import FinishedRun, read_pictures
+from hatchrun.report.table import Row, Table, pooled_note
+from hatchrun.runfolder.findings import Findings
 
 _THUMBNAIL = 128  # pixels
 _CONFUSIONS = 10
 
 
-def tables(run: FinishedRun) -> dict[str, Table]:
-    """The run's detailed tables by name, without the empty ones."""
-    pictures = read_pictures(run)
+def tables(
+    run: Findings, suspects: list[dict[str, Any]], pictures: dict[str, np.ndarray]
+) -> dict[str, Table]:
+    """The detailed tables by name, without the empty ones."""
+    true = {"true_label": "Label", "label": "Predicted"}
+    title, size = ("Largest errors", "error") if run.scatter else ("Mistakes", "confidence")
+    doubted = {"label": "Label", "suggested_label": "Suggested"}
     found = {
         "acceptance": acceptance(run),
         "classes": _classes(run),
         "confusions": _confusions(run),
-        "mistakes": _images(run, "Most confident mistakes", "mistakes", pictures),
-        "suspects": _images(run, "Labels that may be wrong", "suspects", pictures),
+        "mistakes": _images(title, run.mistakes, true, size, pictures.get("mistakes", ())),
+        "suspects": _images(
+            "Labels that may be wrong", suspects, doubted, "score", pictures.get("suspects", ())
+        ),
     }
     return {name: table for name, table in found.items() if table.rows}
 
@@ -41,7 +49,7 @@ def percent_interval(ends: Sequence[float] | None) -> str:
     return " to ".join(map(percent, ends)) if ends else "–"
 
 
-def featured_rule(run: FinishedRun) -> dict[str, Any] | None:
+def featured_rule(run: Findings) -> dict[str, Any] | None:
     """The strictest rule that accepts at least half as many test images as the loosest.
 
     A stricter one may accept only a handful. None if no rule accepts any.
@@ -50,7 +58,7 @@ def featured_rule(run: FinishedRun) -> dict[str, Any] | None:
     return next((x for x in rules if 2 * x["accepted"] >= rules[-1]["accepted"]), None)
 
 
-def accepted_wrongly(run: FinishedRun, rule: dict[str, Any]) -> list[tuple[str, int, int]]:
+def accepted_wrongly(run: Findings, rule: dict[str, Any]) -> list[tuple[str, int, int]]:
     """Each class that has some: its name, its wrongly accepted test images, and all of its own.
 
     The class with the largest fraction comes first.
@@ -60,7 +68,7 @@ def accepted_wrongly(run: FinishedRun, rule: dict[str, Any]) -> list[tuple[str, 
     return sorted(found, key=lambda each: -each[1] / each[2])
 
 
-def acceptance(run: FinishedRun) -> Table:
+def acceptance(run: Findings) -> Table:
     rows = []
     for rule in run.acceptance:
         accepted, wrong = rule["accepted"], rule["wrong"]
@@ -83,12 +91,12 @@ def acceptance(run: FinishedRun) -> Table:
     return Table("How much can be accepted", headings, {"": rows}, subject="--max-error")
 
 
-def by_recall(run: FinishedRun) -> list[dict[str, Any]]:
+def by_recall(run: Findings) -> list[dict[str, Any]]:
     """The run's classes from lowest to highest recall, then the classes without test images."""
     return sorted(run.per_class, key=lambda row: (row["recall"] is None, row["recall"] or 0))
 
 
-def _classes(run: FinishedRun) -> Table:
+def _classes(run: Findings) -> Table:
     headings = [
         "Training images",
         "Test images",
@@ -114,10 +122,15 @@ def _classes(run: FinishedRun) -> Table:
             )
         rows.append(Row(row["class"], counts + recall + others))
     notes = [note] if (note := pooled_note(run)) else []
-    return Table("Classes, weakest first", headings, {"": rows}, notes, subject="Class")
+    # A column is left out if it is empty, as the coverage of multi-label targets is.
+    used = [any(row.cells[i] != "–" for row in rows) for i in range(len(headings))]
+    rows = [Row(row.label, [*compress(row.cells, used)]) for row in rows]
+    subject, title = ("Class", "Classes") if run.confusion else ("Label", "Labels")
+    headings = [*compress(headings, used)]
+    return Table(f"{title}, weakest first", headings, {"": rows}, notes, subject=subject)
 
 
-def _confusions(run: FinishedRun) -> Table:
+def _confusions(run: Findings) -> Table:
     cells = zip(
         *(run.confusion.get(key, []) for key in ("true", "predicted", "images")), strict=True
     )
@@ -130,31 +143,31 @@ def _confusions(run: FinishedRun) -> Table:
     return Table("Commonest confusions", headings, {"": rows}, subject="Class")
 
 
-def _images(run: FinishedRun, title: str, name: str, pictures: dict[str, np.ndarray]) -> Table:
-    """The rows of `run.mistakes` or `run.suspects`."""
-    records, images = getattr(run, name), pictures.get(name, np.zeros(0))
-    other, number, heading = (
-        ("label", "confidence", "Predicted")
-        if name == "mistakes"
-        else ("suggested_label", "score", "Suggested")
-    )
-    paths = _relative([record["path"] for record in records])
+def _images(
+    title: str, records: list[dict[str, Any]], labels: dict[str, str], number: str, images: Any
+) -> Table:
+    """Of mistakes or suspects. `labels` has the keys of two labels, with their headings."""
+    paths = relative([record["path"] for record in records])
     rows = [
         Row(
             path,
-            [
-                run.classes[record["true_label"]],
-                run.classes[record[other]],
-                f"{record[number]:.4f}",
-            ],
-            image=_thumbnail(images[i]) if i < len(images) else "",
+            [*(shown_label(record[key]) for key in labels), f"{record[number]:.4g}"],
+            image=thumbnail(images[i]) if i < len(images) else "",
         )
         for i, (path, record) in enumerate(zip(paths, records, strict=True))
     ]
-    return Table(title, ["Label", heading, number.capitalize()], {"": rows}, subject="Image")
+    return Table(title, [*labels.values(), number.capitalize()], {"": rows}, subject="Image")
 
 
-def _relative(paths: list[str]) -> list[str]:
+def shown_label(text: str) -> str:
+    """A label as a sheet gives it, with a list of several written out."""
+    with suppress(ValueError, TypeError):
+        if text.startswith("["):
+            return " + ".join(json.loads(text)) or "none"
+    return text
+
+
+def relative(paths: list[str]) -> list[str]:
     """Remove the leading folders that absolute paths have in common, down to the class folder.
 
     Reports get passed on, and should not reveal where the user's files are.
@@ -169,8 +182,9 @@ def rgb(image: np.ndarray) -> np.ndarray:
     return image[..., :3] if image.shape[-1] >= 3 else image[..., [0, 0, 0]]
 
 
-def _thumbnail(pixels: np.ndarray) -> str:
+def thumbnail(pixels: np.ndarray, side: int = _THUMBNAIL) -> str:
+    """A data: URL."""
     image, file = Image.fromarray(rgb(pixels)), io.BytesIO()
-    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    image.thumbnail((side, side))
     image.save(file, "JPEG", quality=90)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

@@ -78,7 +78,7 @@ def interval(
     by_image = ours.mean(0) - theirs.mean(0)
     samples = [each for each in (by_image, *by_seed) if len(each) > 1]
     variances, mean = [each.var(ddof=1) / len(each) for each in samples], float(by_image.mean())
-    if has_too_few_clusters(clusters):
+    if has_too_few_clusters(clusters) or math.isnan(mean):
         return Interval(mean, -math.inf, math.inf)
     if len(by_image) > 1:
         variances[0] *= interval_factor(by_image, clusters) ** 2
@@ -105,6 +105,9 @@ def _image_scores(setup: Setup) -> _TestScores | None:
 
 def _of_run(run: FinishedRun) -> tuple[np.ndarray, np.ndarray | None]:
     with (run.folder / PROBABILITIES_FILE).open("rb") as file, np.load(file) as arrays:
+        if "nll" in arrays:  # a regression has no accuracy
+            scores = arrays["nll"], arrays.get("right", np.nan * arrays["nll"])
+            return np.stack(scores), arrays["clusters"]
         probs, labels, clusters = arrays["probs"], arrays["labels"], arrays.get("clusters")
     log_probs = np.log(probs.clip(min=np.finfo(float).tiny, out=probs), out=probs)
     if run.shows_calibrated:

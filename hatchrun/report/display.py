@@ -1,18 +1,16 @@
 """Tables as people read them: rounded, with the single network and the paper under each row."""
 
 import math
-from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
 
 from hatchrun.metrics import FEWEST_CLUSTERS, METRICS
 from hatchrun.report.setups import Setup
+from hatchrun.report.table import INTERVAL, SHORTENED, Row, Table, pooled_note
 from hatchrun.report.tables import PARTIAL_COST
 from hatchrun.runfolder import FinishedRun
 
-SHORTENED = "Shortened runs used fewer epochs or images than the task has by default."
-INTERVAL = "95% interval"
 GENERATED = "Corruptions marked as generated were made by hatchrun: not the published benchmark."
 OTHER_IMAGES = "TinyImageNet-C corrupts other images than the clean test set has."
 ONE_SEED = "With one seed, an interval allows for the test images but not for seeds."
@@ -21,6 +19,8 @@ HEADINGS = {
     "nll": "NLL",
     "brier": "Brier",
     "ece": "ECE",
+    "rmse": "RMSE",
+    "mae": "MAE",
     "seeds": "Seeds",
     "ensemble_size": "Members",
     "calibrated_nll": "Calibrated NLL",
@@ -61,50 +61,15 @@ _FORMATS = {
     **dict.fromkeys(["temperature", "conformal_set_size", "deep_ensemble_equivalent"], ".2f"),
     **dict.fromkeys(["prediction_parameters", "prediction_multiply_adds"], ","),
     **dict.fromkeys(["mean_jsd", "max_jsd"], ".5f"),
+    **dict.fromkeys(["rmse", "mae"], ".4g"),  # they have the targets' unit
 }
 TRAINING_COSTS = ["relative_multiply_adds", "extra_multiply_adds", "seconds"]
 EPOCH_COSTS = ["epochs", "relative_cost"]  # the paper's measure
 DIFFERENCES = ["nll_difference", "acc_difference", "verdict"]
 
 
-@dataclass(frozen=True)
-class Row:
-    label: str
-    cells: list[str]
-    is_reference: bool = False  # a comparison for the row above it
-    image: str = ""  # a data: URL
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headings: list[str]
-    tasks: dict[str, list[Row]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    subject: str = "Method"  # the heading of the rows' labels
-
-    @property
-    def rows(self) -> list[Row]:
-        return [row for of_task in self.tasks.values() for row in of_task]
-
-
-def listed(names: list[str], most: int = 10) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return "; ".join(names[:most]) + rest
-
-
-def pooled_note(run: FinishedRun) -> str:
-    if not run.pooled_classes:
-        return ""
-    names = listed([run.classes[k] for k in run.pooled_classes])
-    return (
-        f"Too few held-out images to promise {100 * run.coverage:g}% sets for each of these "
-        f"classes, so they are pooled: {names}."
-    )
-
-
 def few_groups_note(run: FinishedRun) -> str:
-    if "nll_low" in run.scores or not run.in_groups:
+    if {"nll_low", "rmse_low"} & run.scores.keys() or not run.in_groups:
         return ""
     return (
         f"The {run.test_images:,} test images are{run.in_groups}. Only accuracy has an interval, "
@@ -136,7 +101,9 @@ def display_table(
         notes += [
             run.shortened and SHORTENED,
             "acc" in columns and few_groups_note(run),
-            "conformal_coverage" in columns and (run.conformal_note or pooled_note(run)),
+            "conformal_coverage" in columns
+            and run.kind != "multilabel"
+            and (run.conformal_note or pooled_note(run)),
             "seconds" in columns and setup.cost_is_partial and f"{label}: {PARTIAL_COST}",
             record.get("source") == "generated" and GENERATED,
             record.get("source") == "TinyImageNet-C" and OTHER_IMAGES,
@@ -155,8 +122,10 @@ def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[
     prediction = ["prediction_parameters", "prediction_multiply_adds"]
     frontier = [*TRAINING_COSTS, "acc", "nll", "deep_ensemble_equivalent"]
     shift = frames["shift"].groupby(["setup", "source"])[METRICS].mean().reset_index("source")
+    scores = list(dict.fromkeys(name for setup in setups for name in setup.metrics))
+    calibrated *= "acc" in scores
     contents = {
-        "table1": ("Table 1. Test scores", frames["table1"], ["seeds", *METRICS, *calibrated]),
+        "table1": ("Table 1. Test scores", frames["table1"], ["seeds", *scores, *calibrated]),
         "differences": (
             "Differences from the best",
             frames["differences"],
@@ -164,7 +133,7 @@ def for_documents(frames: dict[str, pd.DataFrame], setups: list[Setup]) -> dict[
         ),
         "table2": ("Table 2. Cost", frames["table2"], [*TRAINING_COSTS, *EPOCH_COSTS, *prediction]),
         "table3": ("Table 3. Diversity of members", frames["table3"], ["mean_jsd", "max_jsd"]),
-        "table4": ("Table 4. The first members", frames["table4"], ["ensemble_size", *METRICS]),
+        "table4": ("Table 4. The first members", frames["table4"], ["ensemble_size", *scores]),
         "abstention": (
             "Calibration and abstention",
             frames["table1"],

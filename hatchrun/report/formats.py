@@ -1,11 +1,8 @@
-"""Tables as CSV, LaTeX and terminal text. Names are escaped, so none is read as code."""
+"""Tables as LaTeX and terminal text. Names are escaped, so none is read as code."""
 
 import textwrap
 
-import pandas as pd
-
-from hatchrun.report.display import INTERVAL, Table
-from hatchrun.utils.files import escape_formula
+from hatchrun.report.table import INTERVAL, Table
 
 _TERMINAL_COLUMNS = 100
 _LATEX = str.maketrans(
@@ -26,12 +23,6 @@ _LATEX = str.maketrans(
         "\n": " ",
     }
 )
-
-
-def to_csv(frame: pd.DataFrame) -> str:
-    cells = [[escape_formula(cell) for cell in row] for row in frame.to_numpy(dtype=object)]
-    safe = pd.DataFrame(cells, columns=frame.columns, dtype=object)
-    return safe.to_csv(index=False, lineterminator="\n")
 
 
 def to_latex(table: Table) -> str:

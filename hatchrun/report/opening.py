@@ -1,5 +1,8 @@
 """What the page and the terminal say first: a failed run, and how good a user's ensemble is."""
 
+from dataclasses import replace
+
+from hatchrun.calibration import acceptance
 from hatchrun.report.details import (
     accepted_wrongly,
     by_recall,
@@ -7,13 +10,15 @@ from hatchrun.report.details import (
     percent,
     percent_interval,
 )
-from hatchrun.report.display import SHORTENED, listed
 from hatchrun.report.setups import Setup
+from hatchrun.report.table import SHORTENED, listed
 from hatchrun.runfolder import FinishedRun
+from hatchrun.runfolder.findings import Findings
 
 _FEW_TEST_IMAGES = 50
 _FEW_FOR_A_CLASS = 20
 _WEAKEST = 3
+_AFTER = "calibrated_"  # starts the name of a score after calibration
 _OFTEN = 0.1  # a class is named if more of it than this is accepted wrongly
 
 
@@ -26,16 +31,14 @@ def guessing(setups: list[Setup]) -> list[str]:
     names = list(dict.fromkeys(setup.label() for setup, _ in failed))
     total = sum(len(setup.runs) for setup in setups)
     which = f" in {len(failed)} of {total} runs. The first" if total > 1 else ". It"
-    smallest = min(row["train_images"] or 0 for row in run.per_class)
-    counted = run.per_class[0]["train_images"] is not None
+    counts = [row["train_images"] for row in run.per_class if row["train_images"] is not None]
     causes = [
         run.test_images < _FEW_TEST_IMAGES and "There are too few test images to tell.",
         run.test_groups < _FEW_TEST_IMAGES <= run.test_images
         and run.in_groups
         and f"The test images are{run.in_groups}, which may be too few to tell.",
-        counted
-        and smallest < _FEW_FOR_A_CLASS
-        and f"There are too few training images: the smallest class has {smallest}.",
+        min(counts, default=_FEW_FOR_A_CLASS) < _FEW_FOR_A_CLASS
+        and f"There are too few training images: the smallest class has {min(counts)}.",
         "Training was too short, or failed: see history.csv, and try more train.epochs or a lower "
         "train.lr.",
         run.own_images and "The labels do not match the images: open some, and see suspects.csv.",
@@ -44,59 +47,95 @@ def guessing(setups: list[Setup]) -> list[str]:
         "crop the images to it.",
         not run.own_images and "The labels do not depend on the inputs, or are in another order.",
     ]
+    if run.scatter:
+        score, answer = f"RMSE {run.scores['rmse']:.4g}", f"mean gives {run.guessing['rmse']:.4g}"
+    else:
+        score = f"accuracy {percent(run.scores['acc'])}"
+        answer = f"commonest {'class' if run.confusion else 'labels'} gives "
+        answer += percent(run.guessing["acc"])
     return [
-        f"No better than guessing: {listed(names, 3)} on {run.task}{which} has accuracy "
-        f"{percent(run.scores['acc'])} on {run.test_images:,} test images, and always answering "
-        f"the commonest class gives {percent(run.guessing['acc'])}. Likely causes:",
+        f"No better than guessing: {listed(names, 3)} on {run.task}{which} has {score} on "
+        f"{run.test_images:,} test images, and always answering the {answer}. Likely causes:",
         *(cause for cause in causes if cause),
     ]
 
 
-def for_owner(setup: Setup) -> list[str]:
-    """Sentences on an ensemble trained on the user's images, as `predict` will run it.
+def for_owner(run: FinishedRun) -> list[str]:
+    """Sentences on an ensemble trained on the user's images, as `predict` will run it."""
+    after = {k.removeprefix(_AFTER): x for k, x in run.scores.items() if k.startswith(_AFTER)}
+    found = sentences(replace(run, scores=run.scores | after), "test images", run.shows_calibrated)
+    return found + [SHORTENED] * run.shortened
 
-    The first gives its accuracy, and the others add detail.
-    """
-    run, scores = setup.run, setup.run.scores
-    prefix = "calibrated_" if "temperature" in scores else ""
 
-    def with_interval(name: str) -> str:
-        if f"{name}_low" not in scores:  # there are too few groups
-            return f"{scores[name]:.3f}"
-        return f"{scores[name]:.3f} ({scores[f'{name}_low']:.3f} to {scores[f'{name}_high']:.3f})"
+def sentences(run: Findings, noun: str, calibrated: bool) -> list[str]:
+    """The first gives the accuracy or the error on the images, and the others add detail."""
+    scores, images = run.scores, f"{run.test_images:,} {noun}{run.in_groups}"
+    found = _on_values(run, images) if run.scatter else _on_labels(run, images, calibrated)
+    if "unfamiliar" in scores:
+        flagged = percent(scores["unfamiliar"])
+        found.append(f"{flagged} of the {noun} are flagged as unfamiliar; about 5% is normal.")
+    return [sentence for sentence in found if sentence]
 
-    nll, ece = with_interval(f"{prefix}nll"), with_interval(f"{prefix}ece")
-    interval = percent_interval((scores["acc_low"], scores["acc_high"]))
-    sentences = [
-        f"{percent(scores['acc'])} of {run.test_images:,} test images{run.in_groups} are "
-        f"classified correctly (95% interval {interval}).",
+
+def _with_interval(run: Findings, name: str, spec: str) -> str:
+    value, low, high = (run.scores.get(name + end) for end in ("", "_low", "_high"))
+    # With too few groups there is no interval.
+    return f"{value:{spec}}" + ("" if low is None else f" ({low:{spec}} to {high:{spec}})")
+
+
+def _on_labels(run: Findings, images: str, calibrated: bool) -> list[str]:
+    nll, ece = (_with_interval(run, name, ".3f") for name in ("nll", "ece"))
+    nll += "" if run.confusion else " for each label"
+    right = "are classified correctly" if run.confusion else "get all their labels right"
+    interval = percent_interval((run.scores["acc_low"], run.scores["acc_high"]))
+    return [
+        f"{percent(run.scores['acc'])} of {images} {right} (95% interval {interval}).",
         _accepted(run),
         _often_accepted_wrongly(run),
         _weakest(run),
         f"The calibrated probabilities, which predict gives, have NLL {nll} and ECE {ece}."
-        if prefix
+        if calibrated
         else f"Nothing was held out, so the probabilities are uncalibrated: NLL {nll}, ECE {ece}.",
-        "unfamiliar" in scores
-        and f"{percent(scores['unfamiliar'])} of the test images are flagged as unfamiliar; about "
-        "5% is normal.",
-        run.shortened and SHORTENED,
     ]
-    return [sentence for sentence in sentences if sentence]
 
 
-def _accepted(run: FinishedRun) -> str:
+def _on_values(run: Findings, images: str) -> list[str]:
+    rmse, mae = (_with_interval(run, name, ".3g") for name in ("rmse", "mae"))
+    intervals = run.conformal_note
+    if not intervals:
+        held, width = percent(run.scores["conformal_coverage"]), run.scores["conformal_set_size"]
+        intervals = (
+            f"With --coverage {run.coverage:g}, the intervals hold {held} of the true values, and "
+            f"are {width:.3g} wide on average."
+        )
+    return [
+        f"On {images}, the root mean squared error is {rmse}. Always answering their mean would "
+        f"give {run.guessing['rmse']:.3g}.",
+        f"The mean absolute error is {mae}.",
+        intervals,
+    ]
+
+
+def _accepted(run: Findings) -> str:
     if (rule := featured_rule(run)) is None:
         loosest = run.acceptance[-1]
-        too_few = f"too few held-out {'groups' if loosest['groups'] else 'images'}"
-        reason = too_few if loosest["too_few"] else "too many mistakes"
-        return f"Nothing can be accepted, even at {loosest['max_error']:.0%} errors: {reason}."
+        start = f"Nothing can be accepted, even at {loosest['max_error']:.0%} errors"
+        if loosest["accept_from"] is not None:
+            return f"{start}: all these images are unfamiliar, or less certain than the rule needs."
+        if not loosest["too_few"]:
+            return f"{start}: too many mistakes. {acceptance.AFTER_MANY_MISTAKES}"
+        unit = "groups" if loosest["groups"] else "images"
+        return (
+            f"{start}: too few held-out {unit}. That rate needs {loosest['needed']} that are all "
+            f"right. Label more {unit} and train again, or give them to hatchrun calibrate."
+        )
     return (
         f"With --max-error {rule['max_error']:g}, {percent(rule['accepted'] / run.test_images)} of "
         f"them are accepted without review ({rule['wrong']:,} wrong among {rule['accepted']:,})."
     )
 
 
-def _often_accepted_wrongly(run: FinishedRun) -> str:
+def _often_accepted_wrongly(run: Findings) -> str:
     if (rule := featured_rule(run)) is None:
         return ""
     named = [
@@ -107,12 +146,12 @@ def _often_accepted_wrongly(run: FinishedRun) -> str:
     return f"Often accepted under a wrong label: {listed(named, _WEAKEST)}." if named else ""
 
 
-def _weakest(run: FinishedRun) -> str:
+def _weakest(run: Findings) -> str:
     rows = by_recall(run)
     weak = [row for row in rows if row["right"] < row["images"]][:_WEAKEST]
     named = ", ".join(
         f"{row['class']} ({row['right']:,} of {row['images']:,} right)" for row in weak
     )
     untested = [row["class"] for row in rows if not row["images"]]
-    sentences = [f"Weakest: {named}."] * bool(weak)
-    return " ".join(sentences + [f"Without test images: {listed(untested)}."] * bool(untested))
+    weakest = [f"Weakest: {named}."] * bool(weak)
+    return " ".join(weakest + [f"Without test images: {listed(untested)}."] * bool(untested))

@@ -1,29 +1,14 @@
-"""report.html, a single self-contained file."""
+"""The page on some runs."""
 
-import base64
 from dataclasses import dataclass
-from importlib import resources
 
-import jinja2
-
-from hatchrun import __version__
 from hatchrun.report import details, opening
 from hatchrun.report.differences import Difference
-from hatchrun.report.display import Table
+from hatchrun.report.html import Picture, filled
 from hatchrun.report.setups import Setup, comparable, ranked, shown
 from hatchrun.report.summary import answer
-
-
-@dataclass(frozen=True)
-class Picture:
-    name: str
-    svg: bytes
-    caption: str
-    pdf: str  # relative to the page
-
-    @property
-    def address(self) -> str:
-        return "data:image/svg+xml;base64," + base64.b64encode(self.svg).decode()
+from hatchrun.report.table import Table
+from hatchrun.runfolder import read_pictures
 
 
 @dataclass(frozen=True)
@@ -47,10 +32,6 @@ def render(
     pictures: dict[str, list[Picture]],
     skipped: int,
 ) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    source = (resources.files(__package__) / "report.html.j2").read_text(encoding="utf-8")
     sections = []
     for title, of_task in comparable(setups).items():
         best = ranked(of_task)[0]
@@ -59,10 +40,10 @@ def render(
                 title=title,
                 best=best,
                 guessing=opening.guessing(of_task),
-                for_owner=opening.for_owner(best) if best.run.own_images else [],
+                for_owner=opening.for_owner(best.run) if best.run.own_images else [],
                 answer=answer(of_task, differences[title]),
                 changes=_common_changes(of_task),
-                details=details.tables(best.run),
+                details=details.tables(best.run, best.run.suspects, read_pictures(best.run)),
                 pictures=pictures.get(title, []),
             )
         )
@@ -74,12 +55,12 @@ def render(
             if name in ("shift", "differences")
             or sum(not row.is_reference for row in table.rows) > 1
         }
-    return environment.from_string(source).render(
+    return filled(
+        "runs",
         sections=sections,
         tables=tables,
         runs=sum(len(setup.runs) for setup in setups),
         skipped=skipped,
-        version=__version__,
     )
 
 

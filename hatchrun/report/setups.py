@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from hatchrun.metrics import METRICS, VALUE_METRICS
 from hatchrun.runfolder import RUN_FILE, FinishedRun, read_run
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import digest
@@ -64,6 +65,11 @@ class Setup:
 
     def label(self) -> str:
         return self.variant(METHODS.get(self.run.method, self.run.method))
+
+    @property
+    def metrics(self) -> list[str]:
+        """The scores of its kind of target. The first is the one that people ask for."""
+        return VALUE_METRICS if self.run.scatter else METRICS
 
     def values(self, name: str) -> list[float]:
         """A score or a cost, at each seed."""

@@ -3,8 +3,9 @@
 import math
 
 from hatchrun.report.differences import Difference
-from hatchrun.report.display import ONE_SEED, SHORTENED, listed
+from hatchrun.report.display import ONE_SEED
 from hatchrun.report.setups import Setup, ranked
+from hatchrun.report.table import SHORTENED, listed
 
 _NAMED = 3  # how many setups a sentence lists before it counts the rest
 _COST = "relative_multiply_adds"
@@ -16,8 +17,8 @@ def answer(setups: list[Setup], differences: list[Difference]) -> list[str]:
     rivals = [other for other in others if math.isfinite(other.held_out_nll)]
     calibrated = best.run.shows_calibrated
     result = (
-        f"a {'calibrated ' * calibrated}test NLL of {best.shown_nll:.4f}, with accuracy "
-        f"{best.mean('acc'):.2%}, at {_cost(best)}"
+        f"a {'calibrated ' * calibrated}test NLL of {best.shown_nll:.4f}, with "
+        f"{_main_score(best)}, at {_cost(best)}"
     )
     if rivals:
         verdict = f"{best.label()} has the lowest held-out NLL, {best.held_out_nll:.4f}. It reaches"
@@ -29,9 +30,10 @@ def answer(setups: list[Setup], differences: list[Difference]) -> list[str]:
     ensembles = [s for s in (best, *others) if s.run.ensemble_size > 1]
     no_gain = [s for s in ensembles if s.mean("nll") >= s.mean("single_nll")]
     if best.run.method != "vanilla":
-        raw = f" Before calibration, the ensemble has {best.mean('nll'):.4f}." * calibrated
+        raw = f" Before calibration, the ensemble has {best.mean('nll'):.4f}."
+        raw *= calibrated and not best.run.scatter
         sentences.append(
-            f"The {best.single_name} it came from has accuracy {best.mean('single_acc'):.2%} and "
+            f"The {best.single_name} it came from has {_main_score(best, 'single_')} and "
             f"test NLL {best.mean('single_nll'):.4f}.{raw}"
         )
     if no_gain and not calibrated:
@@ -78,6 +80,11 @@ def _rivals(best: Setup, others: list[Setup], differences: list[Difference]) -> 
     if not all(each.has_seeds for each in differences):
         sentences.append(ONE_SEED)
     return sentences
+
+
+def _main_score(setup: Setup, prefix: str = "") -> str:
+    value = setup.mean(prefix + setup.metrics[0])
+    return f"RMSE {value:.4g}" if setup.run.scatter else f"accuracy {value:.2%}"
 
 
 def _cost(setup: Setup) -> str:

@@ -11,6 +11,7 @@ from hatchrun.report.differences import SCORES, Difference
 from hatchrun.report.paper import published
 from hatchrun.report.setups import Setup, costs, family, shown
 from hatchrun.runfolder import FinishedRun
+from hatchrun.utils.files import escape_formula
 
 _SCORES = [
     *METRICS,
@@ -36,8 +37,12 @@ def tabulate(
     setups: list[Setup], differences: Sequence[Difference] = ()
 ) -> dict[str, pd.DataFrame]:
     """Every table, by file name. The last three are empty without such results."""
+    scores, intervals = _SCORES, _INTERVALS
+    if any(setup.run.scatter for setup in setups):
+        scores = [*scores, "rmse", "mae", "single_rmse", "val_rmse"]
+        intervals = [*intervals, "rmse_low", "rmse_high", "mae_low", "mae_high"]
     table1 = _over_seeds(
-        setups, lambda run: [run.scores], _SCORES + _INTERVALS, spread=_SCORES
+        setups, lambda run: [run.scores], scores + intervals, spread=scores
     ).assign(
         conformal_level=[setup.run.coverage for setup in setups],
         conformal_note=[setup.run.conformal_note for setup in setups],
@@ -63,6 +68,12 @@ def tabulate(
         "shift": shift,
         "ood": _over_seeds(setups, _detection, ["auroc", "aupr", "fpr95"], ["ood", "score"]),
     }
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    cells = [[escape_formula(cell) for cell in row] for row in frame.to_numpy(dtype=object)]
+    safe = pd.DataFrame(cells, columns=frame.columns, dtype=object)
+    return safe.to_csv(index=False, lineterminator="\n")
 
 
 def _over_seeds(
@@ -118,7 +129,8 @@ def _differences(setups: list[Setup], differences: Sequence[Difference]) -> pd.D
 
 
 def _diversity(run: FinishedRun) -> list[dict[str, float]]:
-    pairs = np.array(run.jsd)[np.triu_indices(len(run.jsd), 1)]
+    count = len(run.jsd)
+    pairs = np.reshape(run.jsd, (count, count))[np.triu_indices(count, 1)]
     return [{"mean_jsd": pairs.mean(), "max_jsd": pairs.max()} if len(pairs) else {}]
 
 
@@ -130,7 +142,8 @@ def _table4(setups: list[Setup]) -> pd.DataFrame:
     def rows_of(run: FinishedRun) -> list[dict[str, float]]:
         return [{"members": size, **row} for size, row in enumerate(run.by_size, 1)]
 
-    table = _over_seeds(setups, rows_of, METRICS, ["members"])
+    scores = dict.fromkeys([*METRICS, *(name for setup in setups for name in setup.metrics)])
+    table = _over_seeds(setups, rows_of, list(scores), ["members"])
     table["full_size"] = table["ensemble_size"]
     table["ensemble_size"] = table.pop("members")
     families = [family(setup.run) for setup in setups]

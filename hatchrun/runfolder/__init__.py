@@ -11,8 +11,9 @@ from typing import Any, get_origin
 import numpy as np
 
 from hatchrun import migrations
-from hatchrun.metrics import METRICS
+from hatchrun.metrics import METRICS, VALUE_METRICS
 from hatchrun.runfolder import writers
+from hatchrun.runfolder.findings import Findings
 from hatchrun.runfolder.pictures import pictures_of
 from hatchrun.runfolder.result import Result, RunInfo
 from hatchrun.utils.errors import HatchrunError
@@ -24,18 +25,15 @@ FORMAT_VERSION = 3
 _PICTURES_FILE = "pictures.npz"
 
 
-@dataclass(frozen=True)
-class FinishedRun(RunInfo):
-    """The contents of `run.json`: the fields of `RunInfo`, and these."""
+@dataclass(frozen=True, kw_only=True)
+class FinishedRun(RunInfo, Findings):
+    """The contents of `run.json`: the fields of `RunInfo` and of `Findings`, and these."""
 
     folder: Path  # where it was read from; not stored
     finished: float  # Unix time
     held_out_images: int
-    test_groups: int  # the clusters among the test images; 0 if an older run did not count them
     networks: list[dict[str, Any]]  # each a `NetworkSummary`
-    scores: dict[str, float]  # Table 1's columns, without those that could not be measured
     bias: list[float]  # the calibration's, for each class; empty if it has none
-    conformal_note: str  # why there are no conformal scores, if there are none
     cost: dict[str, float]  # Table 2's columns
     by_size: list[dict[str, float]]  # scores of the first 1, 2, ... members
     jsd: list[list[float]]
@@ -43,29 +41,12 @@ class FinishedRun(RunInfo):
     risk_coverage: dict[str, list[float]]
     ood: dict[str, dict[str, Any]]  # by out-of-distribution set
     left_out_images: int
-    guessing: dict[str, Any]  # `acc` and `nll` of the class shares, and whether they were `beaten`
-    # classes.csv's columns, and `right`, `recall_interval` and `train_images`
-    per_class: list[dict[str, Any]]
-    confusion: dict[str, list[int]]  # `true`, `predicted` and `images` of each pair that occurs
-    pooled_classes: list[int]  # too rare for a conformal threshold of their own
-    acceptance: list[dict[str, Any]]  # what each of a few `max_error`s does to the test images
-    mistakes: list[dict[str, Any]]  # the most confident ones, if the test images have paths
     suspects: list[dict[str, Any]]  # the first rows of suspects.csv
-
-    @property
-    def test_images(self) -> int:
-        return int(sum(self.reliability["raw"]["images"]))
-
-    @property
-    def in_groups(self) -> str:
-        """The words that follow the number of test images, if some of them form groups."""
-        count = self.test_groups
-        return f" in {count:,} group{'s' * (count > 1)}" if 0 < count < self.test_images else ""
 
     @property
     def shows_calibrated(self) -> bool:
         """For a user's own images, summaries give the scores of what `predict` will give."""
-        return self.own_images and "temperature" in self.scores
+        return self.own_images and "calibrated_nll" in self.scores
 
     def relative_multiply_adds(self, networks: Iterable[dict[str, Any]]) -> float:
         """The portion of the run's cost that went into training these."""
@@ -107,10 +88,10 @@ def read_run(folder: Path) -> FinishedRun:
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
         is_newer = record["format_version"] > FORMAT_VERSION
-        record = migrations.run(record) | {"folder": folder}
+        record = (record if is_newer else migrations.run(record)) | {"folder": folder}
     except OSError as error:
         raise HatchrunError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise HatchrunError(f"{path} is damaged: it is not the record of a run.") from error
     if is_newer:
         raise HatchrunError(
@@ -122,7 +103,8 @@ def read_run(folder: Path) -> FinishedRun:
         if not isinstance(record.get(field.name), kind):
             raise HatchrunError(f"{path} is damaged: `{field.name}` is missing or malformed.")
     for row in [record["scores"], *record["by_size"]]:
-        if not isinstance(row, dict) or not all(isinstance(row.get(m), float) for m in METRICS):
+        needed = VALUE_METRICS if record["scatter"] else METRICS
+        if not isinstance(row, dict) or not all(isinstance(row.get(m), float) for m in needed):
             raise HatchrunError(f"{path} is damaged: it lacks some of its scores.")
     return FinishedRun(**{field.name: record[field.name] for field in fields(FinishedRun)})
 

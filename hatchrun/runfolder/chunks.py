@@ -1,5 +1,6 @@
 """Working through [N, K] arrays some rows at a time, so that memory does not grow with N."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +12,7 @@ _VALUES_AT_ONCE = 2**20
 
 def chunks(array: np.ndarray, copies: int = 1) -> Iterator[slice]:
     """Slices that cover the rows, for `copies` arrays of this shape at once."""
-    step = max(1, _VALUES_AT_ONCE // (array.shape[1] * copies))
+    step = max(1, _VALUES_AT_ONCE // (math.prod(array.shape[1:]) * copies))
     return (slice(start, start + step) for start in range(0, len(array), step))
 
 

@@ -14,18 +14,18 @@ _UNCERTAIN_IMAGES = 12
 def pictures_of(result: Result, record: dict[str, Any]) -> dict[str, Any]:
     """`record` holds the fields of the run's `FinishedRun`."""
     pictures = _embeddings(result)
-    if result.test_images is not None:
+    if result.test_images is not None and result.target.classifies:
         log_probs = result.test.pooled
         if result.own_images:  # a user is shown what `predict` gives
-            log_probs = result.calibration.apply(log_probs)
+            log_probs = result.target.calibration.apply(log_probs)
         chosen = np.argsort(-entropies(log_probs), kind="stable")[:_UNCERTAIN_IMAGES]
         pictures |= {
             "images": _stack(result.test_images, chosen),
             "labels": result.labels[chosen],
             "probs": probabilities(log_probs[chosen]),
         }
-        if mistakes := record["mistakes"]:
-            pictures["mistakes"] = _stack(result.test_images, (row["index"] for row in mistakes))
+    if result.test_images is not None and (mistakes := record["mistakes"]):
+        pictures["mistakes"] = _stack(result.test_images, (row["index"] for row in mistakes))
     if result.suspect_images is not None and record["suspects"]:
         count = min(len(record["suspects"]), len(result.suspect_images))
         pictures["suspects"] = _stack(result.suspect_images, range(count))

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hatchrun.calibration.classes import Calibration
 from hatchrun.calibration.outputs import OutOfFold, Outputs
+
+if TYPE_CHECKING:  # it loads PyTorch, which `hatchrun report` does without
+    from hatchrun.targets import Target
 
 
 class Suspect(NamedTuple):
     """An image whose label is likely wrong."""
 
     path: str
-    true_label: int  # the label that it was given
-    suggested_label: int
+    label: str  # the one that it was given
+    suggested_label: str
     score: float  # higher is more likely wrong
 
 
@@ -55,7 +57,7 @@ class RunInfo:
     # The keys of `settings` whose values are not the defaults for this task, method and recipe.
     changed: list[str]
     shortened: bool  # fewer epochs or images than the task has
-    classes: list[str]
+    classes: list[str]  # or the labels of multi-label targets; a regression has none
     train_images: int
     unit_epochs: float  # `train.epochs`, the unit of cost
     ece_bins: int
@@ -68,31 +70,40 @@ class RunInfo:
     shift: list[dict[str, Any]] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Result(RunInfo):
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """An ensemble's outputs on labelled images that it has not seen."""
+
+    target: Target  # calibrated
+    classes: list[str]
     test: Outputs
-    single_log_probs: np.ndarray  # [N, K], of the network that the ensemble is compared with
+    coverage: float
+    ece_bins: int = 15
+    test_paths: list[str] | None = None
+    train_counts: Sequence[int] | np.ndarray | None = None  # [K]: training images of each class
+
+    @property
+    def labels(self) -> np.ndarray:
+        """Of the test images."""
+        return self.test.targets
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(RunInfo, Scored):
+    single: np.ndarray  # like `test.pooled`, of the network that the ensemble is compared with
     networks: list[NetworkSummary]  # each comes after its parent, and a trunk last
     unit_multiply_adds: int  # of one forward pass of the task's own, unwidened network
     prediction_multiply_adds: int  # of the whole ensemble on one image
     # The two halves of the held-out images, each None if it is empty, and what they gave.
     tuning: Outputs | None
     conformal: Outputs | None
-    calibration: Calibration
     out_of_fold: OutOfFold | None = None
     test_images: Any = None  # indexable like uint8 [N, H, W, C]; None keeps them out of the report
     ood: tuple[str, Outputs] | None = None  # an out-of-distribution set's name and outputs
     features: list[np.ndarray] | None = None  # each member's [n, D] on the first n test images
-    test_paths: list[str] | None = None
-    train_counts: Sequence[int] | np.ndarray | None = None  # [K]: training images of each class
     left_out: list[tuple[str, str]] = field(default_factory=list)  # path, reason
     split: list[tuple[str, str, int, str]] = field(default_factory=list)  # split.csv's rows
     # How `run.json` and the report show the paths that would name a group, such as a patient.
     masked_paths: dict[str, str] = field(default_factory=dict)
     suspects: list[Suspect] = field(default_factory=list)  # the likeliest first
     suspect_images: Any = None  # like `test_images`, in the order of `suspects`
-
-    @property
-    def labels(self) -> np.ndarray:
-        """[N], of the test images."""
-        return self.test.targets

@@ -7,115 +7,64 @@ from typing import Any
 import numpy as np
 
 from hatchrun import metrics
-from hatchrun.calibration.classes import Calibration
 from hatchrun.calibration.outputs import Outputs
-from hatchrun.clusters import cluster_count
 from hatchrun.metrics import ImageScores
-from hatchrun.runfolder import findings
 from hatchrun.runfolder.chunks import chunks, entropies, probabilities
+from hatchrun.runfolder.findings import LISTED, findings_of, image_scores, joined, with_intervals
 from hatchrun.runfolder.result import Result
-from hatchrun.utils.errors import HatchrunError
 
 _PASSES_PER_TRAINING_IMAGE = 3  # a backward pass costs about two forward passes
 _CURVE_POINTS = 100
 _HISTOGRAM_BINS = 30
+_MAIN = "acc", "nll", "rmse"  # the scores that the single network and the held-out images get
 
 
 def evaluate(result: Result) -> dict[str, Any]:
     """The measured fields of a `runfolder.FinishedRun`."""
-    labels, bins, calibration = result.labels, result.ece_bins, result.calibration
-    clusters = result.test.clusters
-    raw = _image_scores(result.test.pooled, labels)
-    calibrated = _image_scores(result.test.pooled, labels, calibration)
-    single = _image_scores(result.single_log_probs, labels).summary(bins)
-    # A bias can change the predicted class, and a user is told what `predict` will give.
-    coverage, risk = (calibrated if result.own_images else raw).risk_coverage()
-    shown = np.unique(np.linspace(0, len(labels) - 1, _CURVE_POINTS).astype(int))
-    scores = _with_intervals(raw, bins, clusters) | {
-        "single_acc": single["acc"],
-        "single_nll": single["nll"],
-        "aurc": float(risk.mean()),
-    }
-    reliability = {"raw": _reliability(raw, bins)}
+    found, bins, calibration = findings_of(result), result.ece_bins, result.target.calibration
+    raw = image_scores(result, result.test, calibrated=False)
+    single = image_scores(result, Outputs(result.single, result.labels), calibrated=False)
+    scores = found.scores | (before := with_intervals(raw, result))
+    scores |= {f"single_{k}": x for k, x in single.summary(bins).items() if k in _MAIN}
     folds = result.out_of_fold.outputs if result.out_of_fold else None
     if halves := [x for x in (result.tuning, result.conformal, folds) if x is not None]:
-        after = _with_intervals(calibrated, bins, clusters)
-        scores |= {f"calibrated_{key}": x for key, x in after.items()}
+        scores |= {f"calibrated_{key}": found.scores[key] for key in before}
+        # A bias can change the predicted class, and a user is told what `predict` will give.
         if result.own_images:
-            scores |= {key: x for key, x in after.items() if key.startswith("acc")}
-        scores["temperature"] = calibration.temperature
-        reliability["calibrated"] = _reliability(calibrated, bins)
-        held_out = _joined([_image_scores(x.pooled, x.targets) for x in halves]).summary(bins)
-        scores |= {"val_acc": held_out["acc"], "val_nll": held_out["nll"]}
-    conformal_note, covered, pooled = "", None, []
-    try:
-        calibration.check(result.coverage)
-    except HatchrunError as error:
-        conformal_note = str(error)
-    else:
-        covered, sizes = _sets(result, calibration)
-        pooled = calibration.pooled_classes(result.coverage)
-        scores["conformal_coverage"] = float(covered.mean())
-        scores["conformal_set_size"] = float(sizes.mean())
-    if (unfamiliar := calibration.unfamiliar(result.test.distances)) is not None:
-        scores["unfamiliar"] = float(unfamiliar.mean())
-    return {
+            scores |= {key: x for key, x in found.scores.items() if key.startswith("acc")}
+        if result.target.classifies:
+            scores["temperature"] = calibration.temperature
+        held_out = joined([image_scores(result, x, calibrated=False) for x in halves])
+        scores |= {f"val_{k}": x for k, x in held_out.summary(bins).items() if k in _MAIN}
+    curves: dict[str, Any] = {"reliability": {}, "risk_coverage": {}}
+    if isinstance(raw, ImageScores):
+        curves, scores["aurc"] = _curves(result, raw, has_held_out=bool(halves))
+    return vars(found) | {
         "held_out_images": sum(len(half.targets) for half in halves),
         "left_out_images": len(result.left_out),
-        "test_groups": cluster_count(clusters, len(labels)),
         "scores": scores,
-        "bias": list(calibration.bias),
-        "conformal_note": conformal_note,
-        "pooled_classes": pooled,
+        "bias": list(calibration.bias) if result.target.classifies else [],
         "cost": _cost(result),
         **_members(result),
-        "reliability": reliability,
-        "risk_coverage": {"coverage": coverage[shown].tolist(), "risk": risk[shown].tolist()},
+        **curves,
         "ood": {result.ood[0]: _detection(result.test, result.ood[1])} if result.ood else {},
-        "guessing": findings.guessing(result, calibrated),
-        "per_class": findings.per_class(result, calibrated, covered),
-        "confusion": findings.confusion(result, calibrated),
-        "acceptance": findings.acceptance(result, calibrated, calibration),
-        "mistakes": findings.mistakes(result, calibrated),
-        "suspects": [suspect._asdict() for suspect in result.suspects[: findings.LISTED]],
+        "suspects": [suspect._asdict() for suspect in result.suspects[:LISTED]],
     }
 
 
-def _image_scores(
-    log_probs: np.ndarray, labels: np.ndarray, calibration: Calibration | None = None
-) -> ImageScores:
-    scale = calibration.apply if calibration else lambda x: x
-    return _joined(
-        [metrics.image_scores(scale(log_probs[i]), labels[i]) for i in chunks(log_probs)]
-    )
-
-
-def _joined(pieces: list[ImageScores]) -> ImageScores:
-    return ImageScores(*map(np.concatenate, zip(*pieces, strict=True)))
-
-
-def _with_intervals(
-    images: ImageScores, bins: int, clusters: np.ndarray | None
-) -> dict[str, float]:
-    scores = images.summary(bins)
-    for name, (low, high) in images.intervals(bins, clusters).items():
-        scores |= {f"{name}_low": low, f"{name}_high": high}
-    return scores
-
-
-def _reliability(images: ImageScores, bins: int) -> dict[str, list[float]]:
-    return {name: values.tolist() for name, values in images.reliability(bins)._asdict().items()}
-
-
-def _sets(result: Result, calibration: Calibration) -> tuple[np.ndarray, np.ndarray]:
-    """For each test image: whether its conformal set holds its label, and the set's size."""
-    covered, sizes = [], []
-    for rows in chunks(result.test.pooled):
-        probs = np.exp(calibration.apply(result.test.pooled[rows]))
-        sets = calibration.sets(probs, result.coverage)
-        covered.append(sets[np.arange(len(sets)), result.labels[rows]])
-        sizes.append(sets.sum(1))
-    return np.concatenate(covered), np.concatenate(sizes)
+def _curves(result: Result, raw: ImageScores, has_held_out: bool) -> tuple[dict[str, Any], float]:
+    """The reliability and the risk against coverage, and the area under the latter."""
+    kinds: dict[str, Any] = {"raw": raw}
+    if has_held_out:
+        kinds["calibrated"] = image_scores(result, result.test, calibrated=True)
+    coverage, risk = (kinds.get("calibrated", raw) if result.own_images else raw).risk_coverage()
+    shown = np.unique(np.linspace(0, len(risk) - 1, _CURVE_POINTS).astype(int))
+    reliability = {
+        kind: {k: x.tolist() for k, x in images.reliability(result.ece_bins)._asdict().items()}
+        for kind, images in kinds.items()
+    }
+    risk_coverage = {"coverage": coverage[shown].tolist(), "risk": risk[shown].tolist()}
+    return {"reliability": reliability, "risk_coverage": risk_coverage}, float(risk.mean())
 
 
 def _cost(result: Result) -> dict[str, float]:
@@ -136,17 +85,17 @@ def _cost(result: Result) -> dict[str, float]:
 
 def _members(result: Result) -> dict[str, Any]:
     """The scores of the first 1, 2, ... members, and the divergence between each two."""
-    labels, all_members = result.labels, result.test.members
+    labels, all_members, target = result.labels, result.test.members, result.target
     by_size, jsd = defaultdict(list), np.zeros((len(all_members), len(all_members)))
     for rows in chunks(result.test.pooled, copies=len(all_members)):
         members = np.array([member[rows] for member in all_members], dtype=np.float64)
-        jsd += metrics.jsd_matrix(probabilities(members)) * members.shape[1] / len(labels)
-        # Probabilities are summed in log space, where they cannot underflow.
-        for size, total in enumerate(np.logaddexp.accumulate(members), 1):
-            by_size[size].append(metrics.image_scores(total - math.log(size), labels[rows]))
+        if target.has_probabilities:
+            jsd += metrics.jsd_matrix(probabilities(members)) * members.shape[1] / len(labels)
+        for size, pooled in enumerate(target.running_means(members), 1):
+            by_size[size].append(target.image_scores(Outputs(pooled, labels[rows]), False))
     return {
-        "by_size": [_joined(pieces).summary(result.ece_bins) for pieces in by_size.values()],
-        "jsd": jsd.tolist(),
+        "by_size": [joined(pieces).summary(result.ece_bins) for pieces in by_size.values()],
+        "jsd": jsd.tolist() if target.has_probabilities else [],
     }
 
 

@@ -11,7 +11,9 @@ import numpy as np
 
 from hatchrun.clusters import numbered
 from hatchrun.runfolder.chunks import chunks
+from hatchrun.runfolder.findings import image_scores
 from hatchrun.runfolder.result import Result, Suspect
+from hatchrun.utils.arrays import write_array
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import DRAFT_SUFFIX, atomic, escape_formula, remove
 
@@ -28,38 +30,35 @@ def remove_drafts(folder: Path, names: str = "*") -> None:
 
 def write_probabilities(path: Path, result: Result) -> None:
     """The file that `np.savez` would write."""
-    pooled, members = result.test.pooled, result.test.members
+    target, pooled, members = result.target, result.test.pooled, result.test.members
+    name, shape = "probs" if target.has_probabilities else "values", target.plain(pooled[:1]).shape
+    whole = {"labels": result.labels, "clusters": numbered(result.test.clusters, len(pooled))}
+    if not target.classifies:  # a classifier's follow from its temperature and biases
+        scores = image_scores(result, result.test, calibrated=result.own_images)._asdict()
+        whole |= {key: scores[key] for key in ("nll", "right") if key in scores}
     arrays: list[tuple[str, str, tuple[int, ...], Iterable[np.ndarray]]] = [
-        ("probs", "<f8", pooled.shape, [pooled]),
-        ("member_probs", "<f4", (len(members), *pooled.shape), members),
+        (name, "<f8", (len(pooled), *shape[1:]), [pooled]),
+        (f"member_{name}", "<f4", (len(members), len(pooled), *shape[1:]), members),
     ]
     with atomic(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        with archive.open("labels.npy", "w") as file:
-            np.save(file, result.labels.astype(np.int64))
-        with archive.open("clusters.npy", "w") as file:
-            np.save(file, numbered(result.test.clusters, len(pooled)).astype(np.int64))
-        for name, dtype, shape, pieces in arrays:
+        for name, values in whole.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                header = {"descr": dtype, "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(file, header)
-                for piece in pieces:
-                    for rows in chunks(piece):
-                        file.write(np.exp(piece[rows], dtype=dtype).tobytes())
+                np.save(file, values)
+        for name, dtype, shape, pieces in arrays:
+            rows = (target.plain(piece[each]) for piece in pieces for each in chunks(piece))
+            write_array(archive, name, dtype, shape, rows)
 
 
 def write_tables(folder: Path, result: Result, per_class: list[dict[str, Any]]) -> None:
     epochs = [{"network": n.name, **epoch} for n in result.networks for epoch in n.history]
     columns = list(dict.fromkeys(_HISTORY_COLUMNS + [key for row in epochs for key in row]))
-    _write_csv(folder / "history.csv", _table(columns, epochs))
-    _write_csv(folder / "classes.csv", _table(_CLASS_COLUMNS, per_class))
+    write_csv(folder / "history.csv", _table(columns, epochs))
+    if per_class:
+        write_csv(folder / "classes.csv", _table(_CLASS_COLUMNS, per_class))
     if result.split:
-        _write_csv(folder / "split.csv", [_SPLIT_COLUMNS, *result.split])
+        write_csv(folder / "split.csv", [_SPLIT_COLUMNS, *result.split])
 
-    names = result.classes
-    suspects = [
-        (s.path, names[s.true_label], names[s.suggested_label], f"{s.score:.6g}")
-        for s in result.suspects
-    ]
+    suspects = [(*suspect[:-1], f"{suspect.score:.6g}") for suspect in result.suspects]
     optional = [
         ("predictions.csv", result.test_paths is not None, _predictions(result)),
         ("suspects.csv", result.own_images or suspects, [Suspect._fields, *suspects]),
@@ -67,7 +66,7 @@ def write_tables(folder: Path, result: Result, per_class: list[dict[str, Any]]) 
     ]
     for name, is_wanted, rows in optional:
         if is_wanted:
-            _write_csv(folder / name, rows)
+            write_csv(folder / name, rows)
         elif _is_from_a_run(folder / name):
             remove(folder / name)
 
@@ -75,30 +74,23 @@ def write_tables(folder: Path, result: Result, per_class: list[dict[str, Any]]) 
 def _is_from_a_run(path: Path) -> bool:
     """False for a user's file of the same name, as after `hatchrun predict > predictions.csv`."""
     with suppress(OSError), path.open("rb") as file:
-        return file.readline().startswith((b"path,true_label,", b"path,reason\n"))
+        headers = b"path,true_label,", b"path,label,suggested_label,", b"path,reason\n"
+        return file.readline().startswith(headers)
     return False
 
 
 def _predictions(result: Result) -> Iterator[Sequence[str]]:
     """The heading, then a row for each test image."""
-    from hatchrun.targets import Classes  # it loads PyTorch, which `hatchrun report` does without
-
-    test, paths, calibration = result.test, result.test_paths or [], result.calibration
-    unfamiliar = calibration.unfamiliar(test.distances)
-    for rows in chunks(test.pooled):
-        probs, sets = np.exp(calibration.apply(test.pooled[rows])), None
-        with suppress(HatchrunError):  # too few held-out images
-            sets = calibration.sets(probs, result.coverage)
-        columns = Classes.columns(
-            paths[rows],
-            result.classes,
-            probs,
-            test.disagreement[rows],
-            sets=sets,
-            unfamiliar=None if unfamiliar is None else unfamiliar[rows],
-        )
-        truth = [result.classes[k] for k in result.labels[rows]]
-        table = {"path": columns["path"], "true_label": truth} | columns
+    target, paths, names = result.target, result.test_paths or [], result.classes
+    coverage: float | None = result.coverage
+    try:
+        target.check(coverage, None)
+    except HatchrunError:  # there are too few held-out images, or this kind has no coverage
+        coverage = None
+    for rows in chunks(result.test.pooled):
+        found = target.predicted(result.test.take(rows), coverage)
+        table = {"path": paths[rows], "true_label": target.text(result.labels[rows], names)}
+        table |= target.columns(found, names)
         if rows.start == 0:
             yield list(table)
         yield from zip(*table.values(), strict=True)
@@ -108,7 +100,7 @@ def _table(columns: list[str], records: list[dict[str, Any]]) -> list[list[Any]]
     return [columns, *([record.get(column) for column in columns] for record in records)]
 
 
-def _write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
+def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     # surrogateescape keeps the bytes of a file name that is not valid UTF-8.
     with (
         atomic(path) as draft,

@@ -2,7 +2,18 @@
 
 from hatchrun.targets.base import Target
 from hatchrun.targets.classes import Classes, Prediction
-from hatchrun.targets.multilabel import MultiLabel
+from hatchrun.targets.multilabel import Labels, MultiLabel
 from hatchrun.targets.regression import Estimate, Regression
 
-__all__ = ["Classes", "Estimate", "MultiLabel", "Prediction", "Regression", "Target"]
+KINDS: dict[str, type[Target]] = {kind.name: kind for kind in (Classes, MultiLabel, Regression)}
+
+__all__ = [
+    "KINDS",
+    "Classes",
+    "Estimate",
+    "Labels",
+    "MultiLabel",
+    "Prediction",
+    "Regression",
+    "Target",
+]

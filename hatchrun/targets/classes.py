@@ -2,19 +2,21 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from hatchrun import metrics
-from hatchrun.calibration.classes import DECISIONS, Calibration, decision_codes
-from hatchrun.calibration.outputs import OutOfFold, Outputs
-from hatchrun.targets.base import Target
-from hatchrun.utils.files import escape_formula
+from hatchrun.calibration.classes import Calibration
+from hatchrun.calibration.outputs import Outputs
+from hatchrun.calibration.rule import decision_codes
+from hatchrun.metrics import ImageScores
+from hatchrun.targets.base import Columns, Target, flag_columns, numbers, with_named_decisions
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,24 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Classes(Target):
-    classifies = True
-    loss = staticmethod(torch.nn.functional.cross_entropy)
-    manifest_field = "calibration"
+    name, classifies, manifest_field = "classes", True, "calibration"
+    loss = staticmethod(cross_entropy)
     onnx_outputs = call_outputs = "probs", "entropy", "mutual_information"
     calibration: Calibration = field(default_factory=Calibration)
+
+    @classmethod
+    def for_training(cls, targets: np.ndarray, trained: bool) -> tuple[Self, Callable[..., Tensor]]:
+        return cls(), cross_entropy
+
+    def probe_terms(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        log_probs, labels = outputs.log_softmax(1), targets.expand(len(outputs), 1, -1)
+        losses, probs = -log_probs.gather(1, labels), log_probs.exp_()
+        curvatures = 1 - probs.square().sum(1, keepdim=True)
+        return losses, probs.scatter_(1, labels, -1, reduce="add"), curvatures
+
+    def probe_loss(self, outputs: Tensor, targets: Tensor, smoothing: float = 0.0) -> float:
+        smoothing *= outputs.shape[1] / max(outputs.shape[1] - 1, 1)  # PyTorch's includes the label
+        return float(cross_entropy(outputs, targets, label_smoothing=smoothing))
 
     def member(self, outputs: Tensor) -> Tensor:
         return outputs.log_softmax(-1)
@@ -57,19 +72,14 @@ class Classes(Target):
         pooled = members.logsumexp(0) - math.log(members.shape[0])
         return pooled, (_entropy(pooled) - _entropy(members).mean(0)).clamp(min=0)
 
-    def calibrated(
-        self, tuning: Outputs | None, conformal: Outputs | None, folds: OutOfFold | None = None
-    ) -> Self:
-        return type(self)(Calibration.fit(tuning, conformal, folds))
-
-    def summarise(self, members: Tensor, calibrated: bool) -> dict[str, Tensor]:
-        pooled, disagreement = self.pool(members)
+    def summary(self, pooled: Tensor, disagreement: Tensor, calibrated: bool) -> dict[str, Tensor]:
         if calibrated:
             pooled = pooled / self.calibration.temperature
             if self.calibration.bias:
                 pooled = pooled + pooled.new_tensor(self.calibration.bias)
         log_probs = pooled.log_softmax(-1)
         found = {"probs": log_probs.exp(), "entropy": _entropy(log_probs)}
+        # Disagreement is included in the entropy, which calibration may have lowered.
         return found | {"mutual_information": torch.minimum(disagreement, found["entropy"])}
 
     def check(self, coverage: float | None, max_error: float | None) -> float | None:
@@ -80,57 +90,76 @@ class Classes(Target):
     def decisions(self, found: dict[str, Tensor], accept_from: float) -> Tensor:
         return decision_codes(found["probs"].amax(1).float(), found.get("unfamiliar"), accept_from)
 
-    def prediction(self, found: dict[str, Any], coverage: float | None) -> Prediction:
+    def prediction(self, found: dict[str, Tensor], coverage: float | None) -> Prediction:
         if coverage is not None:
             found["sets"] = torch.tensor(self.calibration.sets(found["probs"].numpy(), coverage))
-        if "decision" in found:
-            found["decision"] = np.array(DECISIONS)[found["decision"].numpy()]
-        return Prediction(**found)
+        return Prediction(**with_named_decisions(found))
 
-    def scores(self, outputs: Outputs, bins: int = 15) -> dict[str, float]:
-        return metrics.summary(outputs.pooled, outputs.targets, bins)
-
-    @staticmethod
     def columns(
-        paths: Sequence[object],
-        classes: Sequence[str],
-        probs: np.ndarray,
-        mutual_information: np.ndarray,
-        *,
-        sets: np.ndarray | None = None,
-        unfamiliar: np.ndarray | None = None,
-        decision: Sequence[str] | np.ndarray | None = None,
-        with_probs: bool = False,
-    ) -> dict[str, list[str]]:
-        """The CSV cells of `hatchrun predict` and of predictions.csv, by heading.
-
-        An argument that is None has no column.
-        """
-        entropy = metrics.entropy(probs) + 0.0  # adding 0 turns -0 into 0
+        self, prediction: Prediction, names: Sequence[str], with_probs: bool = False
+    ) -> Columns:
+        probs = prediction.probs.numpy()
         table = {
-            "path": [escape_formula(str(path)) for path in paths],
-            "label": [escape_formula(classes[k]) for k in probs.argmax(1)],
-            "confidence": _numbers(probs.max(1)),
-            "entropy": _numbers(entropy),
-            # Disagreement is included in the entropy, which calibration may have lowered.
-            "mutual_information": _numbers(np.minimum(mutual_information, entropy)),
-        }
-        if unfamiliar is not None:
-            table["unfamiliar"] = [str(bool(flag)) for flag in unfamiliar]
-        if decision is not None:
-            table["decision"] = list(map(str, decision))
-        if sets is not None:
-            chosen = map(np.flatnonzero, sets)
+            "label": self.text(probs.argmax(1), names),
+            "confidence": numbers(prediction.confidence),
+            "entropy": numbers(prediction.entropy),
+            "mutual_information": numbers(prediction.mutual_information),
+        } | flag_columns(prediction)
+        if prediction.sets is not None:
+            chosen = map(np.flatnonzero, prediction.sets.numpy())
             ranked = (k[np.argsort(-probs[i, k], kind="stable")] for i, k in enumerate(chosen))
-            table["set"] = [json.dumps([classes[k] for k in s], ensure_ascii=False) for s in ranked]
+            table["set"] = [json.dumps(self.text(k, names), ensure_ascii=False) for k in ranked]
         if with_probs:
-            table |= {f"p_{name}": _numbers(p) for name, p in zip(classes, probs.T, strict=True)}
+            table |= {f"p_{name}": numbers(p) for name, p in zip(names, probs.T, strict=True)}
+        if prediction.distance is not None:
+            table["distance"] = numbers(prediction.distance)
         return table
+
+    def plain(self, pooled: np.ndarray) -> np.ndarray:
+        return np.exp(pooled, dtype=np.float64)
+
+    def answers(self, plain: np.ndarray) -> np.ndarray:
+        return plain.argmax(1)
+
+    def text(self, values: np.ndarray, names: Sequence[str]) -> list[str]:
+        return [names[label] for label in values.tolist()]
+
+    def image_scores(self, outputs: Outputs, calibrated: bool) -> ImageScores:
+        log_probs = self.calibration.apply(outputs.pooled) if calibrated else outputs.pooled
+        return metrics.image_scores(log_probs, outputs.targets)
+
+    def guessed(self, targets: np.ndarray) -> ImageScores:
+        frequencies, count = np.bincount(targets) / len(targets), len(targets)
+        best, of_label = frequencies.argmax(), frequencies[targets]
+        brier = frequencies @ frequencies - 2 * of_label + 1
+        confidence = np.full(count, frequencies[best])
+        return ImageScores(
+            np.full(count, best), targets == best, confidence, -np.log(of_label), brier
+        )
+
+    def covered(self, outputs: Outputs, coverage: float) -> tuple[np.ndarray, np.ndarray]:
+        sets = self.calibration.sets(np.exp(self.calibration.apply(outputs.pooled)), coverage)
+        return sets[np.arange(len(sets)), outputs.targets], sets.sum(1)
+
+    def has(self, values: np.ndarray, label: int) -> np.ndarray:
+        return values == label
+
+    def doubts(self, outputs: Outputs, calibrated: bool) -> tuple[np.ndarray, np.ndarray]:
+        scores = self.image_scores(outputs, calibrated)
+        return -np.expm1(-scores.nll), ~scores.right
+
+    def margins(self, outputs: Outputs) -> np.ndarray:
+        second, first = np.exp(np.partition(self.calibration.apply(outputs.pooled), -2)[:, -2:]).T
+        return first - second
+
+    def evidence(self, pooled: Tensor) -> Tensor:
+        """The log-odds of the predicted class."""
+        label = self.summary(pooled, pooled[:, 0], True)["probs"].argmax(1, keepdim=True)
+        return pooled.gather(1, label)[:, 0] - pooled.scatter(1, label, -1e9).logsumexp(1)
+
+    def as_vectors(self, values: np.ndarray, size: int) -> np.ndarray:
+        return (values[:, None] == np.arange(size)).astype(float)
 
 
 def _entropy(log_probs: Tensor) -> Tensor:
     return -(log_probs.exp() * log_probs).sum(-1)
-
-
-def _numbers(values: np.ndarray) -> list[str]:
-    return [f"{value:.6g}" for value in values.tolist()]

@@ -11,6 +11,7 @@ from hatchrun.models.adapter import Adapter, adapter_of, tensors_in
 from hatchrun.models.inspection import run_model
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.models.trace import record
+from hatchrun.targets import Target
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.widening.rules import RESHAPES
 
@@ -81,13 +82,24 @@ def read_outputs(model: nn.Module, example: Tensor, sizes: Sequence[int]) -> Mod
     return ModelOutputs(tuple(output.shape[1:]), ending, adapter)
 
 
-def as_classifier(model: nn.Module, example: Tensor, classes: int) -> nn.Module:
-    """The model, with the hooks that make it give a logit for each class, if it needs any."""
+def with_plain_outputs(
+    model: nn.Module, example: Tensor, kind: type[Target], size: int
+) -> nn.Module:
+    """The model, with any hooks that it needs to give `size` logits, or a regression's values."""
     try:
-        outputs = read_outputs(model, example, [classes, 1] if classes == 2 else [classes])
+        outputs = read_outputs(model, example, [size, 1] if size == 2 else [size])
     except HatchrunError:  # the caller's own checks will say what is wrong
         return model
-    return outputs.as_logits().install(model) if outputs.is_vector else model
+    if not outputs.is_vector:
+        return model
+    if kind.classifies:
+        return outputs.as_logits().install(model)
+    if outputs.ending in ("softmax", "log_softmax"):
+        raise HatchrunError("The model's softmax chooses one class, which these labels are not.")
+    if outputs.ending == "sigmoid" and not kind.has_probabilities:
+        raise HatchrunError("A regression learns standardised values. Remove the model's sigmoid.")
+    function: Any = "logit" if outputs.ending == "sigmoid" else None
+    return replace(outputs.adapter, function=function).install(model)
 
 
 def _ending(model: nn.Module, x: Tensor, training: bool) -> str:

@@ -47,6 +47,11 @@ class Task:
         return [str(label) for label in self.manifest.classes or []]
 
     @property
+    def is_folder(self) -> bool:
+        """Whether the data is a user's image files."""
+        return bool(self.splits and self.splits.record)
+
+    @property
     def whole(self) -> Task:
         """The task on the user's own inputs: this one, unless it is derived from another."""
         return self

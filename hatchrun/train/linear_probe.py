@@ -1,13 +1,14 @@
-"""A linear probe: logistic regression, with an L2 penalty that is chosen by cross-validation."""
+"""A linear probe: logistic or ridge regression, with a cross-validated L2 penalty."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
+from hatchrun.data.splitting.folds import FOLDS
 from hatchrun.models.reinit import seeded
+from hatchrun.targets import Target
 
 # The L2 penalties to try, for features of unit variance.
 STRENGTHS = [10 ** (-k / 2) for k in range(-2, 11)]
@@ -23,25 +24,25 @@ MAX_AXES = 2048
 class Probes:
     """A fit that leaves out each fold in turn, and last a fit on all the samples."""
 
-    weights: Tensor  # [fits, classes, features]
-    biases: Tensor  # [fits, classes]
-    cross_validated: Tensor  # [N, classes]: each sample's logits from the fit that left it out
+    weights: Tensor  # [fits, outputs, features]
+    biases: Tensor  # [fits, outputs]
+    cross_validated: Tensor  # [N, outputs]: each sample's logits from the fit that left it out
 
 
 def fit_probes(
     features: Tensor,
     labels: Tensor,
-    classes: int,
+    target: Target,
+    outputs: int,
     folds: Tensor,
-    count: int,
     bias: bool = True,
     slack: float = 1.0,
 ) -> Probes:
     """Fit probes whose temperature is calibrated. `features` is overwritten.
 
-    Each sample is in one of `count` `folds`, or in none with a negative number. No fit starts from
+    Each sample is in one of the `folds`, or in none with a negative number. No fit starts from
     another's result: it stops at a tolerance, and would still know the labels that it should leave
-    out. The strongest penalty is taken whose NLL is within a factor `slack` of the best.
+    out. The strongest penalty is taken whose loss is within a factor `slack` of the best.
     """
     centre = features.mean(0) * bias
     scale = features.sub_(centre).norm() / features.numel() ** 0.5 + 1e-12
@@ -49,44 +50,42 @@ def fit_probes(
     x = features @ axes
 
     def solver(left_out: range) -> _Solver:
-        return _Solver(x, labels, folds[:, None] != torch.tensor(left_out), classes, bias)
+        return _Solver(x, labels, target, folds[:, None] != torch.tensor(left_out), outputs, bias)
 
     def out_of_fold(weight: Tensor, bias: Tensor, rows: Tensor) -> Tensor:
         return _logits(x, weight, bias)[folds[rows], :, rows.nonzero()[:, 0]]
 
-    trying = min(count, -(-ENOUGH_TO_CHOOSE * count // len(x)))
+    trying = min(FOLDS, -(-ENOUGH_TO_CHOOSE * FOLDS // len(x)))
     first, path = solver(range(trying)), []
     scored = (folds >= 0) & (folds < trying)
     scored = scored if scored.any() else folds < 0  # with too few samples for folds
     for strength in STRENGTHS:
         logits = out_of_fold(*(fit := first.fit(strength)), scored)
-        loss, sharpening = calibrated_nll(logits, labels[scored], len(x))
+        loss, sharpening = calibrated_loss(logits, labels[scored], target, len(x))
         path.append((loss, strength, sharpening, fit))
         if len(path) > 2 and path[-1][0] > path[-2][0] / 1.002:
             break
     best = min(each[0] for each in path)
     _, strength, sharpening, fit = next(each for each in path if each[0] <= slack * best)
 
-    others = solver(range(trying, count + 1)).fit(strength)  # no sample is in the fold `count`
+    others = solver(range(trying, FOLDS + 1)).fit(strength)  # the last of these leaves out nothing
     weight, biases = (torch.cat(each) * sharpening for each in zip(fit, others, strict=True))
     weights = weight @ axes.T / scale
-    return Probes(weights, biases - weights @ centre, out_of_fold(weight, biases, folds < count))
+    return Probes(weights, biases - weights @ centre, out_of_fold(weight, biases, folds < FOLDS))
 
 
-def calibrated_nll(logits: Tensor, labels: Tensor, samples: int) -> tuple[float, Tensor]:
-    """The NLL of cross-validated logits, and the inverse temperature that calibrates them for it.
+def calibrated_loss(
+    logits: Tensor, labels: Tensor, target: Target, samples: int
+) -> tuple[float, Tensor]:
+    """The loss of cross-validated logits, and the inverse temperature that calibrates them for it.
 
     If they separate the classes, sharper is always better on the labels themselves. But n samples
     that are all right still leave a chance of 1 in n + 2 that the next is wrong, so the labels are
     smoothed by that much (Platt 1999).
     """
-    classes = logits.shape[1]
-    smoothing = classes / max(classes - 1, 1) / (samples + 2)
-    best = min(
-        INVERSE_TEMPERATURES,
-        key=lambda each: float(cross_entropy(logits * each, labels, label_smoothing=smoothing)),
-    )
-    return float(cross_entropy(logits * best, labels)), best
+    smoothing = 1 / (samples + 2)
+    best = min(INVERSE_TEMPERATURES, key=lambda x: target.probe_loss(logits * x, labels, smoothing))
+    return target.probe_loss(logits * best, labels), best
 
 
 def _principal_axes(x: Tensor) -> Tensor:
@@ -112,14 +111,16 @@ class _Solver:
     It solves several fits at once, so that a step reads the features once for all of them.
     """
 
-    def __init__(self, x: Tensor, labels: Tensor, uses: Tensor, classes: int, bias: bool) -> None:
+    def __init__(
+        self, x: Tensor, labels: Tensor, target: Target, uses: Tensor, outputs: int, bias: bool
+    ) -> None:
         """`uses` is [N, fits]: whether each fit trains on each sample."""
         self.x, self.variances, self.has_bias = x, x.square().mean(0), bias
         self.sample_weights = (uses / uses.sum(0).clamp(min=1)).T.contiguous()[:, None]
-        self.labels = labels.expand(self.sample_weights.shape)
-        self.bias = x.new_zeros(uses.shape[1], classes)
+        self.labels, self.target = labels, target
+        self.bias = x.new_zeros(uses.shape[1], outputs)
         self.weight = x.new_zeros(*self.bias.shape, x.shape[1])
-        self.curvature = 1 / classes
+        self.curvature = 1 / outputs
 
     def fit(self, strength: float) -> tuple[Tensor, Tensor]:
         """The weights and biases for this penalty. It starts from its own last result."""
@@ -130,12 +131,11 @@ class _Solver:
 
         def objective() -> Tensor:
             self.weight, self.bias = variables[0] * scales[0], variables[1] * scales[1]
-            log_probs = _logits(self.x, self.weight, self.bias).log_softmax(1)
-            loss = -(log_probs.gather(1, self.labels) * self.sample_weights).sum()
-            errors = log_probs.exp_()
-            doubt = ((1 - errors.square().sum(1, keepdim=True)) * self.sample_weights).sum()
-            self.curvature = max(float(doubt) / self.bias.numel(), 1e-4)
-            errors.scatter_(1, self.labels, -1, reduce="add").mul_(self.sample_weights)
+            logits = _logits(self.x, self.weight, self.bias)
+            losses, errors, curvatures = self.target.probe_terms(logits, self.labels)
+            loss, curvature = ((x * self.sample_weights).sum() for x in (losses, curvatures))
+            self.curvature = max(float(curvature) / self.bias.numel(), 1e-4)
+            errors.mul_(self.sample_weights)
             variables[0].grad = (errors @ self.x).add_(self.weight, alpha=strength) * scales[0]
             variables[1].grad = (errors.sum(2) + weak * self.bias) * scales[1] * self.has_bias
             penalty = strength * self.weight.square().sum() + weak * self.bias.square().sum()

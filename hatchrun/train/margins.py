@@ -11,13 +11,6 @@ from hatchrun.utils.checksummed import Tensors
 MARGINS = "margins"  # the name under which the store holds them
 
 
-def margins(probs: Tensor, labels: Tensor) -> Tensors:
-    """For each sample, the label's `probability`, the likeliest `other` class, and the `margin`."""
-    best, other = probs.scatter(1, labels[:, None], -1.0).max(1)
-    of_label = probs.gather(1, labels[:, None])[:, 0]
-    return {"probability": of_label, "margin": of_label - best, "other": other}
-
-
 class TrainingMargins:
     """Each sample's mean margin over training (after Pleiss et al. 2020).
 
@@ -34,10 +27,10 @@ class TrainingMargins:
 
     def add(self, rows: Tensor, logits: Tensor, labels: Tensor) -> None:
         total, count, other = self.state.values()
-        found = margins(logits.float().softmax(1), labels)
-        total[rows] += found["margin"]
+        probs = logits.float().softmax(1)
+        best, other[rows] = probs.scatter(1, labels[:, None], -1.0).max(1)
+        total[rows] += probs.gather(1, labels[:, None])[:, 0] - best
         count[rows] += 1
-        other[rows] = found["other"]
 
     def result(self) -> Tensors:
         """A sample that training never reached has the margin NaN."""

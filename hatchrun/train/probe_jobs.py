@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,15 +16,15 @@ from hatchrun.models.inspection import evaluating, fastest_memory_format, head_o
 from hatchrun.models.reinit import clone
 from hatchrun.models.summaries import SummaryProbe
 from hatchrun.train.job import Job
-from hatchrun.train.linear_probe import calibrated_nll, fit_probes
-from hatchrun.train.margins import MARGINS, margins
+from hatchrun.train.linear_probe import calibrated_loss, fit_probes
 from hatchrun.train.store import MemoryStore, Record
 from hatchrun.utils import checksummed
 from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
 
-# The head's probe may have this factor times the best NLL, if its penalty is then stronger. A probe
-# that does not yet fit every training sample leaves the members a gradient to learn from.
+CROSS_VALIDATED = "cross-validated"  # the name under which the store holds a probe's outputs
+# The head's probe may have this factor times the best loss, if its penalty is then stronger. A
+# probe that does not yet fit every training sample leaves the members a gradient to learn from.
 SLACK = 1.04
 # The weights that a probe on the blocks' summaries may get, in the average of logits. They end well
 # below 1, because the members go on to improve the other part.
@@ -42,18 +43,20 @@ def train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) 
     summary = next((x for x in model.modules() if isinstance(x, SummaryProbe)), None)
     features, *summaries = _read(model, summary, jobs[0], device)
     model.cpu()
-    labels, classes = problem.train.targets.cpu(), head.out_features
-    dealt = deal(labels.numpy(), problem.groups) if problem.folds is None else problem.folds
+    labels, target = problem.train.targets.cpu(), problem.target
+    strata = labels.numpy() if target.classifies else np.zeros(len(labels), int)
+    dealt = deal(strata, problem.groups) if problem.folds is None else problem.folds
     # Folds that divide the groups flatter a probe, but less than its own training samples would.
-    dealt = dealt if are_enough(dealt) else deal(labels.numpy(), None)
-    data = labels, classes, torch.from_numpy(dealt), FOLDS
+    dealt = dealt if are_enough(dealt) else deal(strata, None)
+    data = labels, target, head.out_features, torch.from_numpy(dealt)
     of_head = fit_probes(features, *data, bias=head.bias is not None, slack=SLACK)
     logits = of_head.cross_validated
     if summary:
         of_summary = fit_probes(summary.standardise(summaries.pop()), *data)
         mixed = {x: logits.lerp(of_summary.cross_validated, x) for x in SUMMARY_FRACTIONS}
         rows = torch.from_numpy(dealt != NO_FOLD)
-        losses = {x: calibrated_nll(y[rows], labels[rows], len(rows))[0] for x, y in mixed.items()}
+        scored = labels[rows], target, len(rows)
+        losses = {x: calibrated_loss(y[rows], *scored)[0] for x, y in mixed.items()}
         fraction = min(losses, key=losses.__getitem__)
         logits = mixed[fraction]
     record = Record(
@@ -63,7 +66,6 @@ def train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) 
         multiply_adds=info.multiply_adds,
         inputs=problem.inputs,
     )
-    judged = margins(logits.softmax(1), labels)
     for job in jobs:
         fit = FOLDS if job.network.fold is None else job.network.fold
         head.weight[:, : features.shape[1]] = of_head.weights[fit]
@@ -72,7 +74,8 @@ def train_probes(jobs: Sequence[Job], store: MemoryStore, device: torch.device) 
         if summary:
             summary.join(head, of_summary.weights[fit], of_summary.biases[fit], fraction)
         store.put(job.network, checksummed.detached(model.state_dict()), record, job.label)
-        store.cache(job.network, MARGINS, judged)
+        if not job.network.fold:  # they are the same for every fold
+            store.cache(job.network, CROSS_VALIDATED, {"outputs": logits.contiguous()})
 
 
 def _read(

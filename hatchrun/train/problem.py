@@ -17,6 +17,7 @@ from hatchrun.methods.spec import NetworkSpec
 from hatchrun.methods.widths import Layer
 from hatchrun.models.inspection import ModelInfo, inspect_model
 from hatchrun.models.reinit import clone, seeded
+from hatchrun.targets import Classes, Target
 from hatchrun.train.store import Inputs
 from hatchrun.utils import pickling
 from hatchrun.utils.files import digest
@@ -35,7 +36,7 @@ class Problem:
     train: BatchSource
     tuning: BatchSource | None  # held out
     loss: Loss = nn.functional.cross_entropy
-    classifies: bool = True
+    target: Target = field(default_factory=Classes)
     inputs_digest: str | None = None  # of the network that computes its inputs, if one does
     groups: np.ndarray | None = None  # of the training samples, for cross-validation
     folds: np.ndarray | None = None  # of the training samples, under cross-fitting
@@ -63,9 +64,8 @@ class Problem:
         return Inputs(digest=self.inputs_digest, seconds=seconds) if self.inputs_digest else None
 
     @property
-    def has_head(self) -> bool:
-        """Whether a linear probe can be fitted: its logits come straight from a Linear layer."""
-        return self.classifies and self.model_info.head is not None
+    def classifies(self) -> bool:
+        return self.target.classifies
 
     def rows(self, spec: NetworkSpec) -> np.ndarray:
         """The training samples that this network learns from."""
@@ -103,7 +103,7 @@ class Problem:
             "train_size": len(self.train),
             "classifies": self.classifies,
             "augmented": is_augmented(self.train),
-            "has_head": self.has_head,
+            "has_head": self.model_info.head is not None,
             "parameters": self.trained_parameters,
         }
         if self.groups is not None:

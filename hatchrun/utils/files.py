@@ -4,11 +4,14 @@ import hashlib
 import json
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from hatchrun.utils.errors import HatchrunError
 
 DRAFT_SUFFIX = ".draft"
 
@@ -35,6 +38,17 @@ def _draft_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
 
 
+def check_writable(key: str, folder: Path) -> None:
+    """Try the folder, or the nearest one above it that exists. Nothing is left behind."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise HatchrunError(
+            f"Cannot write to {key}={folder}: {error.strerror}. Choose another folder."
+        ) from error
+
+
 def remove(path: Path) -> None:
     """Delete a file or folder if it is there."""
     if path.is_dir():
@@ -53,7 +67,7 @@ def escape_formula(cell: Any) -> Any:
 
     Quoting does not prevent that.
     """
-    is_formula = isinstance(cell, str) and re.match(r"(?![+-]?[\d.]*$)[=+\-@\t\r]", cell)
+    is_formula = isinstance(cell, str) and re.match(r"(?![+-]?[\d.]*(e[+-]\d+)?$)[=+\-@\t\r]", cell)
     return f"'{cell}" if is_formula else cell
 
 

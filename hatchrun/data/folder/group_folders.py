@@ -16,7 +16,7 @@ from hatchrun.utils.text import abbreviate
 
 def by_subfolder(listing: Listing, evidence: Evidence) -> tuple[Names, list[str]]:
     """Each image's group, and the names of the subfolders if they are too few to be groups."""
-    levels = _levels(listing)
+    levels = [names for names in _levels(listing) if not _are_kinds(listing, names)]
     # A level such as CLASS/images/ divides no class.
     counted = [(names, evidence.per_class(as_numbers(names))) for names in levels]
     dividing = [names for names, count in counted if count > 1]
@@ -28,6 +28,13 @@ def by_subfolder(listing: Listing, evidence: Evidence) -> tuple[Names, list[str]
             _refuse_few_groups(listing, dividing[0], evidence)
         return [""] * len(evidence.labels), sorted(set(dividing[0]) - {""}) if dividing else []
     chosen = enough[0]
+    if listing.values and not enough[1:] and _are_few_words(chosen):
+        raise HatchrunError(
+            f"The subfolders of {listing.notes.root}, such as {max(chosen)}/, could be kinds of "
+            "image or groups. If they are kinds, add task.group_pattern='(.*)'. If they are "
+            "patients or sites, which must stay on one side of the split, add "
+            "task.group_pattern='(.*)/'."
+        )
     for inner in enough[1:]:
         chosen = _choose(listing, chosen, inner, evidence)
     return chosen, []
@@ -50,6 +57,24 @@ def _levels(listing: Listing) -> list[Names]:
     below = _subfolders(listing)
     depths = range(max(map(len, below)))
     return [[steps[depth] if len(steps) > depth else "" for steps in below] for depth in depths]
+
+
+def _are_kinds(listing: Listing, names: Names) -> bool:
+    """Whether a sheet's images are sorted by some other label than the one that is learnt."""
+    if not ((sheet := listing.contents) and _are_few_words(names)):
+        return False
+    splits = [split for split, files in listing.files.items() for _ in files]
+    distinct = set(names) - {""}
+    in_each = [{x for x, at in zip(names, splits, strict=True) if at == k} for k in listing.files]
+    if in_each[1:] and all(2 * len(each & distinct) > len(distinct) for each in in_each):
+        return True  # the user's own splits do not keep them apart
+    columns = (set(sheet.table.columns[header]) for header in sheet.spare_columns)
+    labels = [set(listing.names), *columns] if listing.values else []
+    return any(2 * len(distinct & each) > len(distinct) for each in labels)
+
+
+def _are_few_words(names: Names) -> bool:
+    return len(set(names)) < MANY_GROUPS and not (_are_numbered(names) or _are_patients(names))
 
 
 def _choose(listing: Listing, outer: Names, inner: Names, evidence: Evidence) -> Names:

@@ -15,8 +15,9 @@ from hatchrun.data.folder.layout import SPLIT_NAMES, split_folders
 from hatchrun.data.folder.masks import find_masks
 from hatchrun.data.folder.notes import Notes
 from hatchrun.data.folder.sheet.cells import SUFFIXES
-from hatchrun.data.folder.sheet.roles import Columns
+from hatchrun.data.folder.sheet.roles import Columns, Wanted
 from hatchrun.data.folder.sheet.rows import Row, Sheet, group_name, read_sheet
+from hatchrun.data.folder.values import Values, with_strata
 from hatchrun.data.images import scan
 from hatchrun.data.images.decode import opened
 from hatchrun.utils.errors import HatchrunError
@@ -31,13 +32,24 @@ type Found = dict[str, dict[str, list[str]]]  # the files of each class, in each
 
 @dataclass(frozen=True)
 class Listing:
-    classes: list[str]
+    classes: list[str]  # or with `values`, their strata
     # The files and labels of train, val and test, each sorted by class and then by name.
     files: dict[str, list[tuple[str, int]]]
     folders: dict[str, Path]  # where each split's files are
     notes: Notes
     sheet: Path | None = None
     contents: Sheet | None = None  # what the sheet holds
+    values: Values | None = None  # the targets, unless they are classes
+
+    @property
+    def kind(self) -> str:
+        """Of target, as `task.target` names it."""
+        return self.contents.labels.kind if self.contents else "classes"
+
+    @property
+    def names(self) -> list[str]:
+        """Of the classes or labels."""
+        return self.values.names if self.values else self.classes
 
     @property
     def paths(self) -> list[str]:
@@ -79,26 +91,37 @@ def _is_grey(image: Image.Image) -> bool:
     return bool(np.ptp(np.asarray(image.convert("RGB")), axis=2).mean() < 2)
 
 
-def list_images(path: Path, labels: Path | None = None, columns: Columns | None = None) -> Listing:
-    """The images under `path`, labelled by the sheet `labels` or else by their folders."""
+def list_images(
+    path: Path,
+    labels: Path | Sequence[Path] | None = None,
+    columns: Columns | None = None,
+    target: str = "auto",
+    separator: str | None = None,
+) -> Listing:
+    """The images under `path`, labelled by the sheets `labels` or else by their folders."""
     if not path.is_dir():
         raise HatchrunError(f"task.path={path} is not a folder. It must hold the images.")
     path = path.absolute()
     notes = Notes(path)
-    if labels is None:
+    if not labels:
+        if separator or target not in ("auto", "classes"):
+            raise HatchrunError(
+                "Folders can only give one class for each image. For several labels or a number, "
+                "give a sheet with task.labels."
+            )
         if any((columns or {}).values()):
             raise HatchrunError("task.columns names the columns of a sheet. Give task.labels too.")
         folders = split_folders(path)
         found = _from_folders(path, folders, notes)
         return Listing(*_number_classes(found, folders, notes), folders, notes)
 
-    labels = Path(labels)
-    if not labels.exists() and (path / labels).exists():
-        labels = path / labels
-    sheet = read_sheet(labels, columns or {}, notes)
-    found = _from_rows(sheet.rows, labels, notes)
+    sheets = [Path(labels)] if isinstance(labels, str | Path) else [*map(Path, labels)]
+    sheets = [path / x if not x.exists() and (path / x).exists() else x for x in sheets]
+    sheet = read_sheet(sheets, Wanted(columns or {}, target, separator), notes)
+    found, values = _from_sheet(sheet, sheets[0], notes)
     folders = dict.fromkeys(found, path)
-    return Listing(*_number_classes(found, folders, notes), folders, notes, labels, sheet)
+    numbered = _number_classes(found, folders, notes)
+    return Listing(*numbered, folders, notes, sheets[0], sheet, values)
 
 
 def labelled_images(folder: Path, classes: Sequence[str]) -> list[tuple[Path, int]]:
@@ -164,8 +187,23 @@ def _note_masks(masks: dict[str, str], notes: Notes) -> None:
     notes.leave_out(list(masks), "which are segmentation masks", details)
 
 
-def _from_rows(rows: list[Row], labels: Path, notes: Notes) -> Found:
-    """Sort the rows into splits, by their split column or else by train/, val/ and test/."""
+def _from_sheet(sheet: Sheet, path: Path, notes: Notes) -> tuple[Found, Values | None]:
+    rows, values, splits = sheet.rows, None, _splits_of(sheet.rows, notes)
+    if "train" not in splits:
+        raise HatchrunError(f"{path} labels no training image. Check task.columns.")
+    if sheet.labels.kind != "classes":
+        rows, values = with_strata(sheet.labels, rows, np.array(splits) == "train", path)
+    found: Found = {split: {} for split in ("train", "val", "test") if split in splits}
+    for row, split in zip(rows, splits, strict=True):
+        found[split].setdefault(row.label, []).append(row.file)
+    if values is None:
+        remedy = "The training images need two or more labels. Check task.columns.label and .split."
+        _require_two(sorted(found["train"]), path, remedy)
+    return found, values
+
+
+def _splits_of(rows: list[Row], notes: Notes) -> list[str]:
+    """Each row's split, from the split column or else from train/, val/ and test/."""
     splits = [row.split or "train" for row in rows]
     if not any(row.split for row in rows):
         named = [_split_in_path(notes.relative(row.file)) for row in rows]
@@ -173,17 +211,7 @@ def _from_rows(rows: list[Row], labels: Path, notes: Notes) -> Found:
         mixed = Counter(name for name, _ in set(zip(named, (x.label for x in rows), strict=True)))
         if "train" in named and (all(named) or all(mixed[x] > 1 for x in mixed if x)):
             splits = [name or "train" for name in named]
-    found: Found = {split: {} for split in ("train", "val", "test") if split in ("train", *splits)}
-    for row, split in zip(rows, splits, strict=True):
-        found[split].setdefault(row.label, []).append(row.file)
-    if not found["train"]:
-        raise HatchrunError(f"{labels} labels no training image. Check task.columns.")
-    _require_two(
-        sorted(found["train"]),
-        labels,
-        "The training images need two or more labels. Check task.columns.label and .split.",
-    )
-    return found
+    return splits
 
 
 def _split_in_path(path: str) -> str:

@@ -113,7 +113,8 @@ def load_folder(
     if presplit_only:  # again, since a split may have held only duplicates
         _check_for_checkpoint(listing, [SPLITS[x] for x in set(given[found.usable])], validation)
     train_labels = labels[found.usable & (given == TRAIN)]
-    if lost := _absent(classes, train_labels):
+    values = listing.values.of(files) if listing.values else None
+    if values is None and (lost := _absent(classes, train_labels)):
         raise HatchrunError(
             f"Every training image of {abbreviate(lost)} is also in another class. Put each "
             "image in one class, or use task.near_duplicates=false if they only look alike."
@@ -137,18 +138,29 @@ def load_folder(
             f"task.path={notes.root} has too few different images to set any aside for testing. "
             "Add images, or a test/ folder."
         )
-    _note_misspelt(classes, train_labels, notes)
-    if untested := _absent(classes, labels[division.test]):
-        notes.add("The scores leave out the classes that have no test image", untested)
+    if values is None:
+        _note_misspelt(classes, train_labels, notes)
+        if untested := _absent(classes, labels[division.test]):
+            notes.add("The scores leave out the classes that have no test image", untested)
+    elif unseen := _absent(listing.names, values[division.train].nonzero()[1]):
+        notes.add("No training image has these labels, so they cannot be learnt", unseen)
 
-    splits = assemble(classes, pools, division)
+    splits = assemble(listing.names, pools, division)
     numbers = split_file.cluster_numbers(keys, found.clusters, division)
     used = np.concatenate(division)
     clusters = np.searchsorted(np.unique(numbers[used]), numbers)  # the same, counted from 0
     described = {
-        name: replace(getattr(splits, name), paths=[*paths[rows]], groups=clusters[rows])
+        name: replace(
+            getattr(splits, name).with_values(None if values is None else values[rows]),
+            paths=[*paths[rows]],
+            groups=clusters[rows],
+        )
         for name, rows in division._asdict().items()
     }
+    sheet = listing.contents
+    cells = (
+        [listing.values.cells[x] for x in files] if listing.values else [classes[x] for x in labels]
+    )
     return replace(
         splits,
         **described,
@@ -158,8 +170,10 @@ def load_folder(
         masked_paths={} if recorded else masked_paths(paths, names),
         left_out=notes.left_out,
         decoded_with=geometry,
-        pictures=_pictures_digest(prints, labels, division),
-        record=split_file.split_rows(paths, [classes[x] for x in labels], numbers, division),
+        pictures=_pictures_digest(prints, labels if values is None else values, division),
+        record=split_file.split_rows(paths, cells, numbers, division),
+        checked=frozenset(map(notes.relative, sheet.checked if sheet else ())),
+        label_headers=sheet.roles.label if sheet else [],
         neighbours=neighbours,
     )
 
@@ -247,7 +261,7 @@ def _note_misspelt(classes: list[str], labels: np.ndarray, notes: Notes) -> None
 
 
 def _absent(classes: list[str], labels: np.ndarray) -> list[str]:
-    return [classes[label] for label in np.setdiff1d(range(len(classes)), labels)]
+    return [classes[label] for label in np.setdiff1d(np.arange(len(classes)), labels)]
 
 
 def check_cache_is_outside(folder: Path, data_dir: Path) -> None:

@@ -2,12 +2,13 @@
 
 import mmap
 from contextlib import suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from hatchrun.data.splitting.shots import Neighbours
+from hatchrun.utils.files import digest
 
 type ValueRange = tuple[float, float]
 
@@ -48,11 +49,21 @@ class Images:
 
     pixels: np.ndarray  # uint8 [all, H, W, C], usually mapped from a file
     rows: np.ndarray  # int64 [N], into `pixels`
-    labels: np.ndarray  # int64 [N]
+    labels: np.ndarray  # int64 [N]: the classes, or with `values` their strata
     digest: str  # of these images' contents, labels and order
     # Only a user's folder has these.
     paths: list[str] | None = None  # [N], relative to the folder, with forward slashes
     groups: np.ndarray | None = None  # int64 [N]; equal within a cluster
+    values: np.ndarray | None = None  # float32 [N, outputs]: the targets, unless they are classes
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.labels if self.values is None else self.values
+
+    def with_values(self, values: np.ndarray | None) -> Images:
+        if values is None:
+            return self
+        return replace(self, values=values, digest=digest([self.digest, values.tobytes().hex()]))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -66,7 +77,7 @@ class Images:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Send a worker the file's name, so that all processes map one copy of the pixels."""
-        rest = (self.rows, self.labels, self.digest, self.paths, self.groups)
+        rest = (self.rows, self.labels, self.digest, self.paths, self.groups, self.values)
         file = getattr(self.pixels, "filename", None)
         # A slice of a mapped array has the filename too, so check that this is the whole file.
         if file and isinstance(self.pixels.base, mmap.mmap):
@@ -82,7 +93,7 @@ def _reopen(file: str, *rest: Any) -> Images:
 class Splits:
     """A task's images. `tuning` and `conformal` are the two halves of the validation set."""
 
-    classes: list[str]
+    classes: list[str]  # or the labels of multi-label targets; a regression has none
     train: Images
     tuning: Images  # held out: may stop training, and calibrates
     conformal: Images  # held out: calibrates, and alone sets conformal thresholds
@@ -97,6 +108,8 @@ class Splits:
     private_notes: list[str] = field(default_factory=list)  # sentences that name the groups
     masked_paths: dict[str, str] = field(default_factory=dict)  # without their groups' names
     record: list[tuple[str, str, int, str]] = field(default_factory=list)  # the rows of split.csv
+    checked: frozenset[str] = frozenset()  # the paths whose labels the user has checked
+    label_headers: list[str] = field(default_factory=list)  # of the sheet's label columns
     # What a backbone found, if one looked for repeated shots, as `ShotSearch.known` holds it.
     neighbours: dict[str, Neighbours] = field(default_factory=dict)
 

@@ -14,6 +14,7 @@ from PIL.ImageFile import ImageFile
 
 from hatchrun.data.images import depth, filetypes, metadata
 from hatchrun.data.images.arrays import DECODER, Geometry
+from hatchrun.data.images.uploads import ImageSource
 from hatchrun.utils.errors import HatchrunError
 
 # The formats that are opened. Pillow's others include documents, videos, and EPS, which runs
@@ -49,15 +50,15 @@ def is_image(file: str) -> bool:
         return False
 
 
-def _open(path: Path) -> ImageFile:
+def _open(path: ImageSource) -> ImageFile:
     with path.open("rb") as file:
         if (start := file.read(len(metadata.PNG_SIGNATURE))) == metadata.PNG_SIGNATURE:
             return Image.open(io.BytesIO(metadata.plain_png(start + file.read())), formats=["PNG"])
-    return Image.open(path, formats=FORMATS)
+    return Image.open(path if isinstance(path, Path) else path.open("rb"), formats=FORMATS)
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[ImageFile]:
+def opened(path: ImageSource) -> Iterator[ImageFile]:
     """Open an image. Any failure inside the block becomes a message that names the file."""
     try:
         with _open(path) as image:
@@ -68,12 +69,12 @@ def opened(path: Path) -> Iterator[ImageFile]:
         raise HatchrunError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def read_image(path: Path, geometry: Geometry) -> np.ndarray:
+def read_image(path: ImageSource, geometry: Geometry) -> np.ndarray:
     """The picture as a viewer shows it, fitted to `geometry`: uint8 [H, W, C]."""
     return fit(_load(path, geometry, _can_draft(geometry))[0], geometry)
 
 
-def read_with_original(path: Path, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
+def read_with_original(path: ImageSource, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
     """The result of `read_image`, and the pixels before resizing and cropping."""
     picture, values = _load(path, geometry, draft=True)
     # A 16-bit copy of an 8-bit image holds 257 times its values, and counts as the same image.
@@ -83,25 +84,25 @@ def read_with_original(path: Path, geometry: Geometry) -> tuple[np.ndarray, np.n
     return pixels, np.asarray(picture) if values is None else values
 
 
-def read_deep_values(path: Path) -> np.ndarray | None:
+def read_deep_values(path: ImageSource) -> np.ndarray | None:
     """The values of an image with more than 8 bits a channel. Otherwise None, without decoding."""
     with opened(path) as image:
         return _deep_values(path, image, Geometry(0, decoder=DECODER))[0]
 
 
-def read_images(
-    paths: Iterable[Path], geometry: Geometry
-) -> Iterator[tuple[Path, np.ndarray | HatchrunError]]:
+def read_images[S: ImageSource](
+    paths: Iterable[S], geometry: Geometry
+) -> Iterator[tuple[S, np.ndarray | HatchrunError]]:
     """Each file with its pixels or its error, in order."""
     return read_each(partial(read_image, geometry=geometry), paths)
 
 
-def read_each[T](
-    read: Callable[[Path], T], paths: Iterable[Path]
-) -> Iterator[tuple[Path, T | HatchrunError]]:
+def read_each[S, T](
+    read: Callable[[S], T], paths: Iterable[S]
+) -> Iterator[tuple[S, T | HatchrunError]]:
     """Each file with the result of `read` or its error, in order. Threads read a little ahead."""
 
-    def attempt(path: Path) -> tuple[Path, T | HatchrunError]:
+    def attempt(path: S) -> tuple[S, T | HatchrunError]:
         try:
             return path, read(path)
         except HatchrunError as error:
@@ -115,7 +116,9 @@ def _can_draft(geometry: Geometry) -> bool:
     return geometry.decoder > 1 and geometry.size / geometry.crop <= DRAFT_SIDE
 
 
-def _load(path: Path, geometry: Geometry, draft: bool) -> tuple[Image.Image, np.ndarray | None]:
+def _load(
+    path: ImageSource, geometry: Geometry, draft: bool
+) -> tuple[Image.Image, np.ndarray | None]:
     """The upright 8-bit RGB picture, and the file's original values if they have more bits."""
     strict = geometry.decoder > 1
     with opened(path) as image:
@@ -136,7 +139,7 @@ def _load(path: Path, geometry: Geometry, draft: bool) -> tuple[Image.Image, np.
 
 
 def _deep_values(
-    path: Path, image: ImageFile, geometry: Geometry
+    path: ImageSource, image: ImageFile, geometry: Geometry
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The values of an image with more than 8 bits a channel, and its 8-bit alpha if it has any."""
     if not (depth.is_deep_grey(image) or (geometry.decoder > 1 and depth.is_deep_colour(image))):
@@ -161,7 +164,7 @@ def _check_channels(image: ImageFile) -> None:
         )
 
 
-def _check_frames(path: Path) -> None:
+def _check_frames(path: ImageSource) -> None:
     """Refuse a file with several different pages or frames.
 
     Later pages are allowed if they are smaller previews, as in a pyramid TIFF, or repeat the first.

@@ -1,7 +1,6 @@
 """Images with more than 8 bits a channel: reading their values, and choosing black and white."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -10,6 +9,7 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, EXTRASAMPLES, PHOTOMETRIC_INTERPR
 
 from hatchrun.data.images import metadata
 from hatchrun.data.images.arrays import ValueRange
+from hatchrun.data.images.uploads import ImageSource
 
 WHITE_IS_ZERO, RGB = 0, 2  # values of a TIFF's PhotometricInterpretation
 PREMULTIPLIED = 1  # a value of its ExtraSamples
@@ -39,12 +39,12 @@ def is_negative(image: Image.Image) -> bool:
     return getattr(image, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO
 
 
-def read_values(path: Path, image: ImageFile) -> np.ndarray:
+def read_values(path: ImageSource, image: ImageFile) -> np.ndarray:
     """The upright values: [H, W] for grey, or [H, W, C] with the channels of `image.mode`."""
     if image.format == "TIFF":
         import tifffile
 
-        with tifffile.TiffFile(path) as file:
+        with path.open("rb") as stream, tifffile.TiffFile(stream) as file:
             page = file.pages.first
             values = page.asarray(maxworkers=1)
         values = np.moveaxis(values, 0, -1) if page.axes[0] == "S" else values  # separate planes

@@ -1,7 +1,8 @@
 """Saying what a file is, when it has a picture's name but cannot be read as one."""
 
 import re
-from pathlib import Path
+
+from hatchrun.data.images.uploads import ImageSource
 
 CONVERT = "Convert it to JPEG or PNG."
 DOWNLOAD = "The download probably failed: fetch it again."
@@ -36,7 +37,7 @@ SIGNATURES = [
 ]
 
 
-def explain(path: Path) -> str:
+def explain(path: ImageSource) -> str:
     """Why `path` was not recognised as an image, and what to do about it."""
     with path.open("rb") as file:
         start = file.read(512)

@@ -59,7 +59,7 @@ def cluster(fingerprints: np.ndarray) -> np.ndarray:
     if count < 2:
         return inverse
     thumbnails, sides = fingerprints["thumbnail"][first], fingerprints["side"][first]
-    spectra = np.concatenate([_spectra(thumbnails[rows]) for rows in _batches(count)])
+    spectra = np.concatenate([spectra_of(thumbnails[rows]) for rows in _batches(count)])
     spectra = _unit(spectra.reshape(count, -1)).reshape(spectra.shape)
 
     neighbours = _neighbours(spectra)
@@ -106,7 +106,7 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + 1e-9)
 
 
-def _spectra(thumbnails: np.ndarray, count: int = SEARCH_FREQUENCIES) -> np.ndarray:
+def spectra_of(thumbnails: np.ndarray, count: int = SEARCH_FREQUENCIES) -> np.ndarray:
     """The lowest DCT coefficients [..., count, count], weighted so that shading does not dominate.
 
     The mean gets a weight of 0. A flip only changes signs, and a quarter turn also transposes.
@@ -141,16 +141,21 @@ def _neighbours(spectra: np.ndarray) -> np.ndarray:
 def _distances(spectra: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The least distance from each image to its `others`, and the orientation that gives it."""
     distances, orientations = np.empty(others.shape), np.empty(others.shape, np.int8)
-    sign = np.resize(np.array([1, -1], np.float32), spectra.shape[-1])
     for rows in _batches(len(spectra)):
-        views = [spectra[rows], spectra[rows].mT]
-        views += [view * sign for view in views]
-        views += [view * sign[:, None] for view in views]
+        views = in_all_orientations(spectra[rows])
         turned = np.stack(views, axis=-1).reshape(len(views[0]), -1, 8)
         similarity = spectra[others[rows]].reshape(*others[rows].shape, -1) @ turned
         distances[rows] = np.sqrt(np.maximum(2 - 2 * similarity.max(axis=2), 0))
         orientations[rows] = similarity.argmax(axis=2)
     return distances, orientations
+
+
+def in_all_orientations(spectra: np.ndarray) -> list[np.ndarray]:
+    """The spectra that the images would have in each of the eight orientations of `_orient`."""
+    sign = np.resize(np.array([1, -1], np.float32), spectra.shape[-1])
+    views = [spectra, spectra.mT]
+    views += [view * sign for view in views]
+    return views + [view * sign[:, None] for view in views]
 
 
 def _orient(images: np.ndarray, orientation: int) -> np.ndarray:
@@ -179,7 +184,7 @@ def _tone_error(source: np.ndarray, target: np.ndarray, count: int) -> np.ndarra
     Such a change can also clip the highlights, as brightening does.
     """
     ramps = np.maximum(source[:, None] - TONE_KNOTS[:, None, None], 0)
-    x = _unit(_spectra(ramps, count).reshape(len(source), len(TONE_KNOTS), -1).astype(np.float64))
-    y = _unit(_spectra(target, count).reshape(len(target), 1, -1))
+    x = _unit(spectra_of(ramps, count).reshape(len(source), len(TONE_KNOTS), -1).astype(np.float64))
+    y = _unit(spectra_of(target, count).reshape(len(target), 1, -1))
     weights = np.linalg.solve(x @ x.mT + 1e-6 * np.eye(len(TONE_KNOTS)), x @ y.mT)
     return np.linalg.norm(weights.mT @ x - y, axis=(1, 2))

@@ -4,7 +4,6 @@ import itertools
 import json
 import logging
 import shutil
-import tempfile
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from pathlib import Path
 import safetensors
 from filelock import FileLock, Timeout
 
+from hatchrun.inference.saving import SEEN_FILE
 from hatchrun.runfolder import RUN_FILE, read_run
 from hatchrun.utils.errors import HatchrunError
 from hatchrun.utils.files import atomic, file_digest, remove
@@ -30,17 +30,6 @@ RESULTS = (
     "ood.csv",
     "report.html",
 )
-
-
-def check_writable(key: str, folder: Path) -> None:
-    """Try the folder, or the nearest one above it that exists. Nothing is left behind."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise HatchrunError(
-            f"Cannot write to {key}={folder}: {error.strerror}. Choose another folder."
-        ) from error
 
 
 @contextmanager
@@ -102,6 +91,8 @@ def _result(run_folder: Path) -> dict[str, object]:
     found: dict[str, object] = {}
     for file in (run_folder / ENSEMBLE).rglob("[!.]*.*"):
         name = file.relative_to(run_folder).as_posix()
+        if file.name == SEEN_FILE:  # it names folders, which may be temporary ones
+            continue
         if file.suffix == ".safetensors":  # its header's order varies, so its bytes do too
             with suppress(safetensors.SafetensorError), safetensors.safe_open(file, "pt") as opened:
                 found[name] = opened.metadata()

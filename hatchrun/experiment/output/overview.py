@@ -56,10 +56,13 @@ def _task(part: PlannedPart) -> list[str]:
     )
     training += f" in {FOLDS} folds" if task.info.folds else ""
     training += f", {held_out:,} held-out" if held_out or not task.info.folds else ""
+    noun = "classes" if task.target.classifies else "labels"
+    learnt = f"{len(task.classes)} {noun}" if task.classes else "regression"
+    learnt += ", each a yes or no" * bool(task.classes and not task.target.classifies)
     return [
         f"{chosen.name}: {task.model_name or chosen.model}, {ORIGINS.get(weights, weights)}; "
-        f"{len(task.classes)} classes; {training}, {len(task.test):,} test images",
-        *([f"  classes {abbreviate(task.classes, 6)}"] if chosen.path else []),
+        f"{learnt}; {training}, {len(task.test):,} test images",
+        *([f"  {noun} {abbreviate(task.classes, 6)}"] if chosen.path and task.classes else []),
         *(f"  {note}" for note in (task.splits.notes if task.splits else ())),
         line,
     ]

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hatchrun.calibration.classes import DECISIONS
+from hatchrun.calibration.rule import DECISIONS
 from hatchrun.inference import inputs
 from hatchrun.inference.predictor import Predictor
 from hatchrun.models.inspection import evaluating
+from hatchrun.targets import Target
 from hatchrun.utils.bars import Bar
 
 type Inputs = list[Path] | Tensor
@@ -70,7 +71,7 @@ class Trial:
         # The first input goes in alone, which also tests that the batch size is free.
         first = filter(len, next(batches).tensor_split([1]))
         found = (dict(zip(names, _run(session, x), strict=True)) for x in chain(first, batches))
-        agreement = _Agreement(_joined(found), self.expected, self.noun)
+        agreement = _Agreement(_joined(found), self.expected, self.noun, self.ensemble.target)
         agreement.require(self.limits)
         return str(agreement)
 
@@ -90,14 +91,16 @@ def batches(x: Inputs, ensemble: Predictor) -> Iterator[Tensor]:
 class _Agreement:
     """A file's outputs beside the ensemble's, on the same inputs."""
 
-    def __init__(self, found: Arrays, expected: Arrays, noun: str) -> None:
+    def __init__(self, found: Arrays, expected: Arrays, noun: str, target: Target) -> None:
         self.count, self.noun = len(next(iter(found.values()))), noun
         self.gaps = {k: _gaps(k, found[k], expected) for k in found if k != "decision"}
         self.changed: dict[str, int] = {}
         self.accepted = 0  # by the file alone
         if "probs" in found:
-            labels = found["probs"].argmax(1), expected["probs"].argmax(1)
-            self.changed["label"] = int((labels[0] != labels[1]).sum())
+            differs = target.answers(found["probs"]) != target.answers(expected["probs"])
+            fractions = differs.reshape(self.count, -1).mean(1)
+            # Some pixel of a mask always lies on the threshold, so a few may change.
+            self.changed["label"] = int((fractions > 0.01).sum())
         if "decision" in found:
             changed = found["decision"][found["decision"] != expected["decision"]]
             self.changed["decision"] = len(changed)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hatchrun.calibration.classes import DECISIONS
+from hatchrun.calibration.rule import DECISIONS
 from hatchrun.inference.onnx import real_inputs
 from hatchrun.inference.onnx.comparison import Disagreement
 from hatchrun.inference.onnx.examiner import Examiner

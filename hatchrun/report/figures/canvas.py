@@ -150,9 +150,13 @@ def creator(path: str) -> str:
 
 def save(figure: Figure, path: str) -> tuple[bytes, bytes]:
     """The figure as PDF and as SVG, undated so that the same runs give the same files."""
-    pdf, svg = io.BytesIO(), io.BytesIO()
+    pdf = io.BytesIO()
     figure.savefig(
         pdf, format="pdf", dpi=200, metadata={"CreationDate": None, "Creator": creator(path)}
     )
-    figure.savefig(svg, format="svg", dpi=130, metadata={"Date": None})
-    return pdf.getvalue(), svg.getvalue()
+    return pdf.getvalue(), as_svg(figure)
+
+
+def as_svg(figure: Figure) -> bytes:
+    figure.savefig(svg := io.BytesIO(), format="svg", dpi=130, metadata={"Date": None})
+    return svg.getvalue()

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from hatchrun.metrics import METRICS
 from hatchrun.report.display import GENERATED, HEADINGS, OTHER_IMAGES
-from hatchrun.report.figures import confusion, costs, pictures
+from hatchrun.report.figures import confusion, costs, pictures, predicted
 from hatchrun.report.figures.canvas import WIDTH, Drawn, clip, panels
 from hatchrun.report.figures.series import Series, choose
 from hatchrun.report.setups import Setup, group, ranked, shown
@@ -24,6 +24,7 @@ _METRIC_NAMES = [HEADINGS[metric] for metric in METRICS]
 
 def draw(setups: list[Setup], colours: dict[str, str]) -> Drawn:
     yield from confusion.draw(ranked(setups)[0])
+    yield from predicted.draw(ranked(setups)[0].run)
     compares = len(setups) > 1 or not setups[0].run.own_images
     if compares:
         yield from costs.nll_against_cost(setups, colours)
@@ -33,8 +34,8 @@ def draw(setups: list[Setup], colours: dict[str, str]) -> Drawn:
         (_sizes, lambda run: len(run.by_size) > 1),
         (_convergence, lambda run: any(network["history"] for network in run.networks)),
         (_jsd, lambda run: len(run.jsd) > 1),
-        (_reliability, lambda run: True),
-        (_risk_coverage, lambda run: True),
+        (_reliability, lambda run: run.reliability),
+        (_risk_coverage, lambda run: run.risk_coverage),
         (_shift, lambda run: run.shift),
         (_ood, lambda run: run.ood),
         (lambda series: pictures.draw([s.setup for s in series]), lambda run: True),
@@ -80,8 +81,10 @@ def _nll_against_setting(setups: list[Setup], colours: dict[str, str]) -> Drawn:
 
 
 def _sizes(series: list[Series]) -> Drawn:
-    figure, grid = panels([""] * 4, 4, 1.3, "Members", _METRIC_NAMES, _line_legend(series))
-    for axes, metric in zip(grid, METRICS, strict=True):
+    scores = series[0].setup.metrics
+    names = [HEADINGS[score] for score in scores]
+    figure, grid = panels([""] * len(scores), 4, 1.3, "Members", names, _line_legend(series))
+    for axes, metric in zip(grid, scores, strict=True):
         for s in series:
             curve = s.setup.curve(metric)
             axes.plot(range(1, len(curve) + 1), curve, markersize=2.5, **s.line)

@@ -39,10 +39,10 @@ from hatchrun.models.unsaved import unsaved_tensors, values_digest
 from hatchrun.models.zoo import catalog, describe
 from hatchrun.models.zoo.custom import source_digest
 from hatchrun.settings import Columns, Settings, TaskSettings
-from hatchrun.targets import Classes
+from hatchrun.targets import KINDS, Target
 from hatchrun.tasks.images import model_choice
 from hatchrun.tasks.images.checkpoint_score import check_checkpoint
-from hatchrun.tasks.model_outputs import as_classifier
+from hatchrun.tasks.model_outputs import with_plain_outputs
 from hatchrun.tasks.task import Task
 from hatchrun.tasks.trunk.backbone import TrunkBackbone
 from hatchrun.train.problem import Problem
@@ -53,8 +53,12 @@ from hatchrun.utils.files import digest
 AUTO_CROP = 1 / 16  # what `task.crop=auto` stands for, where no trunk is shared
 
 
-def listing_of(path: Path, labels: Path | None, columns: Columns) -> Listing:
-    return list_images(path, labels, columns.model_dump())
+def listing_of(
+    path: str, labels: tuple[str, ...] | str | None, columns: Columns, *kind: Any
+) -> Listing:
+    """`kind` is `task.target` and `task.label_separator`. The arguments can key a cache."""
+    sheets = [labels] if isinstance(labels, str) else labels or []
+    return list_images(Path(path), [*map(Path, sheets)], columns.model_dump(), *kind)
 
 
 def image_task(
@@ -74,7 +78,7 @@ def image_task(
     task, listing, folder = _chosen(settings, listings)
     weights, data_dir = model_choice.weights_origin(task), Path(settings.data_dir)
     how = _validation(settings), task.subset, task.split_seed
-    template = None
+    template, kind = None, KINDS[listing.kind if listing else "classes"]
     if listing is None or folder is None:
         splits = load_dataset(str(task.dataset), data_dir, *how)
         geometry = splits.geometry
@@ -83,7 +87,7 @@ def image_task(
         size = model_choice.geometry(task, folder, weights).size
         search = ShotSearch({} if neighbours is None else neighbours)
         if _has_published_weights(task):
-            template = _pretrained(task.model, len(listing.classes), size)
+            template = _pretrained(task.model, _outputs(listing.names), size)
             scaling = _scaling(task, catalog.preprocessing(task.model), decoded, size)
             example = torch.zeros(1, decoded.channels, size, size)
             backbone = cache(partial(TrunkBackbone.of, template, example, settings))
@@ -103,21 +107,23 @@ def image_task(
     if catalog.is_published(task.model) and weights != Weights.SCRATCH:
         source = catalog.preprocessing(task.model)
     scaling = _scaling(task, source, splits.geometry, geometry.size)
-    problem = _problem(task, weights, splits, geometry, scaling, template)
-    if task.checkpoint:
+    problem = _problem(task, weights, kind, splits, geometry, scaling, template)
+    if task.checkpoint and kind.classifies:
         check_checkpoint(problem.template, splits, scaling)
     tuning, conformal, test = (
         ArraySource.of(x, scaling) for x in (splits.tuning, splits.conformal, splits.test)
     )
     layers, stopping = partial(problem.layers, task.layers), tuning.digest if tuning else None
     info = problem.task_info(weights, layers, tuning=stopping)
-    named = describe.named(task.model, len(splits.classes), geometry.channels, geometry.size)
-    fields = {"classes": splits.classes, "geometry": splits.geometry, "scaling": scaling}
+    named = describe.named(task.model, _outputs(splits.classes), geometry.channels, geometry.size)
+    fields: dict[str, Any] = {"classes": splits.classes or None}
+    fields |= {"geometry": splits.geometry, "scaling": scaling}
     fields |= {"architecture": named, "adapter": adapter_of(problem.template)}
     manifest = TaskManifest.of(problem.example, problem.model_info.output_shape, **fields)
     data = problem.train, tuning, conformal, test
     clusters = {name: getattr(splits, name).groups for name in Division._fields}
-    return Task(problem, info, manifest, Classes(), *data, clusters, splits, model_name=task.model)
+    task_of = partial(Task, problem, info, manifest, problem.target)
+    return task_of(*data, clusters, splits, model_name=task.model)
 
 
 def backbone_rank(settings: Settings, listings: Callable[..., Listing]) -> tuple[Any, ...]:
@@ -145,10 +151,15 @@ def _chosen(
     task = settings.task
     if not (task.dataset or task.path):
         raise HatchrunError(f"task={task.name} needs task.path=DIR, with a folder for each class.")
-    labels = Path(task.labels) if task.labels else None
-    listing = listings(Path(task.path), labels, task.columns) if task.path else None
+    labelling = task.labels, task.columns, task.target, task.label_separator
+    listing = listings(task.path, *labelling) if task.path else None
     folder = describe_folder(listing) if listing else None
     return model_choice.with_model(task, model_choice.model_name(settings, folder)), listing, folder
+
+
+def _outputs(names: list[str]) -> int:
+    """A model has one for each class or label, and one for a regression."""
+    return len(names) or 1
 
 
 def _validation(settings: Settings) -> Validation:
@@ -196,15 +207,17 @@ def _per_channel(
 def _problem(
     task: TaskSettings,
     weights: Weights,
+    kind: type[Target],
     splits: Splits,
     geometry: Geometry,
     scaling: Scaling,
     template: nn.Module | None,
 ) -> Problem:
     """`template` is the model with its published weights, if that has been built already."""
-    classes = len(splits.classes)
+    classes = _outputs(splits.classes)
+    target, loss = kind.for_training(splits.train.targets, trained=bool(task.checkpoint))
     example = scaling(unit_range(torch.tensor(splits.train[:1]))).contiguous()
-    build = partial(_new, task.model, classes, geometry, example)
+    build = partial(_new, task.model, kind, classes, geometry, example)
     if _has_published_weights(task):
         if template is None:
             template = _pretrained(task.model, classes, geometry.size)
@@ -232,6 +245,7 @@ def _problem(
         *filter(None, astuple(scaling)),
         padding,
         task.flip,
+        *[kind.name] * (not kind.classifies),
     ]
     problem = Problem(
         digest(key),
@@ -240,9 +254,11 @@ def _problem(
         example,
         ArraySource.of(splits.train, scaling, padding, task.flip),
         ArraySource.of(splits.tuning, scaling) or None,
+        loss,
+        target,
         groups=splits.train.groups,
         folds=splits.folds,
-        tracks_margins=bool(task.path) and weights != Weights.PRETRAINED,
+        tracks_margins=bool(task.path) and kind.classifies and weights != Weights.PRETRAINED,
     )
     try:
         outputs = problem.model_info.output_shape
@@ -252,17 +268,20 @@ def _problem(
         ) from error
     if outputs != (classes,):
         raise HatchrunError(
-            f"task.model={task.model} gives outputs of shape {list(outputs)}, but there are "
-            f"{classes} classes. Let its function take num_classes."
+            f"task.model={task.model} gives outputs of shape {list(outputs)}, but "
+            f"{f'there are {classes} classes' if splits.classes else 'a regression needs one'}. "
+            "Let its function take num_classes."
         )
     if catalog.is_custom(task.model):
         check_predictions(template, scaling(unit_range(torch.tensor(splits.train[:SAMPLES]))))
     return problem
 
 
-def _new(name: str, classes: int, geometry: Geometry, example: Tensor, seed: int) -> nn.Module:
+def _new(
+    name: str, kind: type[Target], classes: int, geometry: Geometry, example: Tensor, seed: int
+) -> nn.Module:
     with seeded(seed):
         model = catalog.build(name, classes, geometry.channels, geometry.size)
         if any(map(nn.parameter.is_lazy, model.parameters())):
             inspect_model(model, example)
-    return as_classifier(model, example, classes) if catalog.is_custom(name) else model
+    return with_plain_outputs(model, example, kind, classes) if catalog.is_custom(name) else model

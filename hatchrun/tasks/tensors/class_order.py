@@ -29,7 +29,7 @@ def check_class_order(
     some: 1 and 2 could be the last two of three classes, or the first two.
     """
     name, first = next(iter(data.items()))
-    if not objective.classes or objective.soft:
+    if not (objective.classes and objective.target.classifies) or objective.soft:
         return
     count, names = len(objective.classes), [*map(str, first.classes or [])]
     if names and len(names) < count:

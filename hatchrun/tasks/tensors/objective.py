@@ -173,25 +173,22 @@ def _classifier(
 def _independent_labels(
     outputs: ModelOutputs, loss: Loss | None, calls: list[str], given: Tensor
 ) -> Objective:
-    """Multi-label targets, or masks. The outputs are probabilities, which are averaged."""
+    """Multi-label targets, or masks. The outputs become logits."""
     if outputs.ending in ("softmax", "log_softmax"):
         raise HatchrunError(
             "A sample of the data can have several labels or none, but the model's softmax "
             "chooses exactly one. Remove the softmax."
         )
-    log.warning(
-        "Each output is learnt as a yes or no of its own. In a prediction, `mean` holds the "
-        "probabilities of yes, which are not calibrated."
-    )
+    log.warning("Each output is learnt as a yes or no of its own.")
     form = "logits" if loss is None else losses.form_taken(calls, outputs.ending)
     loss = loss or MultiLabel.loss
-    adapted = AdaptedLoss(loss, "logit" if form == "logits" else "logits")
+    adapted = AdaptedLoss(loss, "logits" if form == "logits" else "sigmoid")
     adapter = outputs.adapter
     if adapter.eval_only:
         raise HatchrunError("The model applies its sigmoid only in eval mode. Remove it.")
-    if outputs.ending != "sigmoid":
-        adapter = replace(adapter, function="sigmoid")
-    return Objective(MultiLabel(), adapter, _checked(adapted, outputs, given))
+    adapter = replace(adapter, function="logit" if outputs.ending == "sigmoid" else None)
+    names: list[Label] | None = [*range(outputs.size)] if outputs.is_vector else None
+    return Objective(MultiLabel(), adapter, _checked(adapted, outputs, given), classes=names)
 
 
 def _regression(

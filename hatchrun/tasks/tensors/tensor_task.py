@@ -130,7 +130,7 @@ def tensor_task(
         seen[0],
         seen[1] or None,
         loss,
-        classifies,
+        objective.target,
         groups=clusters["train"],
         folds=folds,
         initialised_by_model=tuple(initialised) if from_scratch else (),
@@ -153,7 +153,7 @@ def tensor_task(
         layers,
         tuning=tuning.digest if tuning else None,
         reshapes=bool(settings.task.layers),
-        has_head=problem.has_head and not objective.soft,  # a linear probe needs labels
+        has_head=has_labels and measured.head is not None,
     )
     splits = train, tuning, conformal, test, clusters
     task = Task(problem, info, manifest, objective.target, *splits, restore_units=restore_units)
@@ -214,8 +214,8 @@ def fit_together(
     loss = None if loss is None else on_any_device(loss)
     targets = {name: split.source.targets for name, split in given.items()}
     objective = infer_objective(template, example, targets, train.classes, loss)
-    if objective.target.classifies and len(train.target_columns or []) > 1:
-        objective = replace(objective, classes=train.target_columns)  # as get_dummies gives them
+    if objective.classes and len(train.target_columns or []) > 1:
+        objective = replace(objective, classes=train.target_columns)  # a column for each label
     elif train.are_flags and objective.classes == [0, 1] and train.source.targets[0].numel() == 1:
         objective = replace(objective, classes=[False, True])
     objective.adapter.install(template)

@@ -3,8 +3,9 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -60,14 +61,66 @@ class CachedTrunk:
 
     def __call__(self, x: Tensor) -> Tensor:
         found = [self.cache.find(input_name(row)) for row in x] if self.cache else [None] * len(x)
+        return self.completed(x, found, self.run)
+
+    def completed(
+        self, x: Tensor, found: Sequence[Location | None], run: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """The outputs: from where they were `found`, and otherwise from `run`."""
         outputs = self.example.new_empty(len(x), *self.example.shape)
         for location, output in zip(found, outputs, strict=True):
             if location:
                 location.read_into(output)
         outputs = outputs.to(x.device) if any(found) else torch.empty_like(outputs, device=x.device)
         if new := [row for row, location in enumerate(found) if not location]:
-            outputs[new] = self.run(x[new]).to(outputs.dtype)
+            outputs[new] = run(x[new]).to(outputs.dtype)
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+
+
+@dataclass
+class FillingTrunk:
+    """A trunk that adds the outputs that it computes to the cache."""
+
+    trunk: CachedTrunk
+    reserved: int  # the bytes that must stay free on the disk
+    _unsaved: dict[str, Tensor] = field(default_factory=dict, init=False)
+    _seconds: float = field(default=0.0, init=False)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The outputs, even if the cache cannot be written."""
+        names = [input_name(row) for row in x]
+        found = list(map(self.trunk.cache.find, names))
+        new = [name for name, location in zip(names, found, strict=True) if not location]
+        outputs = self.trunk.completed(x, found, partial(self._computed, new))
+        with suppress(OSError):
+            self.flush(when_full=True)
+        return outputs
+
+    def fill(self, x: Tensor, device: torch.device) -> list[str]:
+        """Compute only what the cache lacks, and return the inputs' names there."""
+        names, cache = [input_name(row) for row in x], self.trunk.cache
+        if new := [
+            i for i, key in enumerate(names) if not (key in self._unsaved or cache.find(key))
+        ]:
+            self._computed([names[i] for i in new], x[new].to(device))
+        self.flush(when_full=True)
+        return names
+
+    def flush(self, when_full: bool = False) -> None:
+        """Write what has been computed. Raises OSError if there is no room, and forgets it."""
+        if (
+            self._unsaved
+            and len(self._unsaved) * self.trunk.example.nbytes >= FILE_BYTES * when_full
+        ):
+            unsaved, seconds, self._unsaved, self._seconds = self._unsaved, self._seconds, {}, 0.0
+            self.trunk.cache.add(unsaved, seconds, self.reserved)
+
+    def _computed(self, names: list[str], x: Tensor) -> Tensor:
+        start = time.perf_counter()
+        stored = (outputs := self.trunk.run(x)).to("cpu", self.trunk.example.dtype).contiguous()
+        self._seconds += time.perf_counter() - start
+        self._unsaved |= zip(names, stored, strict=True)
+        return outputs
 
 
 class _SharedBatch:
@@ -140,24 +193,13 @@ class CachingSource(TrunkSource):
         return self._filled[0].to(device)
 
     def _fill(self, device: torch.device) -> CachedSource:
-        cache, example = ActivationCache(self.trunk.folders), self.trunk.example
-        names: list[str] = []
-        unsaved: dict[str, Tensor] = {}
-        seconds = 0.0
+        filling = FillingTrunk(replace(self.trunk), self.reserved)  # it reads the folders afresh
+        cache, example, names = filling.trunk.cache, self.trunk.example, list[str]()
         with Bar(None, "Trunk", len(self), unit=" inputs") as bar:
             for x, _ in in_order(self.source, self.batch_size):
-                names += (batch := [input_name(row) for row in x])
-                new = [i for i, key in enumerate(batch) if not (key in unsaved or cache.find(key))]
-                if new:
-                    start = time.perf_counter()
-                    outputs = self.trunk.run(x[new].to(device)).to("cpu", example.dtype)
-                    seconds += time.perf_counter() - start
-                    unsaved |= {batch[i]: y for i, y in zip(new, outputs.contiguous(), strict=True)}
-                is_full = len(unsaved) * example.nbytes >= FILE_BYTES
-                if unsaved and (is_full or len(names) == len(self)):
-                    cache.add(unsaved, seconds, self.reserved)
-                    unsaved, seconds = {}, 0.0
+                names += filling.fill(x, device)
                 bar.update(len(x))
+        filling.flush()
         rows = [location for name in names if (location := cache.find(name))]
         seconds = sum(cache.seconds[name] for name in names)
         return CachedSource(rows, example, self.targets, seconds, self.digest)

@@ -56,10 +56,7 @@ class TrunkBackbone:
         machine.limit_threads()
         size = prediction_batch_size(self.info, device)
         batches = in_order(self._outputs(source, size).to(device), size)
-        pooled = getattr(self.model, "pooled", _pooled)  # if its trunk's output is not just tokens
-        # They are copied, since a view would keep its whole batch in memory.
-        found = [pooled(x).to("cpu", torch.float32, copy=True) for x, _ in batches]
-        return torch.cat(found).numpy()
+        return torch.cat([shot_features(self.model, x) for x, _ in batches]).numpy()
 
     def _outputs(self, source: BatchSource, batch_size: int) -> BatchSource:
         settings = self.settings
@@ -76,6 +73,13 @@ class TrunkBackbone:
         if is_shared and cache.has_room([folder], missing, cached, reserved):
             return CachingSource(source, trunk, batch_size, reserved)
         return TrunkSource(source, trunk)
+
+
+def shot_features(model: nn.Module, x: Tensor) -> Tensor:
+    """From the outputs of the model's trunk."""
+    pooled = getattr(model, "pooled", _pooled)  # if its trunk's output is not just tokens
+    # They are copied, since a view would keep its whole batch in memory.
+    return pooled(x).to("cpu", torch.float32, copy=True)
 
 
 def _pooled(x: Tensor) -> Tensor:

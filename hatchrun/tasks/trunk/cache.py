@@ -134,6 +134,11 @@ def room_for_networks(model: nn.Module) -> int:
     return MODEL_COPIES * sum(x.nbytes for x in model.parameters())
 
 
+def half_of_the_room(folder: Path) -> int:
+    """In bytes, on the disk of this folder, which need not exist yet."""
+    return shutil.disk_usage(_nearest(folder)).free // 2
+
+
 def _nearest(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists())
 

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.errors import HatchrunError, setting
 from hatchrun.utils.files import escape_formula
 
 type Page = list[tuple[int, list[str]]]  # the rows that are not empty, each with its number
@@ -39,12 +39,14 @@ def read_pages(sheet: Path, names_image: NamesImage) -> dict[str, Page]:
         raise
     except UnicodeDecodeError as error:
         raise HatchrunError(
-            f'task.labels={sheet} is not UTF-8 text. Save it as "CSV UTF-8" or as .xlsx.'
+            f'{setting("task.labels")}={sheet} is not UTF-8 text. Save it as "CSV UTF-8" or as '
+            ".xlsx."
         ) from error
     except Exception as error:  # a damaged workbook raises many kinds
         cause = getattr(error, "strerror", None) or error
         raise HatchrunError(
-            f"Cannot read task.labels={sheet}: {cause}. It must be a CSV, .xlsx or JSON lines file."
+            f"Cannot read {setting('task.labels')}={sheet}: {cause}. It must be a CSV, .xlsx or "
+            "JSON lines file."
         ) from error
 
 

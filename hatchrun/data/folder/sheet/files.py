@@ -9,9 +9,10 @@ from hatchrun.data.images.decode import PICTURE_NAME
 
 
 class FileIndex:
-    def __init__(self, notes: Notes) -> None:
-        self.root, self.relative = notes.root, notes.relative
-        self.files = list(scan.walk(notes.root))
+    def __init__(self, notes: Notes, files: list[str] | None = None) -> None:
+        """Of all the images under `notes.root`, or only of these `files`."""
+        self.root, self.relative, self.is_complete = notes.root, notes.relative, files is None
+        self.files = list(scan.walk(notes.root)) if files is None else files
         self.exact = {scan.normalise(notes.relative(file)): file for file in self.files}
         self.whole: dict[str, list[str]] = defaultdict(list)
         self.endings: dict[str, list[str]] = defaultdict(list)

@@ -65,6 +65,13 @@ def exclusive_runs(table: Table, flags: Flags) -> list[list[str]]:
     return runs
 
 
+def mark_one_class(table: Table, headers: list[str], flags: Flags, with_slips: bool) -> bool:
+    """Whether nearly every row has one mark. Only `with_slips` may a few rows have several."""
+    counts = sum((flags[x] for x in headers if x in flags), np.zeros(len(table.files), int))
+    few_have_several = np.mean(counts > 1) <= MOST_SLIPS * with_slips
+    return bool(few_have_several and _unmarked(table, headers, counts > 0).mean() <= MOST_SLIPS)
+
+
 def marked_classes(table: Table, headers: list[str]) -> list[str]:
     """The header of the column that each row marks, or nothing if it marks none."""
     require_answers(table, headers)
@@ -75,14 +82,14 @@ def marked_classes(table: Table, headers: list[str]) -> list[str]:
         both = [headers[place] for place in np.flatnonzero(marks[row])]
         raise HatchrunError(
             f"{table.where(row)} marks {' and '.join(both)}. An image can have only one "
-            f"class, and {len(several):,} of the rows have several. Correct them, or learn one "
-            f"column at a time, as in task.columns.label={both[0]}."
+            f"class, and {len(several):,} of the rows have several. Correct them or, if an image "
+            "can have several labels, use task.target=multilabel."
         )
     if (unmarked := _unmarked(table, headers, marks.any(axis=1))).mean() > MOST_SLIPS:
         raise HatchrunError(
             f"{table.where(int(unmarked.argmax()))} marks none of {abbreviate(headers)}, and "
             f"{unmarked.sum():,} rows are like it. If they are a class, add a column for it. If "
-            "they have no label, remove them."
+            "they have no label, remove them. Or use task.target=multilabel."
         )
     return [headers[each.argmax()] if each.any() else "" for each in marks]
 

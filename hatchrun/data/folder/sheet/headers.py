@@ -8,7 +8,9 @@ USUAL = {
     "label": r"(class|label|category|target|diagnosis|species)(e?s|name|label|id)?",
     "group": r"(group|patient|subject|participant|person|case|lesion|video)(id|name|no|number)?",
     "split": r"(data)?(split|partition)",
+    "checked": r"(is|label)?(checked|verified|reviewed|confirmed)",
 }
+SUGGESTED = "suggested_label"  # what `hatchrun pick` writes beside the empty labels
 TWO_MEANINGS = {"group", "subject", "case", "lesion"}  # each may be an individual, or a kind
 
 

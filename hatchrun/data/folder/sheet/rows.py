@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import NamedTuple
 from hatchrun.data.folder.notes import Notes
 from hatchrun.data.folder.sheet.cells import value, whole_number
 from hatchrun.data.folder.sheet.files import FileIndex
-from hatchrun.data.folder.sheet.flags import find_flags, marked_classes
+from hatchrun.data.folder.sheet.flags import NO, find_flags
 from hatchrun.data.folder.sheet.headers import USUAL, suggests
-from hatchrun.data.folder.sheet.roles import Columns, Roles, choose_roles
-from hatchrun.data.folder.sheet.spellings import read_classes
+from hatchrun.data.folder.sheet.labels import Labels, read_labels
+from hatchrun.data.folder.sheet.roles import Roles, Wanted, choose_roles
 from hatchrun.data.folder.sheet.splits import read_splits
 from hatchrun.data.folder.sheet.table import Table, read_table
 from hatchrun.utils.errors import HatchrunError, suggest
@@ -22,7 +23,7 @@ from hatchrun.utils.text import abbreviate, counted
 
 class Row(NamedTuple):
     file: str
-    label: str
+    label: str  # as in `Labels.cells`
     split: str  # train, val, test or empty
     place: int  # its index in the table
 
@@ -31,20 +32,29 @@ class Row(NamedTuple):
 class Sheet:
     table: Table
     roles: Roles
+    labels: Labels
     named_groups: list[str]  # the columns that the user or a header gives as groups
     rows: list[Row]  # one for each labelled image, in the order of their paths
 
     @property
     def spare_columns(self) -> list[str]:
-        """The headers of the columns that are not the file, the label or the split."""
-        taken = {self.table.file_header, *self.roles.label, *self.roles.split}
+        """The headers of the columns that are not the file, the label, the split or a tick."""
+        roles = self.roles
+        taken = {self.table.file_header, *roles.label, *roles.split, *roles.checked}
         return [header for header in self.table.columns if header not in taken]
+
+    @property
+    def checked(self) -> list[str]:
+        """The files whose labels the user has checked. Any tick, name or date says so."""
+        columns = [self.table.columns[header] for header in self.roles.checked]
+        ticked = (zip(self.table.files, cells, strict=True) for cells in columns)
+        return [file for pairs in ticked for file, cell in pairs if not NO.fullmatch(value(cell))]
 
     def describe(self, groups: list[str]) -> str:
         """Every column with its role, given the headers of those that turned out to be groups."""
         table, roles = self.table, self.roles
         used = {"file": [table.file_header], "label": roles.label}
-        used |= {"group": groups, "split": roles.split}
+        used |= {"group": groups, "split": roles.split, "checked": roles.checked}
         parts = [f"{role} from {_quoted(headers)}" for role, headers in used.items() if headers]
         if unused := [header for header in self.spare_columns if header not in groups]:
             parts.append(f"unused: {_quoted(unused)}")
@@ -52,17 +62,17 @@ class Sheet:
         return f"Read {', '.join(names)}: {'; '.join(parts)}."
 
 
-def read_sheet(sheet: Path, columns: Columns, notes: Notes) -> Sheet:
-    if unknown := sorted(columns.keys() - USUAL.keys()):
+def read_sheet(sheets: Sequence[Path], wanted: Wanted, notes: Notes) -> Sheet:
+    if unknown := sorted(wanted.columns.keys() - USUAL.keys()):
         raise HatchrunError(f"task.columns has no {unknown[0]}. {suggest(unknown[0], USUAL)}")
     index = FileIndex(notes)
-    table = read_table(sheet, index, str(columns.get("file") or "") or None)
+    table = read_table(sheets, index, str(wanted.columns.get("file") or "") or None)
     flags = find_flags(table)
-    roles = choose_roles(table, flags, columns)
-    if len(roles.label) > 1:
-        labels = marked_classes(table, roles.label)
-    else:
-        labels = read_classes(table, roles.label[0], notes)
+    roles = choose_roles(table, flags, wanted)
+    if sheets[1:]:
+        _require_labels_in_each(table, roles.label)
+    found = read_labels(table, roles.label, flags, wanted, notes)
+    labels = found.cells
     splits = read_splits(table, roles.split, flags)
     groups = roles.group
     if groups is None:
@@ -81,7 +91,7 @@ def read_sheet(sheet: Path, columns: Columns, notes: Notes) -> Sheet:
     _note_left_out(table, index, claims, notes)
     kept = [row for file in index.files if len(claims[file]) == 1 for row in claims[file].values()]
     rows = [Row(table.files[row], labels[row], splits[row], row) for row in kept]
-    contents = Sheet(table, roles, groups, rows)
+    contents = Sheet(table, roles, found, groups, rows)
     notes.sentences.insert(0, contents.describe(groups))
     return contents
 
@@ -92,6 +102,16 @@ def group_name(cell: str) -> str:
 
 def _quoted(headers: list[str]) -> str:
     return abbreviate([f'"{header}"' for header in headers], 50)
+
+
+def _require_labels_in_each(table: Table, headers: list[str]) -> None:
+    columns = (zip(table.sources, table.columns[header], strict=True) for header in headers)
+    labelled = {sheet for pairs in columns for (sheet, _), cell in pairs if cell}
+    if others := [sheet for sheet in table.sheets if sheet not in labelled]:
+        raise HatchrunError(
+            f"{others[0]} has no labels under {_quoted(headers)}. Fill them in, and give the label "
+            "column one header in all the sheets. A run's split.csv always calls it label."
+        )
 
 
 def _refuse_if_given_once(table: Table, group: str, header: str) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from hatchrun.data.folder.sheet.files import FileIndex
 from hatchrun.data.folder.sheet.headers import USUAL, find_header, suggests
 from hatchrun.data.images import scan
 from hatchrun.data.images.decode import PICTURE_NAME
-from hatchrun.utils.errors import HatchrunError, suggest
+from hatchrun.utils.errors import HatchrunError, setting, suggest
 from hatchrun.utils.text import abbreviate
 
 TOP_ROWS = 30  # how far down a title may push the header
@@ -23,12 +24,16 @@ TOP_ROWS = 30  # how far down a title may push the header
 class Table:
     """Each list but `sheets` has an entry for each row that has a file name."""
 
-    sheets: list[Path]  # the user's sheet, and any that go with it
+    sheets: list[Path]  # the user's sheets, and any that go with them
     file_header: str
     columns: dict[str, list[str]]  # by header
     files: list[str]  # empty where the image is missing
     sources: list[tuple[Path, int]]  # the sheet and the row number
     nameless: list[tuple[Path, int]]  # the rows that have no file name
+
+    def labelled_cells(self, header: str) -> list[str]:
+        """A column, without the cells of rows whose image is missing, such as a row of totals."""
+        return [x if file else "" for x, file in zip(self.columns[header], self.files, strict=True)]
 
     def where(self, row: int) -> str:
         sheet, number = self.sources[row]
@@ -51,14 +56,10 @@ class FileColumn(NamedTuple):
     place: int
 
 
-def read_table(sheet: Path, index: FileIndex, file_header: str | None) -> Table:
-    """A sheet in train/, val/ or test/ is read with those of the same name in the other two."""
-    sheets, home = [sheet], sheet.absolute().parent
-    if home.name.lower() in SPLIT_NAMES and home.resolve().parent.is_relative_to(
-        index.root.resolve()
-    ):
-        splits = [x for x in scan.subfolders(home.parent) if x.name.lower() in SPLIT_NAMES]
-        sheets += [x / sheet.name for x in splits if x != home and (x / sheet.name).is_file()]
+def read_table(given: Sequence[Path], index: FileIndex, file_header: str | None) -> Table:
+    """The rows of all these sheets, with their columns matched by header."""
+    related = (x for sheet in given for x in _with_other_splits(sheet, index.root))
+    sheets = list({sheet.resolve(): sheet for sheet in related}.values())
     tables = [_read_one(each, index, file_header) for each in sheets]
     headers = dict.fromkeys(header for table in tables for header in table.columns)
     columns: dict[str, list[str]] = {header: [] for header in headers}
@@ -76,6 +77,17 @@ def read_table(sheet: Path, index: FileIndex, file_header: str | None) -> Table:
     )
 
 
+def _with_other_splits(sheet: Path, root: Path) -> list[Path]:
+    """A sheet in train/, val/ or test/ is read with those of the same name in the other two."""
+    home = sheet.absolute().parent
+    if not (
+        home.name.lower() in SPLIT_NAMES and home.resolve().parent.is_relative_to(root.resolve())
+    ):
+        return [sheet]
+    splits = [x for x in scan.subfolders(home.parent) if x.name.lower() in SPLIT_NAMES]
+    return [sheet, *(x / sheet.name for x in splits if x != home and (x / sheet.name).is_file())]
+
+
 def _read_one(sheet: Path, index: FileIndex, file_header: str | None) -> Table:
     *_, header, body, place = _file_column(sheet, index, file_header)
     for number, cells in body:
@@ -88,7 +100,7 @@ def _read_one(sheet: Path, index: FileIndex, file_header: str | None) -> Table:
     body = [row for row in body if value(_cell(row[1], place))]
     files = _resolve(sheet, body, place, index)
     missing = [cells[place] for (_, cells), file in zip(body, files, strict=True) if not file]
-    if 2 * len(missing) > len(files):
+    if 2 * len(missing) > len(files) and index.is_complete:
         raise HatchrunError(
             f"Most files are missing: {len(missing):,} of the images in {sheet} are not under "
             f"task.path={index.root}, and {len(files) - len(missing):,} are. The missing ones are "
@@ -124,8 +136,8 @@ def _file_column(sheet: Path, index: FileIndex, file_header: str | None) -> File
     ]
     if not found:
         raise HatchrunError(
-            f"No column of {sheet} names an image under task.path={index.root}. It needs a row "
-            "for each image, with the image's path from that folder and its label."
+            f"No column of {sheet} names an image under {setting('task.path')}={index.root}. It "
+            "needs a row for each image, with the image's path from that folder and its label."
         )
     evidence = max(column.evidence for column in found)
     best = [column for column in found if column.evidence == evidence]
@@ -206,6 +218,10 @@ def _resolve(sheet: Path, body: Page, place: int, index: FileIndex) -> list[str]
     """The image that each row names, or nothing if it is missing."""
     found = [index.find(cells[place]) for _, cells in body]
     home, root = sheet.absolute().parent.resolve(), index.root.resolve()
+    if not index.is_complete:  # a row for an image that was not given must not label a namesake
+        for row, (_, cells) in enumerate(body):
+            if found[row] and os.path.isfile(meant := home / cells[place]):  # noqa: PTH113
+                found[row] = [file for file in found[row] if meant.samefile(file)]
     if home != root and home.is_relative_to(root):
         inside = f"{index.root / home.relative_to(root)}{os.sep}"
         beside = [[file for file in files if file.startswith(inside)] for files in found]

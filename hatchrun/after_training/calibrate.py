@@ -1,0 +1,87 @@
+"""Setting an ensemble's temperature and thresholds afresh, from newly labelled inputs."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from hatchrun.after_training import destination
+from hatchrun.after_training.examine import NewInputs, examine, record_of
+from hatchrun.after_training.truth import read_truth
+from hatchrun.calibration.acceptance import AFTER_MANY_MISTAKES, needed_to_accept
+from hatchrun.calibration.outputs import Outputs
+from hatchrun.clusters import cluster_count
+from hatchrun.data.splitting.draws import draw_clusters
+from hatchrun.inference.predictor import Predictor
+from hatchrun.inference.seen import SEEN
+from hatchrun.runfolder.findings import MAX_ERRORS
+from hatchrun.targets import Target
+from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.text import counted
+
+FEWEST = 20  # clusters. Fewer would replace a calibration with noise.
+
+
+def calibrate(
+    ensemble: Predictor,
+    given: NewInputs,
+    labels: Any = None,
+    label_column: str | None = None,
+    output_dir: Any = None,
+) -> tuple[Predictor, list[str]]:
+    """An ensemble of the same members, and sentences on what has changed."""
+    seen, folder = record_of(ensemble), destination.new_folder(output_dir)
+    if (truth := read_truth(ensemble, given, labels, label_column)) is None:
+        raise HatchrunError(
+            "Calibrating needs labels. Put the images in a folder for each class, or give --labels "
+            "(in Python, labels)."
+        )
+    everything = examine(ensemble, given)
+    truth.check_count(everything, given)
+    is_seen, is_labelled = seen.uses(everything.traits) == SEEN, truth.of(everything).known
+    new = everything.take(is_labelled & ~is_seen)
+    truth, count = truth.of(new), len(new.rows)
+    clusters = new.clusters(new.copies(), truth.groups) if count else np.zeros(0, int)
+    left_out = (
+        f"Left out {counted(int(is_seen.sum()))} that it was trained or calibrated on, and "
+        f"{np.sum(~is_labelled & ~is_seen):,} without a usable label."
+    )
+    if (groups := cluster_count(clusters, count)) < FEWEST:
+        raise HatchrunError(
+            f"Calibrating needs at least {FEWEST} new, labelled images, with copies and groups "
+            f"counted once, and there are {groups}. {left_out}"
+        )
+    outputs = new.outputs._replace(targets=truth.values, clusters=clusters)
+    nothing = np.zeros(count, bool)
+    half = draw_clusters(nothing.astype(int), clusters, count // 2, 0, "halves", nothing)
+    target = ensemble.target.calibrated(outputs.take(~half), outputs.take(half))
+    calibrated = Predictor(
+        ensemble.parts, target, seen.after_calibrating(new.traits, new.sample(outputs))
+    )
+    if folder:
+        with destination.filling(folder) as draft:
+            calibrated.save(draft)
+    in_groups = f" in {groups:,} groups" * (groups < count)
+    sentences = [f"Calibrated on {counted(count)}{in_groups}.", *truth.notes]
+    sentences += [left_out] * (count < len(is_seen))
+    return calibrated, sentences + _changes(ensemble.target, target, outputs)
+
+
+def _changes(old: Target, new: Target, outputs: Outputs) -> list[str]:
+    before, after = (x.image_scores(outputs, calibrated=True).nll.mean() for x in (old, new))
+    found = [
+        f"Their NLL goes from {before:.3f} to {after:.3f}. They set the calibration, so test it on "
+        "other images, with evaluate."
+    ]
+    if not new.has_probabilities:
+        return found
+    for rate in MAX_ERRORS:
+        with suppress(HatchrunError):  # there are too few for this rate
+            if math.isfinite(new.check(None, rate) or 0):
+                accepted = np.mean(new.predicted(outputs, max_error=rate).decision == "accept")
+                found.append(f"--max-error {rate:g} accepts {accepted:.1%} of them.")
+    if not found[1:]:
+        needed = f"A rate of 0.05 needs at least {needed_to_accept(0.05)} that are all right."
+        found.append(f"No error rate can be promised. {needed} {AFTER_MANY_MISTAKES}")
+    return found

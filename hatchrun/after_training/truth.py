@@ -1,0 +1,207 @@
+"""The labels of new inputs: from their class folders, from a sheet, or from the caller."""
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextvars import copy_context
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from hatchrun.after_training.examine import Examined, NewInputs
+from hatchrun.data.folder.notes import Notes
+from hatchrun.data.folder.sheet.cells import whole_number
+from hatchrun.data.folder.sheet.files import FileIndex
+from hatchrun.data.folder.sheet.flags import find_flags
+from hatchrun.data.folder.sheet.headers import SUGGESTED, suggests
+from hatchrun.data.folder.sheet.labels import read_labels
+from hatchrun.data.folder.sheet.roles import Wanted, choose_roles
+from hatchrun.data.folder.sheet.rows import group_name
+from hatchrun.data.folder.sheet.table import Table, read_table
+from hatchrun.data.images.scan import normalise
+from hatchrun.data.splitting.separation import join, numbered
+from hatchrun.inference.predictor import Predictor
+from hatchrun.utils.errors import ARGUMENTS, HatchrunError
+from hatchrun.utils.text import abbreviate, counted
+
+# What the messages about a sheet call the settings of training, here.
+_OPTIONS = {
+    "task.labels": "--labels",
+    "task.columns.label": "--label-column",
+    "task.path": "IMAGES",
+}
+
+
+@dataclass(frozen=True)
+class Truth:
+    """Each array has a row for each input."""
+
+    known: np.ndarray  # whether it has a label that the ensemble could give
+    values: np.ndarray  # in the form of the ensemble's targets; 0 where it is not known
+    groups: np.ndarray  # equal for one patient, site or video; -1 for none
+    notes: list[str] = field(default_factory=list)
+
+    def of(self, examined: Examined) -> Truth:
+        """Its rows for these inputs."""
+        rows = examined.rows
+        return replace(
+            self, known=self.known[rows], values=self.values[rows], groups=self.groups[rows]
+        )
+
+    def check_count(self, examined: Examined, given: NewInputs) -> None:
+        if len(self.known) != (count := len(given.files or examined.rows)):
+            raise HatchrunError(
+                f"There are {len(self.known):,} labels for {counted(count, 'input')}."
+            )
+
+
+def read_truth(
+    ensemble: Predictor, given: NewInputs, labels: Any, column: str | None = None
+) -> Truth | None:
+    """`labels` is a sheet's path, a label for each input, or None. None if there are no labels."""
+    paths = [x.absolute() for x in given.files or [] if isinstance(x, Path)]
+    if isinstance(labels, str | os.PathLike):
+        if not paths or len(paths) < len(given.files or []):
+            raise HatchrunError(
+                "A sheet labels files by their names. Give a list of labels instead."
+            )
+        sheet = Path(labels).expanduser()
+        return copy_context().run(_from_sheet, ensemble, paths, sheet, column)
+    if column:
+        raise HatchrunError("--label-column names a column of a sheet. Give --labels too.")
+    if labels is None and isinstance(given.x, Dataset):
+        labels = _from_dataset(given.x)
+    if labels is None and paths and ensemble.target.classifies:
+        labels = _from_folders(paths, ensemble.names)
+    if labels is None:
+        return None
+    labels = labels.to_numpy() if hasattr(labels, "to_numpy") else labels
+    return _encoded(ensemble, labels.tolist() if hasattr(labels, "tolist") else list(labels))
+
+
+def _from_dataset(dataset: Any) -> list[Any] | None:
+    if not (len(dataset) and isinstance(dataset[0], tuple) and len(dataset[0]) > 1):
+        return None
+    labels = [np.asarray(dataset[row][-1]).tolist() for row in range(len(dataset))]
+    names = getattr(dataset, "classes", None)  # an ImageFolder numbers only the classes that it has
+    return [names[label] for label in labels] if names else labels
+
+
+def _from_folders(paths: list[Path], classes: list[str]) -> list[str | None] | None:
+    """Each image's outermost folder that is named after a class, if most images have one."""
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    names = {normalise(name).casefold() for name in classes}
+    # One folder of images may have a number for its name by chance.
+    start = () if root.name.isdigit() else (root.name,)
+    steps = [(*path.parent.relative_to(root).parts, *start) for path in paths]
+    found = [[x for x in each if normalise(x).casefold() in names] for each in steps]
+    if 2 * sum(map(bool, found)) <= len(paths):
+        return None
+    # A folder beside the classes is a class too, which the ensemble does not have.
+    pairs = list(zip(found, steps, strict=True))
+    depth = Counter(each.index(known[0]) for known, each in pairs if known).most_common(1)[0][0]
+    others = [each[depth] if depth < len(each) - len(start) else None for each in steps]
+    return [known[0] if known else other for known, other in zip(found, others, strict=True)]
+
+
+def _from_sheet(ensemble: Predictor, paths: list[Path], sheet: Path, column: str | None) -> Truth:
+    ARGUMENTS.set(_OPTIONS)
+    notes = Notes(Path(os.path.commonpath([path.parent for path in paths])))
+    table = read_table([sheet], FileIndex(notes, [*map(str, paths)]), None)
+    flags, kind = find_flags(table), ensemble.target.name
+    columns = {"label": column or _label_headers(ensemble, table), "split": "none"}
+    headers = choose_roles(table, flags, wanted := Wanted(columns, kind)).label
+    if ensemble.seen and not headers[1:]:
+        wanted = replace(wanted, separator=ensemble.seen.origin.label_separator)
+    labels = read_labels(table, headers, flags, wanted, notes)
+    # A label that has no column could be on any of the images.
+    missing = [name for name in ensemble.names if name not in labels.names]
+    if kind == "multilabel" and labels.names == headers and missing:
+        raise HatchrunError(f"{sheet} has no column for {abbreviate(missing)}.")
+    claims: dict[str, dict[str, int]] = {}
+    for row, (file, cell) in enumerate(zip(table.files, labels.cells, strict=True)):
+        if file and cell:
+            claims.setdefault(file, {})[cell] = row
+    notes.leave_out([x for x in claims if len(claims[x]) > 1], "whose rows contradict each other")
+    chosen = {file: row for file, each in claims.items() if len(each) == 1 for row in each.values()}
+    rows = [chosen.get(str(path)) for path in paths]
+    read = str if ensemble.target.classifies else json.loads  # a list of labels, or a number
+    truth = _encoded(ensemble, [None if x is None else read(labels.cells[x]) for x in rows])
+    groups = np.arange(len(paths))
+    for header in (x for x in table.columns if suggests(x, "group") and x not in headers):
+        names = (None if x is None else group_name(table.columns[header][x]) or None for x in rows)
+        groups = join(groups, numbered(names))
+    groups = np.where(np.bincount(groups)[groups] > 1, groups, -1)
+    return replace(truth, groups=groups, notes=notes.sentences + truth.notes)
+
+
+def _label_headers(ensemble: Predictor, table: Table) -> Sequence[str] | None:
+    """The columns that it was trained on, or else those with its classes' names, if any."""
+    trained_on = ensemble.seen.origin.label_headers if ensemble.seen else ()
+    for headers in (trained_on, ensemble.names):
+        if headers and all(header in table.columns for header in headers):
+            return headers
+    names = set(ensemble.names)
+    fitting = [
+        header
+        for header, cells in table.columns.items()
+        if header != SUGGESTED and 2 * sum(cell in names for cell in cells) > len(cells)
+    ]
+    return fitting if len(fitting) == 1 and ensemble.target.classifies else None
+
+
+def _encoded(ensemble: Predictor, labels: list[Any]) -> Truth:
+    """From the user's own labels. None or NaN stands for no label."""
+    target, shape, names = ensemble.target, ensemble.manifest.output_shape, ensemble.names
+    numbers = {_key(name).casefold(): k for k, name in enumerate(names)}
+    numbers |= {_key(name): k for k, name in enumerate(names)}
+    values = np.zeros((len(labels), *shape), float)
+    values = np.zeros(len(labels), int) if target.classifies else values
+    known, unknown = np.zeros(len(labels), bool), Counter[str]()
+
+    def number(label: Any) -> int | None:
+        if (found := numbers.get(_key(label), numbers.get(_key(label).casefold()))) is None:
+            unknown[str(label)] += 1
+        return found
+
+    for row, label in enumerate(labels):
+        if label is None or (isinstance(label, float) and math.isnan(label)):
+            continue
+        is_names = isinstance(label, set | list | tuple) and all(isinstance(x, str) for x in label)
+        if target.classifies:
+            is_row = isinstance(label, list | tuple)
+            found = int(np.argmax(label)) if is_row and len(label) == len(names) else None
+            found = number(label[0] if is_row and label else label) if found is None else found
+            known[row], values[row] = found is not None, found or 0
+        elif is_names and names:
+            known[row] = True
+            values[row].flat[[k for k in map(number, label) if k is not None]] = 1
+        else:
+            values[row] = _as_values(label, shape, target.has_probabilities, row)
+            known[row] = np.isfinite(values[row]).all()
+    listed = abbreviate([f"{name} ({count:,})" for name, count in unknown.most_common()], 5)
+    if not known.any() or (unknown and not (target.classifies or values.any())):
+        given = f"The labels are {listed}, but the ensemble's are {abbreviate(names)}"
+        raise HatchrunError(f"{given if unknown else 'None of the inputs has a label'}.")
+    notes = [f"The scores leave out labels that the ensemble does not have: {listed}."]
+    return Truth(known, values, np.full(len(labels), -1), notes * bool(unknown))
+
+
+def _key(label: Any) -> str:
+    return whole_number(normalise(str(label)))
+
+
+def _as_values(label: Any, shape: list[int], are_flags: bool, row: int) -> np.ndarray:
+    try:
+        values = np.asarray(label, float).reshape(shape)
+    except ValueError, TypeError:
+        values = None
+    if values is None or (are_flags and ((values < 0) | (values > 1)).any()):
+        form = "labels' names, or 0 and 1" if are_flags else "numbers"
+        raise HatchrunError(f"Label {row} must be {form} of shape {shape}, not {label!r:.60}.")
+    return values
