@@ -7,10 +7,10 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from hatchrun import metrics
-from hatchrun.calibration.classes import Calibration
 from hatchrun.calibration.outputs import Outputs
 from hatchrun.runfolder import scores, write_run
 from hatchrun.runfolder.result import NetworkSummary, Result, Suspect
+from hatchrun.targets import Classes
 
 
 def outputs(labels, classes, size, stream, skill=3.0):
@@ -40,7 +40,7 @@ def network(name, epochs, **changes):
 
 
 def calibrated(result):
-    return replace(result, calibration=Calibration.fit(result.tuning, result.conformal))
+    return replace(result, target=Classes().calibrated(result.tuning, result.conformal))
 
 
 def make_result(
@@ -73,7 +73,7 @@ def make_result(
         shortened=False,
         classes=[f"class {i}" for i in range(k)],
         test=test,
-        single_log_probs=test.members[0],
+        single=test.members[0],
         networks=networks,
         unit_epochs=10,
         unit_multiply_adds=1000,
@@ -83,7 +83,7 @@ def make_result(
         coverage=0.9,
         tuning=Outputs(held_out[:40], labels[:40]),
         conformal=Outputs(held_out[40:], labels[40:80]),
-        calibration=Calibration(),
+        target=Classes(),
     )
     if extras:
         shift = [
@@ -119,7 +119,7 @@ def own_result(k=4, images=200, held_out=300, skill=3.0, pictures=False, **chang
             disagreement=found.disagreement[test],
             members=found.members[:, test],
         ),
-        "single_log_probs": found.members[0, test],
+        "single": found.members[0, test],
         "tuning": Outputs(found.pooled[tuning], labels[tuning], distances[tuning]),
         "conformal": Outputs(found.pooled[conformal], labels[conformal], distances[conformal]),
         "own_images": True,
@@ -127,7 +127,9 @@ def own_result(k=4, images=200, held_out=300, skill=3.0, pictures=False, **chang
         "train_counts": 5 * np.bincount(labels, minlength=k),
         "notes": ["12 near-copies were kept on one side of each split."],
         "left_out": [("val/copy.png", "a copy of a training image")],
-        "suspects": [Suspect(f"{classes[0]}/odd{i}.png", 0, 1, 1 - i / 30) for i in range(25)],
+        "suspects": [
+            Suspect(f"{classes[0]}/odd{i}.png", *classes[:2], 1 - i / 30) for i in range(25)
+        ],
         "test_images": pixels,
         "suspect_images": None if pixels is None else pixels[::-1],
     }

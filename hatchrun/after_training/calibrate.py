@@ -43,14 +43,15 @@ def calibrate(
     new = everything.take(is_labelled & ~is_seen)
     truth, count = truth.of(new), len(new.rows)
     clusters = new.clusters(new.copies(), truth.groups) if count else np.zeros(0, int)
-    left_out = (
-        f"Left out {counted(int(is_seen.sum()))} that it was trained or calibrated on, and "
-        f"{np.sum(~is_labelled & ~is_seen):,} without a usable label."
-    )
+    reasons = {
+        "that it was trained or calibrated on": is_seen,
+        "without a usable label": ~is_labelled & ~is_seen,
+    }
+    left_out = [f"Left out {counted(int(x.sum()))} {why}." for why, x in reasons.items() if x.any()]
     if (groups := cluster_count(clusters, count)) < FEWEST:
         raise HatchrunError(
             f"Calibrating needs at least {FEWEST} new, labelled images, with copies and groups "
-            f"counted once, and there are {groups}. {left_out}"
+            f"counted once, and there are {groups}. {' '.join(left_out)}".strip()
         )
     outputs = new.outputs._replace(targets=truth.values, clusters=clusters)
     nothing = np.zeros(count, bool)
@@ -63,8 +64,7 @@ def calibrate(
         with destination.filling(folder) as draft:
             calibrated.save(draft)
     in_groups = f" in {groups:,} groups" * (groups < count)
-    sentences = [f"Calibrated on {counted(count)}{in_groups}.", *truth.notes]
-    sentences += [left_out] * (count < len(is_seen))
+    sentences = [f"Calibrated on {counted(count)}{in_groups}.", *left_out, *truth.notes]
     return calibrated, sentences + _changes(ensemble.target, target, outputs)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hatchrun.after_training import destination
 from hatchrun.after_training.examine import NewInputs, examine
-from hatchrun.after_training.heatmaps import HeatMapper, resized
+from hatchrun.after_training.heatmaps import resized, with_heat_maps
 from hatchrun.after_training.neighbours import Neighbour, nearest
 from hatchrun.inference.predictor import Predictor
 from hatchrun.kernels.side_by_side import MemberRunner
@@ -55,11 +55,10 @@ def explain(
     if len(shape) != 3 or not (names or np.prod(ensemble.manifest.output_shape) == 1):
         raise HatchrunError("explain needs an ensemble that gives labels or one number for images.")
     folder, root = destination.new_folder(output_dir), _training_folder(ensemble, training_images)
-    mapper, maps = HeatMapper(ensemble), list[Tensor]()
-    votes, pictures = list[tuple[str, ...]](), list[tuple[str, str]]()
+    maps, votes, pictures = list[Tensor](), list[tuple[str, ...]](), list[tuple[str, str]]()
 
     def forward(x: Tensor, runner: MemberRunner) -> tuple[Tensor, list[Tensor]]:
-        members, features, coarse = mapper(x, runner)
+        members, features, coarse = with_heat_maps(ensemble, x, runner)
         plain = (target.plain(target.member(each).cpu().numpy()) for each in members[:MOST_VOTES])
         votes.extend(
             zip(*(target.text(target.answers(each), names) for each in plain), strict=True)

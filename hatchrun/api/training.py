@@ -55,8 +55,8 @@ def fit(
         precision: "auto", "fp32" or "bf16".
         workers: The most networks that train at once. By default it follows the cores.
         store_dir: Keeps the trained networks, so that a repeated call resumes or trains nothing.
-        output_dir: Gets the run's folder with the ensemble and, given a classifier's test data,
-            the tables and the report.
+        output_dir: Gets the run's folder with the ensemble and, given test data, the tables and the
+            report.
         data_key: With `store_dir`, your name for a Dataset whose samples are random. Change it
             whenever the data or its transforms change.
         settings: Any other of the command line's settings, such as `{"method.samples": 64}`.

@@ -25,7 +25,7 @@ class Outputs(NamedTuple):
     def take(self, rows: np.ndarray | slice) -> Outputs:
         """Some of the samples, without `members`."""
         columns = self._replace(members=())._asdict().items()
-        return Outputs(**{k: x[rows] for k, x in columns if x is not None and len(x)})
+        return Outputs(**{k: x if x is None or not len(x) else x[rows] for k, x in columns})
 
 
 class OutOfFold(NamedTuple):

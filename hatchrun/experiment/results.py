@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from hatchrun.experiment.evaluate import TrainedPart, pooled_outputs
 from hatchrun.experiment.runs import Run
 from hatchrun.experiment.suspects import find_suspects

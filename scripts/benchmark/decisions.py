@@ -46,8 +46,7 @@ def _scored(
     hatchrun.fit("auto", folder, device=options.device, output_dir=output, settings=places)
     run = json.loads(next(output.glob("*/run.json")).read_bytes())
     (rule,) = (each for each in run["acceptance"] if each["max_error"] == MAX_ERROR)
-    images = sum(row["images"] for row in run["per_class"])
-    found = {"nll": run["scores"]["calibrated_nll"], "images": images}
+    found = {"nll": run["scores"]["calibrated_nll"], "images": run["test_images"]}
     found |= {key: rule[key] for key in ("accepted", "wrong")}
     print(f"Draw {index + 1}: {found}", flush=True)
     return found

@@ -98,7 +98,9 @@ def test_predict_scores_class_folders_by_name(cli, home, saved):
     shutil.copytree(home / "photos" / NAMES[2], Path("some", NAMES[2]))
     printed = cli("predict", saved, "some", "--score")
     found = rows(printed)
-    assert f"30 images: acc {np.mean(found.label == found.true_label):.4f}" in printed.err
+    tested = pd.read_csv(saved.with_name("split.csv")).query("split == 'test'").file
+    new = found[found.path.isin("some/" + tested)]
+    assert f"{len(new)} images: acc {np.mean(new.label == new.true_label):.4f}" in printed.err
     assert np.mean(found.label == NAMES[2]) > 0.9
 
 

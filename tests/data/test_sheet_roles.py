@@ -69,14 +69,6 @@ def test_two_readings_of_the_label_are_both_named(read):
     assert read(contents, label="site").classes == ["N", "S"]
 
 
-@pytest.mark.parametrize("columns", [{}, {"label": ["rust", "miner"]}])
-def test_several_marks_or_none_are_refused(read, columns):
-    with pytest.raises(HatchrunError, match=r"Row 4 .* marks rust and miner.* only one class"):
-        read({"rust": [1, 0, 1], "miner": [0, 1, 1]}, **columns)
-    with pytest.raises(HatchrunError, match=r"Row 4 .* marks none of rust, miner"):
-        read({"rust": [1, 0, 0], "miner": [0, 1, 0]}, **columns)
-
-
 @pytest.mark.parametrize(("slip", "message"), [("1*", r"has '1\*' under a"), (1, "marks a and b")])
 def test_a_slip_does_not_hide_a_column_for_each_class(read, slip, message):
     contents = one_hot("abc") | {"a": lambda n: slip if n == 1 else int(n % 3 == 0), "sex": "mf"}

@@ -18,6 +18,7 @@ from hatchrun.calibration.classes import Calibration
 from hatchrun.calibration.outputs import OutOfFold, Outputs
 from hatchrun.data.splitting.folds import FOLDS, deal
 from hatchrun.experiment.planning import plan_runs
+from hatchrun.targets import Classes
 from hatchrun.train.linear_probe import fit_probes
 
 pytestmark = pytest.mark.usefixtures("no_figures", "small_backbone")
@@ -177,7 +178,7 @@ def test_in_simulation_the_cross_fitted_rule_and_sets_keep_their_promises():
 
     for _ in range(60):
         (x, y), (new, truth) = draw(280), draw(4000)
-        fitted = fit_probes(x, y, 4, torch.tensor(deal(y.numpy(), None)), FOLDS)
+        fitted = fit_probes(x, y, Classes(), 4, torch.tensor(deal(y.numpy(), None)))
         out_of_fold = Outputs(fitted.cross_validated.log_softmax(1).numpy(), y.numpy())
         calibration = Calibration.fit(None, None, OutOfFold(out_of_fold, np.arange(280), FOLDS))
         members = new @ fitted.weights[:FOLDS].mT + fitted.biases[:FOLDS, None]

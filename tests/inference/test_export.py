@@ -13,7 +13,7 @@ from support import image_folder, needs_onnx, onnx_session
 from torch import nn
 
 import hatchrun
-from hatchrun.calibration.classes import DECISIONS
+from hatchrun.calibration.rule import DECISIONS
 from hatchrun.inference import inputs
 from hatchrun.inference.onnx import real_inputs, stand_ins
 from hatchrun.inference.onnx.export import export

@@ -142,7 +142,7 @@ def test_the_answer_is_honest(tmp_path, seeds, skill, said, unsaid):
 
 
 def test_an_ensemble_that_is_no_better_than_its_single_network_is_named(tmp_path):
-    write_runs(tmp_path, make_result(skill=1, single_log_probs=make_result().test.pooled))
+    write_runs(tmp_path, make_result(skill=1, single=make_result().test.pooled))
     text = " ".join(answer(setups.load(tmp_path, None)[0], []))
     assert "No better in NLL than its own single network: Hatch Ens B" in text
 

@@ -19,7 +19,7 @@ def tabulate(tmp_path):
     def tabulate(*results):
         write_runs(tmp_path, *results)
         frames = tables.tabulate(setups.load(tmp_path, None)[0])
-        return {name: pd.read_csv(io.StringIO(formats.to_csv(f))) for name, f in frames.items()}
+        return {name: pd.read_csv(io.StringIO(tables.to_csv(f))) for name, f in frames.items()}
 
     return tabulate
 
@@ -216,7 +216,7 @@ def test_a_setting_that_one_method_changes_gets_a_column(tabulate):
 
 def test_names_stay_text():
     names = ["=1+1", "<b>&_%", "é, à", "$x$"]
-    csv = formats.to_csv(pd.DataFrame({"task": names, "value": -1}))
+    csv = tables.to_csv(pd.DataFrame({"task": names, "value": -1}))
     assert pd.read_csv(io.StringIO(csv)).to_dict("list") == {
         "task": ["'=1+1", *names[1:]],
         "value": [-1] * 4,

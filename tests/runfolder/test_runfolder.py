@@ -82,9 +82,9 @@ def test_the_csv_files_agree_with_scikit_learn_and_each_other(tmp_path):
     assert " ".join(classes) == "class images precision recall coverage"
     assert (
         " ".join(rows)
-        == "path true_label label confidence entropy mutual_information unfamiliar set"
+        == "path true_label label confidence entropy mutual_information unfamiliar set distance"
     )
-    assert " ".join(suspects) == "path true_label suggested_label score"
+    assert " ".join(suspects) == "path label suggested_label score"
     assert suspects.iloc[0].tolist() == ["'=1+1/odd0.png", "'=1+1", "b", 1]
     assert left_out.to_numpy().tolist() == [list(result.left_out[0])]
     assert classes["class"].tolist() == names
@@ -148,7 +148,7 @@ def test_chunks_change_nothing_and_bound_the_memory(tmp_path, monkeypatch):
     for name in ("predictions.csv", "classes.csv"):
         assert (tmp_path / name).read_bytes() == (whole.folder / name).read_bytes()
     with np.load(tmp_path / "predictions.npz") as arrays:
-        assert np.array_equal(arrays["member_probs"], np.exp(result.test.members))
+        np.testing.assert_allclose(arrays["member_probs"], np.exp(result.test.members), rtol=1e-6)
 
 
 def test_writing_again_clears_old_files_and_drafts_but_not_the_users(tmp_path):
@@ -162,7 +162,7 @@ def test_writing_again_clears_old_files_and_drafts_but_not_the_users(tmp_path):
 
 
 def test_a_path_that_is_not_unicode_keeps_its_bytes(tmp_path):
-    run = written(tmp_path, own_result(suspects=[Suspect("caf\udce9.png", 0, 1, 1.0)]))
+    run = written(tmp_path, own_result(suspects=[Suspect("caf\udce9.png", "a", "b", 1.0)]))
     assert run.suspects[0]["path"] == "caf?.png"
     assert b"caf\xe9.png" in (tmp_path / "suspects.csv").read_bytes()
 

@@ -9,7 +9,7 @@ from scipy.stats import entropy
 
 from hatchrun.calibration.classes import Calibration
 from hatchrun.calibration.values import RegressionCalibration
-from hatchrun.targets import Classes, MultiLabel, Regression
+from hatchrun.targets import Classes, Regression
 
 OUTPUTS = 3 * np.random.default_rng(0).normal(size=(5, 40, 3))  # members, samples, outputs
 
@@ -32,11 +32,10 @@ def test_classes_average_probabilities_and_then_take_the_temperature(calibrated)
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-@pytest.mark.parametrize(("kind", "members"), [(Regression, OUTPUTS), (MultiLabel, expit(OUTPUTS))])
-def test_values_are_averaged_and_the_noise_adds_to_their_variance(kind, members, calibrated):
-    noise = np.array([0.1, 0.2, 0.3])
-    target = kind(RegressionCalibration(noise=noise, scores=[]))
-    found = target.summarise(torch.tensor(members), calibrated)
+def test_values_are_averaged_and_the_noise_adds_to_their_variance(calibrated):
+    noise, members = np.array([0.1, 0.2, 0.3]), 7 + 2 * OUTPUTS
+    target = Regression(RegressionCalibration(noise=noise, scores=[], shift=7, scale=2))
+    found = target.summarise(torch.tensor(OUTPUTS), calibrated)
     np.testing.assert_allclose(found["mean"], members.mean(0))
     np.testing.assert_allclose(found["disagreement"], members.var(0))
     np.testing.assert_allclose(found["variance"], members.var(0) + (noise if calibrated else 0))
@@ -50,6 +49,6 @@ def test_several_labels_average_probabilities_not_logits():
     for member in ensemble.members:
         plain.load_state_dict(member.state_dict())
         members.append(expit(plain(x).detach().numpy()))
-    found = ensemble.predict(x)
+    found = ensemble.predict(x, calibrated=False)
     np.testing.assert_allclose(found.mean, np.mean(members, axis=0), atol=1e-5)
     np.testing.assert_allclose(found.disagreement, np.var(members, axis=0), atol=1e-5)

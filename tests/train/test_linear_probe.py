@@ -4,12 +4,13 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from hatchrun.data.splitting.folds import FOLDS, deal
+from hatchrun.targets import Classes
 from hatchrun.train import linear_probe
 from hatchrun.train.linear_probe import fit_probes
 
 
 def fitted(x, y, classes, groups=None):
-    return fit_probes(x.clone(), y, classes, torch.tensor(deal(y.numpy(), groups)), FOLDS)
+    return fit_probes(x.clone(), y, Classes(), classes, torch.tensor(deal(y.numpy(), groups)))
 
 
 def logits_of(probes, x, fit=-1):

@@ -65,6 +65,7 @@ KEEPS = {
 NAME_FILES = {"task.dataset", "task.path", "task.checkpoint", "task.image_size"}
 NAME_FILES |= {"task.labels", "task.group_pattern", "task.resize"}  # tested on folders
 NAME_FILES |= {"task.near_duplicates", *(f"task.columns.{x}" for x in Columns.model_fields)}
+NAME_FILES |= {"task.target", "task.label_separator"}
 NAME_FILES |= {"train.member_epochs"}  # it excludes other settings, so test_settings.py has it
 
 

@@ -17,6 +17,7 @@ from hatchrun.data.folder.groups import find_groups, masked_paths
 from hatchrun.data.folder.listing import Listing
 from hatchrun.data.folder.notes import Notes
 from hatchrun.data.folder.value_range import find_value_range
+from hatchrun.data.folder.values import strata_of
 from hatchrun.data.images import scan
 from hatchrun.data.images.arrays import Geometry, Splits
 from hatchrun.data.images.cache import CACHE_FOLDER, remembered
@@ -26,7 +27,7 @@ from hatchrun.data.images.pool import Pool, assemble
 from hatchrun.data.splitting import separation, shots
 from hatchrun.data.splitting.division import Division, TooFewClusters, divide
 from hatchrun.data.splitting.duplicates import VERSION, cluster
-from hatchrun.data.splitting.folds import Validation, fold_or_hold_out
+from hatchrun.data.splitting.folds import Validation, deal, fold_or_hold_out
 from hatchrun.data.splitting.keys import Keys
 from hatchrun.data.splitting.separation import SPLITS, TRAIN, EmptiedByGroups, Separation
 from hatchrun.utils.errors import HatchrunError
@@ -144,17 +145,18 @@ def load_folder(
             notes.add("The scores leave out the classes that have no test image", untested)
     elif unseen := _absent(listing.names, values[division.train].nonzero()[1]):
         notes.add("No training image has these labels, so they cannot be learnt", unseen)
+    if values is not None and folds is not None:
+        # The folds depend on the training images alone, so that split.csv repeats them.
+        folds = deal(
+            strata_of(values[division.train], listing.names), found.clusters[division.train]
+        )
 
-    splits = assemble(listing.names, pools, division)
+    splits = assemble(listing.names, pools, division, values)
     numbers = split_file.cluster_numbers(keys, found.clusters, division)
     used = np.concatenate(division)
     clusters = np.searchsorted(np.unique(numbers[used]), numbers)  # the same, counted from 0
     described = {
-        name: replace(
-            getattr(splits, name).with_values(None if values is None else values[rows]),
-            paths=[*paths[rows]],
-            groups=clusters[rows],
-        )
+        name: replace(getattr(splits, name), paths=[*paths[rows]], groups=clusters[rows])
         for name, rows in division._asdict().items()
     }
     sheet = listing.contents

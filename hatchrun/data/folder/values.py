@@ -31,6 +31,16 @@ def as_array(cells: list[str], names: list[str]) -> np.ndarray:
     return found.astype(np.float32)
 
 
+def strata_of(values: np.ndarray, names: list[str]) -> np.ndarray:
+    """A number from 0 for each row of `values`."""
+    if names:  # an image goes by its rarest label, so that each label is spread over the splits
+        rarest = np.where(values > 0, values.sum(0), np.inf).argmin(1)
+        return np.where(values.any(1), rarest + 1, 0)
+    count = np.clip(len(values) // IMAGES_IN_RANGE, 1, MOST_RANGES)
+    edges = np.quantile(values, np.arange(1, count) / count, method="lower")
+    return np.searchsorted(edges, values[:, 0])
+
+
 def with_strata(
     labels: Labels, rows: list[Row], trains: np.ndarray, where: object
 ) -> tuple[list[Row], Values]:
@@ -41,14 +51,7 @@ def with_strata(
             f"The training images in {where} need two or more different labels. Check "
             "task.columns.label and .split."
         )
-    values = as_array(cells, labels.names)
-    if labels.names:  # an image goes by its rarest label, so that each is spread over the splits
-        rarest = np.where(values > 0, values[trains].sum(0), np.inf).argmin(1)
-        strata = np.where(values.any(1), rarest, -1)
-    else:
-        count = np.clip(trains.sum() // IMAGES_IN_RANGE, 1, MOST_RANGES)
-        edges = np.quantile(values[trains], np.arange(1, count) / count, method="lower")
-        strata = np.searchsorted(edges, values[:, 0])
+    strata = strata_of(as_array(cells, labels.names), labels.names)
     known = np.unique(strata[trains])
     strata = np.searchsorted(known, strata).clip(max=len(known) - 1)
     stratified = [row._replace(label=f"{k:06}") for row, k in zip(rows, strata, strict=True)]

@@ -2,13 +2,12 @@
 
 import mmap
 from contextlib import suppress
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from hatchrun.data.splitting.shots import Neighbours
-from hatchrun.utils.files import digest
 
 type ValueRange = tuple[float, float]
 
@@ -59,11 +58,6 @@ class Images:
     @property
     def targets(self) -> np.ndarray:
         return self.labels if self.values is None else self.values
-
-    def with_values(self, values: np.ndarray | None) -> Images:
-        if values is None:
-            return self
-        return replace(self, values=values, digest=digest([self.digest, values.tobytes().hex()]))
 
     def __len__(self) -> int:
         return len(self.rows)

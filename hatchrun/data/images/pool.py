@@ -58,10 +58,12 @@ class Pool:
         """A stratified sample of at most `most` images, which is always the same."""
         return self.take(sample(self.labels, most))
 
-    def images(self) -> Images:
-        contents = hashlib.sha256(self.hashes.tobytes() + self.labels.tobytes()).hexdigest()
+    def images(self, values: np.ndarray | None = None) -> Images:
+        """`values` are their targets, if their labels are only strata."""
+        targets = self.labels if values is None else values
+        contents = hashlib.sha256(self.hashes.tobytes() + targets.tobytes()).hexdigest()
         name = digest([self.pixels.shape[1:], contents])
-        return Images(self.pixels, self.rows, self.labels, name)
+        return Images(self.pixels, self.rows, self.labels, name, values=values)
 
     def mean_and_std(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Each channel's statistics, from 0 to 1. A constant channel gets a deviation of 1."""
@@ -72,8 +74,12 @@ class Pool:
         return tuple((mean / 255).tolist()), tuple((std / 255).tolist())
 
 
-def assemble(classes: list[str], pools: list[Pool], division: Division) -> Splits:
+def assemble(
+    classes: list[str], pools: list[Pool], division: Division, values: np.ndarray | None = None
+) -> Splits:
     """The images of each split. The indices of `division` run through the `pools` in turn."""
-    train, tuning, conformal, test = (Pool.take(*locate(pools, rows)) for rows in division)
-    images = train.images(), tuning.images(), conformal.images(), test.images()
-    return Splits(classes, *images, *train.mean_and_std())
+    taken = [(Pool.take(*locate(pools, rows)), rows) for rows in division]
+    train, tuning, conformal, test = (
+        pool.images(None if values is None else values[rows]) for pool, rows in taken
+    )
+    return Splits(classes, train, tuning, conformal, test, *taken[0][0].mean_and_std())

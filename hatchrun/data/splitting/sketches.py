@@ -10,7 +10,7 @@ from hatchrun.data.splitting.duplicates import in_all_orientations, spectra_of
 _FREQUENCIES = 16  # along each axis
 _RADII = np.hypot(*np.indices((_FREQUENCIES, _FREQUENCIES)))
 _USED = (_RADII > 0) & (_RADII < _FREQUENCIES)
-LOOSEST = 0.03  # the largest mismatch of a copy. Unrelated images have about 0.5.
+LOOSEST = 0.015  # the largest mismatch of a copy. Unrelated images have about 0.5.
 # Where different images are that alike, as under a fixed camera, the limit is this fraction of the
 # mismatch between the closest of them.
 _MARGIN, _CLOSEST = 0.5, 0.02

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from hatchrun.data.folder.sheet.cells import value, whole_number
-from hatchrun.data.folder.sheet.flags import Flags, exclusive_runs, marked_classes
+from hatchrun.data.folder.sheet.flags import MOST_SLIPS, Flags, exclusive_runs, marked_classes
 from hatchrun.data.folder.sheet.headers import SUGGESTED, find_header, suggests
 from hatchrun.data.folder.sheet.numbers import are_many_and_rare, has_fractions, numbers_in
 from hatchrun.data.folder.sheet.splits import find_split_columns
@@ -123,6 +125,15 @@ def _find_label(table: Table, free: list[str], runs: list[list[str]], flags: Fla
     readings: dict[Reading, list[str]] = {
         (header,): table.columns[header] for header in single if _repeats(table.columns[header])
     }
+
+    # Rows that a run of columns leaves empty may be ticked in another column of labels.
+    ticked = [
+        header for header in single if header in flags and not _repeats(table.columns[header])
+    ]
+    for run in [] if readings else runs:
+        unmarked = ~np.any([flags[header] for header in run], axis=0)
+        if any((flags[header] & unmarked).sum() > MOST_SLIPS * len(unmarked) for header in ticked):
+            return [header for header in free if header in flags]
 
     if fitting := [(header,) for header in named if (header,) in readings]:
         choices: list[Reading] = [*fitting]
