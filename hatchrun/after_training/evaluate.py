@@ -12,6 +12,7 @@ from hatchrun.after_training.examine import Examined, NewInputs, examine, record
 from hatchrun.after_training.truth import Truth, read_truth
 from hatchrun.calibration.outputs import Outputs
 from hatchrun.clusters import cluster_count
+from hatchrun.data.folder.groups import masked_paths
 from hatchrun.data.images.decode import read_image
 from hatchrun.inference.predictor import Predictor
 from hatchrun.inference.seen import SEEN, Sample
@@ -79,13 +80,13 @@ def evaluate(
     findings, scored = None, new
     if known and labelled:
         scored = new.take(known.known)
-        paths = scored.paths if _has_columns(ensemble) else None
+        paths = scored.paths if show_images else _without_group_names(scored, known)
         judged = Scored(
             target=target,
             classes=ensemble.names,
             test=labelled,
             coverage=coverage or COVERAGE,
-            test_paths=paths,
+            test_paths=paths if _has_columns(ensemble) else None,
         )
         findings = findings_of(judged, [max_error] if max_error else MAX_ERRORS)
         found |= _scores(findings, max_error)
@@ -105,6 +106,14 @@ def evaluate(
 
 def _labelled(outputs: Outputs, truth: Truth) -> Outputs | None:
     return outputs._replace(targets=truth.values).take(truth.known) if truth.known.any() else None
+
+
+def _without_group_names(examined: Examined, truth: Truth) -> list[str]:
+    """The paths for a page that shows no images, and so may be passed on."""
+    in_sheet = [truth.group_names[row] for row in examined.rows] if truth.group_names else []
+    names = in_sheet if any(in_sheet) else examined.groups.tolist()
+    masked = masked_paths(examined.paths, names)
+    return [masked.get(path, path) for path in examined.paths]
 
 
 def _has_columns(ensemble: Predictor) -> bool:

@@ -55,13 +55,16 @@ class Examined:
     ensemble: Predictor
     rows: np.ndarray  # which of the given inputs these are
     paths: list[str]  # or, of inputs that are no files, their numbers
+    groups: np.ndarray  # the name of its patient, site or video, if its path shows one, or None
     outputs: Outputs  # without targets and clusters
     traits: Traits
     features: np.ndarray  # in the gallery's components; without columns if there is no gallery
     shot_features: np.ndarray  # without columns unless the ensemble finds repeated shots
 
     def take(self, rows: np.ndarray) -> Examined:
-        arrays = {name: getattr(self, name)[rows] for name in ("rows", "features", "shot_features")}
+        arrays = {
+            x: getattr(self, x)[rows] for x in ("rows", "groups", "features", "shot_features")
+        }
         paths = [self.paths[row] for row in np.arange(len(self.paths))[rows]]
         outputs, traits = self.outputs.take(rows), self.traits.take(rows)
         return replace(self, paths=paths, outputs=outputs, traits=traits, **arrays)
@@ -73,8 +76,9 @@ class Examined:
         return np.unique(self.traits.hashes, return_inverse=True)[1]
 
     def clusters(self, copies: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
-        """`copies`, joined by repeated shots, and by `groups`, in which -1 is none."""
-        groups = np.full(len(copies), -1) if groups is None else groups
+        """`copies`, joined by repeated shots and by groups. A sheet's `groups` have -1 for none."""
+        if groups is None or (groups < 0).all():
+            groups = separation.numbered(self.groups.tolist())
         found = separation.join(copies, groups)
         first = np.unique(self.traits.hashes, return_index=True)[1]
         if not self.shot_features.size or len(first) < 2:
@@ -126,10 +130,15 @@ def examine(ensemble: Predictor, given: NewInputs, forward: Forward | None = Non
             )
     pooled, disagreement, distances, features, of_shots = (each.numpy() for each in results)
     outputs = Outputs(pooled, np.zeros(0), distances if distances.size else None, disagreement)
+    files = [x for row in rows if given.files and isinstance(x := given.files[row], Path)]
+    groups: list[str | None] = [None] * len(pooled)
+    if origin and len(files) == len(pooled):
+        groups = origin.grouping.names(files, ensemble.names)
     return Examined(
         ensemble,
         np.array(rows) if given.files else np.arange(len(pooled)),
         [str(given.files[row]) for row in rows] if given.files else [*map(str, range(len(pooled)))],
+        np.array(groups, object),
         outputs,
         Traits.joined(traits),
         gallery.projected(features) if gallery else features,

@@ -45,6 +45,7 @@ class Truth:
     values: np.ndarray  # in the form of the ensemble's targets; 0 where it is not known
     groups: np.ndarray  # equal for one patient, site or video; -1 for none
     notes: list[str] = field(default_factory=list)
+    group_names: list[str | None] = field(default_factory=list)  # of all the given inputs
 
     def of(self, examined: Examined) -> Truth:
         """Its rows for these inputs."""
@@ -132,12 +133,16 @@ def _from_sheet(ensemble: Predictor, paths: list[Path], sheet: Path, column: str
     rows = [chosen.get(str(path)) for path in paths]
     read = str if ensemble.target.classifies else json.loads  # a list of labels, or a number
     truth = _encoded(ensemble, [None if x is None else read(labels.cells[x]) for x in rows])
-    groups = np.arange(len(paths))
-    for header in (x for x in table.columns if suggests(x, "group") and x not in headers):
-        names = (None if x is None else group_name(table.columns[header][x]) or None for x in rows)
-        groups = join(groups, numbered(names))
+    groups, shown = np.arange(len(paths)), list[str | None]([None] * len(paths))
+    trained_by = ensemble.seen.origin.grouping.headers if ensemble.seen else ()
+    for header in (x for x in table.columns if x not in (*headers, table.file_header)):
+        if header in trained_by or suggests(header, "group"):
+            cells = dict(zip(table.files, table.columns[header], strict=True))
+            names = [group_name(cells.get(str(path), "")) or None for path in paths]
+            groups = join(groups, numbered(names))
+            shown = [own or other for own, other in zip(shown, names, strict=True)]
     groups = np.where(np.bincount(groups)[groups] > 1, groups, -1)
-    return replace(truth, groups=groups, notes=notes.sentences + truth.notes)
+    return replace(truth, groups=groups, notes=notes.sentences + truth.notes, group_names=shown)
 
 
 def _label_headers(ensemble: Predictor, table: Table) -> Sequence[str] | None:

@@ -71,7 +71,7 @@ def traits_of(source: Images | BatchSource, with_prints: bool = False) -> Traits
 
 def _of_folder(run: Run, part: TrainedPart, traits: Traits, is_complete: bool) -> Origin:
     task, splits = run.settings.task, part.task.splits
-    assert splits
+    assert splits and splits.grouping
     is_pretrained = part.task.info.weights == Weights.PRETRAINED
     distinct = np.unique(traits.hashes, return_index=True)[1]
     thumbnails = traits.take(distinct).prints["thumbnail"]
@@ -80,6 +80,7 @@ def _of_folder(run: Run, part: TrainedPart, traits: Traits, is_complete: bool) -
         data_dir=str(Path(run.settings.data_dir).absolute()) if part.task.trunk else None,
         label_headers=tuple(splits.label_headers),
         label_separator=task.label_separator,
+        grouping=splits.grouping,
         finds_shots=bool(task.near_duplicates and part.task.trunk and is_pretrained),
         is_complete=is_complete,
         sketch_limit=sketches.limit_for(thumbnails) if len(thumbnails) else None,

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict
 
 from hatchrun.calibration.outputs import UNMEASURED, Outputs
 from hatchrun.clusters import numbered
+from hatchrun.data.folder.grouping import Grouping
 from hatchrun.data.splitting import sketches
 from hatchrun.inference.traits import Traits
 from hatchrun.models.reinit import seeded
@@ -35,6 +36,7 @@ class Origin(BaseModel):
     data_dir: str | None = None  # which has the cache of a shared trunk's outputs
     label_headers: tuple[str, ...] = ()  # of the sheet
     label_separator: str | None = None
+    grouping: Grouping = Grouping()
     finds_shots: bool = False  # the trunk is a pretrained one, which looked for repeated shots
     sketch_limit: float | None = None  # None if only exact copies are recognised
     is_complete: bool = True  # False if some of what the members learnt from is unknown

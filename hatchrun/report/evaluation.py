@@ -132,6 +132,7 @@ def _tables(found: Evaluation) -> dict[str, Table]:
     changes = [
         Row(x["name"], [f"{x['size']:+.2f}", f"{x['p_value']:.2g}"])
         for x in found.get("changes", [])[:_LISTED]
+        if x["p_value"] < 1
     ]
     is_value = found.get("kind") == "regression"
     shares = [

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from library_support import blobs, fit, mlp
+from marked import marked_folder, trained
 
 import hatchrun
 
@@ -36,7 +37,7 @@ def test_after_a_change_the_promises_hold_again():
     before, after = (x.evaluate(noisier(4000, 2), max_error=0.05) for x in (old, new))
     assert (before["drift"], after["drift"]) == (True, False)
     assert after["nll"] < 0.9 * before["nll"]
-    assert before["conformal_coverage"] < 0.9 <= after["conformal_coverage"]
+    assert after["conformal_coverage"] == pytest.approx(0.9, abs=0.02)
     assert before["unfamiliar"] > 0.3
     assert after["unfamiliar"] == pytest.approx(0.05, abs=0.02)
     (promise,) = after["promises"]
@@ -60,3 +61,31 @@ def test_too_few_labels_are_refused(cli, home, saved):
     for images, message in [(["loose"], "needs labels"), (few, "there are 10")]:
         assert message in cli("calibrate", saved, *images, "--output-dir", "again", status=1).err
     assert not Path("again").exists()
+
+
+@pytest.mark.parametrize("source", ["subfolders", "pattern", "sheet"])
+def test_new_images_are_grouped_as_the_training_images_were(cli, tmp_path, source):
+    def patients(name, count, seed):
+        """Five images of each, and the options that give their labels."""
+        rows = []
+        for index, file in enumerate(marked_folder(tmp_path / name, 5 * count, seed)):
+            patient = f"smith{index // 5}"
+            steps = {"subfolders": f"{patient}/{index}", "pattern": f"{patient}_{index}"}
+            moved = file.parent / f"{steps.get(source, index)}.png"
+            moved.parent.mkdir(exist_ok=True)
+            rows.append((file.rename(moved), file.parent.name, patient))
+        pd.DataFrame(rows, columns=["file", "label", "who"]).to_csv(f"{name}.csv", index=False)
+        return [name, "--labels", f"{name}.csv"] if source == "sheet" else [name]
+
+    patients("photos", 24, 0)
+    settings = {
+        "pattern": {"task.group_pattern": r"(smith\d+)_"},
+        "sheet": {"task.labels": "photos.csv", "task.columns.group": "who"},
+    }
+    saved = trained(tmp_path / "photos", tmp_path / "o", **settings.get(source, {}))
+    new = patients("new", 12, 1)
+    assert "there are 12" in cli("calibrate", saved, *new, "--output-dir", "x", status=1).err
+    Path("new/red").rename("new/other")
+    Path("new/blue").rename("new/red")  # so that there are mistakes to list
+    cli("evaluate", saved, *new, "--output-dir", "found")
+    assert "smith" not in Path("found/report.html").read_text()

@@ -106,7 +106,7 @@ def test_one_mark_in_each_row_means_classes(read):
     ],
 )
 def test_fractions_mean_a_regression_however_they_are_written(read, cells):
-    listing = read({"weight": [*cells, "n/a", "NA", ""]})
+    listing = read({"weight": [*cells, "n/a", "NA", ""], "remarks": ["blurred"] + [""] * 59})
     assert values_of(listing) == {n: [[1250.5, -0.25, 3][n % 6]] for n in range(COUNT) if n % 6 < 3}
 
 
@@ -136,6 +136,7 @@ def test_whole_numbers_are_classes_unless_they_could_be_ages(read):
         ({"weight": ["1.5"] * 30 + ["12 kg"] + ["2.5"] * 29}, {}, "Row 32 .* '12 kg'"),
         ({"weight": ["1.5", "2.5", "1e30"]}, {}, "Row 4"),
         ({"weight": ["1,250", "2,500"]}, {"target": "regression"}, "decimals or thousands"),
+        ({"a": np.arange(COUNT) / 4, "b": np.arange(COUNT) / 8}, {}, "could be a or b"),
         ({"weight": ["1.5"]}, {}, "two or more different labels"),
         ({"a": [1.5, 2], "b": [3.5, 4]}, {"target": "regression"}, "could be a or b"),
         (

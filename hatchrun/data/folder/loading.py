@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hatchrun.data.folder import split_file
+from hatchrun.data.folder.grouping import Grouping
 from hatchrun.data.folder.groups import find_groups, masked_paths
 from hatchrun.data.folder.listing import Listing
 from hatchrun.data.folder.notes import Notes
@@ -176,6 +177,7 @@ def load_folder(
         record=split_file.split_rows(paths, cells, numbers, division),
         checked=frozenset(map(notes.relative, sheet.checked if sheet else ())),
         label_headers=sheet.roles.label if sheet else [],
+        grouping=Grouping.of(named, group_pattern, sheet),
         neighbours=neighbours,
     )
 

@@ -3,11 +3,14 @@
 import mmap
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hatchrun.data.splitting.shots import Neighbours
+
+if TYPE_CHECKING:
+    from hatchrun.data.folder.grouping import Grouping
 
 type ValueRange = tuple[float, float]
 
@@ -104,6 +107,7 @@ class Splits:
     record: list[tuple[str, str, int, str]] = field(default_factory=list)  # the rows of split.csv
     checked: frozenset[str] = frozenset()  # the paths whose labels the user has checked
     label_headers: list[str] = field(default_factory=list)  # of the sheet's label columns
+    grouping: Grouping | None = None
     # What a backbone found, if one looked for repeated shots, as `ShotSearch.known` holds it.
     neighbours: dict[str, Neighbours] = field(default_factory=dict)
 

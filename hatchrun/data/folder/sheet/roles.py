@@ -142,10 +142,12 @@ def _find_label(table: Table, free: list[str], runs: list[list[str]], flags: Fla
         # A label column that is empty or has one value is not silently replaced by another.
         choices = [x for x in readings if len(x) > 1 or not suggests(x[0], "group")]
         choices = [*((header,) for header in named), *choices]
-        if len(free) == 1 and (readings or _could_be_labels(table.columns[free[0]])):
-            choices = [(free[0],)]  # even under a header such as group
+        choices = choices or [(x,) for x in single if _could_be_measured(x, table.columns[x])]
+        if len(free) == 1 and (readings or len(set(table.columns[free[0]])) == 1):
+            choices = [(free[0],)]  # even under a header such as group, or with one class
     cells = [readings.get(choice) or table.columns[choice[0]] for choice in choices]
-    if choices and all(same_division(cells[0], other) for other in cells):
+    # Any two measurements divide the rows alike, since each row is alone.
+    if choices and all(same_division(cells[0], x) and _repeats(x) for x in cells[1:]):
         # Of a class's number and its name, the name is of more use.
         worded = (x for x, each in zip(choices, cells, strict=True) if not _are_numbers(each))
         return list(next(worded, choices[0]))
@@ -161,10 +163,11 @@ def _find_label(table: Table, free: list[str], runs: list[list[str]], flags: Fla
     raise _unclear(table, [x[0] if len(x) == 1 else f"[{','.join(x)}]" for x in choices])
 
 
-def _could_be_labels(cells: list[str]) -> bool:
-    """Of a sheet's only column, whose values do not repeat: one class, or measurements."""
+def _could_be_measured(header: str, cells: list[str]) -> bool:
+    """Whether a column whose values hardly repeat holds measurements, and not ids."""
     numbers = numbers_in(cells)
-    return len(set(cells)) == 1 or has_fractions(numbers) or are_many_and_rare(numbers)
+    is_id = suggests(header, "file") or suggests(header, "group") or header.isdigit()
+    return has_fractions(numbers) or (are_many_and_rare(numbers) and not is_id)
 
 
 def _repeats(cells: list[str]) -> bool:
