@@ -188,7 +188,8 @@ def wilson_interval(successes: float, count: float) -> tuple[float, float]:
     centre = successes + Z_95**2 / 2
     margin = Z_95 * math.sqrt(successes * (count - successes) / count + Z_95**2 / 4)
     total = count + Z_95**2
-    return max((centre - margin) / total, 0.0), min((centre + margin) / total, 1.0)
+    low, high = (centre - margin) / total, (centre + margin) / total
+    return max(low, 0.0) * bool(successes), 1.0 if successes == count else min(high, 1.0)
 
 
 def entropy(probs: Any) -> np.ndarray:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from marked import counted_folder
 from support import image_folder, predictions, stored, table
 
 import hatchrun
@@ -132,10 +133,24 @@ def test_a_format_3_ensemble_predicts_as_it_did_and_its_run_gives_its_report(cli
     np.testing.assert_allclose(found.confidence, expected.confidence, atol=1e-4)
     assert found.unfamiliar.tolist() == list(expected.unfamiliar)
     assert (found.decision == "accept").mean() > 0.5
-    cli("report", third)
+    cli("report", third / "run")
     saved = predictions(third, "run")
-    assert table(third).nll.item() == pytest.approx(
+    assert table(third / "run").nll.item() == pytest.approx(
         hatchrun.metrics.nll(saved["probs"], saved["labels"])
     )
     listing = cli("store", "--store-dir", third / "store").out
     assert [f"{file.parent.name} " in listing for file in stored(third / "store")] == [True] * 3
+
+
+@pytest.mark.parametrize("kind", ["multilabel", "regression"])
+def test_format_3_runs_of_the_other_targets_open_whole(cli, tmp_path, kind):
+    folder = shutil.copytree(FIXTURES.with_name("format-3") / kind, tmp_path / "run")
+    photos, expected = counted_folder(tmp_path / "photos", 120, 0), predictions(tmp_path, "run")
+    ensemble = hatchrun.load(folder / "ensemble")
+    files = [photos / path for path in table(folder, "predictions").path]
+    raw = ensemble.predict(files, calibrated=False).mean
+    np.testing.assert_allclose(raw, expected.get("probs", expected.get("values")), rtol=1e-4)
+    found = ensemble.evaluate(photos, photos / "labels.csv")
+    assert (found["seen"], found["drift"]) == (120 - len(files), False)
+    cli("report", folder)
+    assert table(folder).calibrated_nll.item() == pytest.approx(found["nll"], abs=1e-3)

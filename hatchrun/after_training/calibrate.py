@@ -18,7 +18,7 @@ from hatchrun.inference.seen import SEEN
 from hatchrun.runfolder.findings import MAX_ERRORS
 from hatchrun.targets import Target
 from hatchrun.utils.errors import HatchrunError
-from hatchrun.utils.text import counted
+from hatchrun.utils.text import abbreviate, counted
 
 FEWEST = 20  # clusters. Fewer would replace a calibration with noise.
 
@@ -54,6 +54,7 @@ def calibrate(
             f"counted once, and there are {groups}. {' '.join(left_out)}".strip()
         )
     outputs = new.outputs._replace(targets=truth.values, clusters=clusters)
+    left_out += _missing_classes(ensemble, truth.values)
     nothing = np.zeros(count, bool)
     half = draw_clusters(nothing.astype(int), clusters, count // 2, 0, "halves", nothing)
     target = ensemble.target.calibrated(outputs.take(~half), outputs.take(half))
@@ -66,6 +67,23 @@ def calibrate(
     in_groups = f" in {groups:,} groups" * (groups < count)
     sentences = [f"Calibrated on {counted(count)}{in_groups}.", *left_out, *truth.notes]
     return calibrated, sentences + _changes(ensemble.target, target, outputs)
+
+
+def _missing_classes(ensemble: Predictor, labels: np.ndarray) -> list[str]:
+    """Calibration takes the classes' shares from the labels, so most classes must be there."""
+    held_out = ensemble.seen and ensemble.seen.held_out
+    if not (ensemble.target.classifies and held_out and held_out.true.size):
+        return []
+    shares = held_out.true.mean(0)
+    missing = np.setdiff1d(np.flatnonzero(shares), labels)
+    names = abbreviate([ensemble.names[k] for k in missing.tolist()])
+    # By chance, so many images would miss only classes that are rare.
+    if shares[missing].sum() > 0.5 and (1 - shares[missing].max()) ** len(labels) < 0.001:
+        raise HatchrunError(
+            f"None of these images is of {names}, which were most of the held-out ones. Calibrate "
+            "on a random sample of all the images that the ensemble meets."
+        )
+    return [f"None is of {names}, so the ensemble may now predict those less often."] * bool(names)
 
 
 def _changes(old: Target, new: Target, outputs: Outputs) -> list[str]:

@@ -57,7 +57,10 @@ def compare(
     for name, field in [("acc", "right"), ("mae", "absolute"), ("nll", "nll")]:
         if field in scores[0]:
             a, b = (each[field][None].astype(float) for each in scores)
-            mean, low, high = interval(a, b, paired=True, clusters=labelled[0].clusters)
+            # An interval allows for unseen differences of 1, so errors are given that size.
+            unit = float(max(a.mean(), b.mean()) or 1) if name == "mae" else 1.0
+            scaled = interval(a / unit, b / unit, paired=True, clusters=labelled[0].clusters)
+            mean, low, high = (unit * each for each in scaled)
             ends = [low, high] if np.isfinite(low) else None
             verdict = (
                 "tie"

@@ -57,6 +57,8 @@ def find_drift(held_out: Sample | None, new: Sample) -> Drift | None:
         )  # being nearer to the training set is fine
         names += ["distance to the training set", *(f"feature {k}" for k in range(1, len(more)))]
         sizes, p_values = np.r_[sizes, more_sizes], np.r_[p_values, more]
+    if not names:
+        return None
     p_values = (p_values * len(names)).clip(max=1)
     changes = map(Change, names, sizes.tolist(), p_values.tolist(), strict=True)
     old_shares, new_shares = shares_of(held_out, new)

@@ -146,7 +146,7 @@ def _scores(findings: Findings, max_error: float | None) -> dict[str, Any]:
     promises = [
         {key: rule[key] for key in ("max_error", "accepted", "wrong")}
         | {"interval": rule.get("error_interval")}
-        | {"held": rule.get("error_interval", [0])[0] <= rule["max_error"]}
+        | {"held": rule["error_interval"][0] <= rule["max_error"] if rule["accepted"] else None}
         for rule in findings.acceptance
         if not rule["too_few"]
     ]
@@ -160,8 +160,8 @@ def _notes(ensemble: Predictor, truth: Truth | None, unlabelled: int) -> list[st
         notes.append(f"Without a usable label, {counted(unlabelled)} count only towards drift.")
     if not record_of(ensemble).origin.is_complete:
         notes.append(
-            "The members learnt from data that hatchrun cannot recognise, such as a checkpoint's. "
-            "Make sure that none of it is among these images."
+            "The members learnt from data that hatchrun cannot recognise, such as a checkpoint's, "
+            "or augmented or padded samples. Make sure that none of it is among these inputs."
         )
     return notes
 

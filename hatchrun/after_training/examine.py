@@ -1,16 +1,22 @@
 """One pass of an ensemble over new inputs, which gives all that the four commands start from."""
 
 import itertools
-from collections.abc import Callable, Iterator
+import logging
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hatchrun.after_training.trunk_cache import CachingRunner
 from hatchrun.calibration.outputs import Outputs
+from hatchrun.data.folder.masks import find_masks
+from hatchrun.data.folder.notes import Notes
 from hatchrun.data.images.scan import ErrorHandler
 from hatchrun.data.images.uploads import ImageSource
 from hatchrun.data.splitting import duplicates, separation, shots
@@ -18,13 +24,25 @@ from hatchrun.inference import inputs
 from hatchrun.inference.predictor import Predictor
 from hatchrun.inference.seen import Sample, Seen
 from hatchrun.inference.traits import Traits
+from hatchrun.kernels.side_by_side import MemberRunner
 from hatchrun.models.forward import over_batches
 from hatchrun.models.inspection import evaluating
 from hatchrun.tasks.trunk.backbone import shot_features
 from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.text import counted
 
-type Forward = Callable[[Tensor, CachingRunner], tuple[Tensor, list[Tensor]]]
+log = logging.getLogger(__name__)
+
+
+class Observer(Protocol):
+    """Gets more from the pass than `examine` does."""
+
+    def run(self, x: Tensor, runner: MemberRunner) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """The ensemble's `run`, and further results. It is repeated if memory runs out."""
+
+    def note(self, x: Tensor, results: list[Tensor]) -> None:
+        """Called once for each batch, with those further results."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +53,7 @@ class NewInputs:
     files: list[ImageSource] | None  # if they are image files
     data_dir: Path | None = None  # by default, the one that the ensemble was trained with
     on_error: ErrorHandler | None = None  # takes an unreadable image's error, which is else raised
+    masks: frozenset[ImageSource] = frozenset()  # those of the files that are left out
 
     @classmethod
     def of(
@@ -42,10 +61,26 @@ class NewInputs:
     ) -> NewInputs:
         if (found := inputs.files_of(x, on_error)) is None:
             return cls(x, None, data_dir, on_error)
-        if not (files := list(dict.fromkeys(found))):
+        if not (files := list(found)):
             named = ", ".join(map(str, x if isinstance(x, list | tuple) else [x]))
             raise HatchrunError(f"There are no images in {named}.")
-        return cls(x, files, data_dir, on_error)
+        if masks := _masks_among([file for file in files if isinstance(file, Path)]):
+            log.warning(
+                f"Leaving out {counted(len(masks), 'segmentation mask')}, as training does."
+            )
+        return cls(x, files, data_dir, on_error, masks)
+
+
+def _masks_among(files: list[Path]) -> frozenset[Path]:
+    if not files:
+        return frozenset()
+    paths = {str(file.absolute()): file for file in files}
+    notes = Notes(Path(os.path.commonpath([file.absolute().parent for file in files])))
+    by_folder = defaultdict(list)
+    for path in paths:
+        folder, _, below = notes.relative(path).partition("/")
+        by_folder[folder * bool(below)].append(path)
+    return frozenset(paths[path] for path in find_masks(by_folder, notes))
 
 
 @dataclass(frozen=True)
@@ -73,6 +108,8 @@ class Examined:
         """A number for each input, which is equal for its copies and near-copies."""
         if len(self.traits.prints):
             return duplicates.cluster(self.traits.prints)
+        if (seen := self.ensemble.seen) and seen.origin.repeats_by_chance:
+            return np.arange(len(self.rows))
         return np.unique(self.traits.hashes, return_inverse=True)[1]
 
     def clusters(self, copies: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
@@ -104,33 +141,38 @@ def record_of(ensemble: Predictor, subject: str = "This ensemble") -> Seen:
     return ensemble.seen
 
 
-def examine(ensemble: Predictor, given: NewInputs, forward: Forward | None = None) -> Examined:
-    """`forward` stands in for the ensemble's `run`."""
+def examine(ensemble: Predictor, given: NewInputs, observer: Observer | None = None) -> Examined:
     seen, part, target = ensemble.seen, ensemble.parts[0], ensemble.target
     gallery, origin = seen and seen.gallery, seen and seen.origin
     runner = CachingRunner(ensemble, given.data_dir or _trained_with(ensemble))
-    rows, traits = list[int](), list[Traits]()
+    rows, traits, results = list[int](), list[Traits](), list[list[Tensor]]()
 
     def step(x: Tensor) -> list[Tensor]:
         with ensemble.taking(x) as x:
-            members, features = (forward or ensemble.run)(x, runner)
+            members, features, more = (
+                observer.run(x, runner) if observer else (*ensemble.run(x, runner), [])
+            )
             distances, nothing = ensemble.distance(features), members.new_zeros(len(x), 0)
         found = [*target.pool(members.double()), nothing if distances is None else distances]
         found.append(features[-1] if gallery else nothing)
         has_shots = origin and origin.finds_shots and part.trunk in runner.last_outputs
         outputs = runner.last_outputs.get(part.trunk or part, nothing)
         found.append(shot_features(part.members[0], outputs) if has_shots else nothing)
-        traits.append(Traits.of(x, bool(origin and origin.sketch_limit is not None)))
-        return [each.cpu() for each in found]
+        return [each.cpu() for each in (*found, *more)]
 
     with evaluating(ensemble), runner:
-        if not (results := over_batches(step, zip(_batches(ensemble, given, rows)))):
-            raise HatchrunError(
-                "None of the images could be read." if given.files else "x is empty."
-            )
-    pooled, disagreement, distances, features, of_shots = (each.numpy() for each in results)
+        for x in _batches(ensemble, given, rows):
+            found = over_batches(step, [(x,)])
+            results.append(found[:5])
+            traits.append(Traits.of(x, bool(origin and origin.sketch_limit is not None)))
+            if observer:
+                observer.note(x, found[5:])
+    if not results:
+        raise HatchrunError("None of the images could be read." if given.files else "x is empty.")
+    columns = (torch.cat(each).numpy() for each in zip(*results, strict=True))
+    pooled, disagreement, distances, features, of_shots = columns
     outputs = Outputs(pooled, np.zeros(0), distances if distances.size else None, disagreement)
-    files = [x for row in rows if given.files and isinstance(x := given.files[row], Path)]
+    files = [file for row in rows if given.files and isinstance(file := given.files[row], Path)]
     groups: list[str | None] = [None] * len(pooled)
     if origin and len(files) == len(pooled):
         groups = origin.grouping.names(files, ensemble.names)
@@ -157,10 +199,15 @@ def _batches(ensemble: Predictor, given: NewInputs, rows: list[int]) -> Iterator
     if given.files is None:
         yield from ensemble.batches(given.x)
         return
-    places = {file: row for row, file in enumerate(given.files)}
-    images = inputs.readable(given.files, ensemble.manifest.geometry, given.on_error)
-    with Bar(None, "Predicting", len(places), unit=" images") as bar:
+    files, places = (
+        [x for x in given.files if x not in given.masks],
+        defaultdict[Any, deque[int]](deque),
+    )
+    for row, file in enumerate(given.files):  # a file may be given twice
+        places[file].append(row)
+    images = inputs.readable(files, ensemble.manifest.geometry, given.on_error)
+    with Bar(None, "Predicting", len(files), unit=" images") as bar:
         for batch in itertools.batched(images, ensemble.batch_size, strict=False):
-            rows += [places[file] for file, _ in batch]
+            rows += [places[file].popleft() for file, _ in batch]
             yield inputs.stacked([pixels for _, pixels in batch])
             bar.update(len(batch))

@@ -48,6 +48,31 @@ class Explanation:
             yield _enlarged(maps, self.size).numpy()
 
 
+@dataclass
+class _Noted:
+    """What `examine` is to collect besides: see its `Observer`."""
+
+    ensemble: Predictor
+    draws: bool  # whether the page's pictures are needed
+    maps: list[Tensor] = field(default_factory=list)
+    votes: list[list[str]] = field(default_factory=list)
+    pictures: list[tuple[str, str]] = field(default_factory=list)
+
+    def run(self, x: Tensor, runner: MemberRunner) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        members, features, maps = with_heat_maps(self.ensemble, x, runner)
+        return members, features, [maps, *members[:MOST_VOTES]]
+
+    def note(self, x: Tensor, results: list[Tensor]) -> None:
+        (maps, *members), target = results, self.ensemble.target
+        answers = (target.answers(target.plain(target.member(each).numpy())) for each in members)
+        texts = (target.text(each, self.ensemble.names) for each in answers)
+        self.votes += map(list, zip(*texts, strict=True))
+        self.maps.append(maps)
+        if self.draws:
+            heat, pixels = _enlarged(maps, (x.shape[2], x.shape[3])), _as_pixels(x, self.ensemble)
+            self.pictures += map(page.pictures, pixels, heat.numpy(), strict=True)
+
+
 def explain(
     ensemble: Predictor, given: NewInputs, output_dir: Any = None, training_images: Any = None
 ) -> Explanation:
@@ -55,33 +80,16 @@ def explain(
     if len(shape) != 3 or not (names or np.prod(ensemble.manifest.output_shape) == 1):
         raise HatchrunError("explain needs an ensemble that gives labels or one number for images.")
     folder, root = destination.new_folder(output_dir), _training_folder(ensemble, training_images)
-    maps, votes, pictures = list[Tensor](), list[tuple[str, ...]](), list[tuple[str, str]]()
-
-    def forward(x: Tensor, runner: MemberRunner) -> tuple[Tensor, list[Tensor]]:
-        members, features, coarse = with_heat_maps(ensemble, x, runner)
-        plain = (target.plain(target.member(each).cpu().numpy()) for each in members[:MOST_VOTES])
-        votes.extend(
-            zip(*(target.text(target.answers(each), names) for each in plain), strict=True)
-        )
-        maps.append(coarse.cpu())
-        if folder:
-            heat = _enlarged(maps[-1], (x.shape[2], x.shape[3]))
-            pictures.extend(
-                map(page.pictures, _as_pixels(x.cpu(), ensemble), heat.numpy(), strict=True)
-            )
-        return members, features
-
-    examined = examine(ensemble, given, forward)
+    noted = _Noted(ensemble, draws=bool(folder))
+    examined, votes = examine(ensemble, given, noted), noted.votes
     neighbours, thumbnails = nearest(ensemble, examined.features, root)
     prediction, size = target.predicted(examined.outputs), (shape[1], shape[2])
-    found = Explanation(
-        examined.paths, prediction, [*map(list, votes)], neighbours, size, torch.cat(maps)
-    )
+    found = Explanation(examined.paths, prediction, votes, neighbours, size, torch.cat(noted.maps))
     if note := _neighbours_note(ensemble, neighbours):
         log.warning(note)
     if folder:
         columns = target.columns(prediction, names)
-        entries = page.entries(found, columns, pictures, thumbnails, root)
+        entries = page.entries(found, columns, noted.pictures, thumbnails, root)
         with destination.filling(folder) as draft:
             for name, content in page.render(entries, target.name, note):
                 (draft / name).write_bytes(content)
@@ -108,6 +116,7 @@ def _enlarged(maps: Tensor, size: tuple[int, int]) -> Tensor:
 
 def _as_pixels(x: Tensor, ensemble: Predictor) -> np.ndarray:
     """uint8 [N, H, W, C]. Tensors have no known range, so each is stretched to fill it."""
+    x = x.detach().cpu()
     if not ensemble.manifest.geometry:
         x = x - x.amin((1, 2, 3), keepdim=True)
         x = x / x.amax((1, 2, 3), keepdim=True).clamp(min=1e-30)

@@ -29,6 +29,8 @@ def pick(ensemble: Predictor, given: NewInputs, count: int) -> list[Pick]:
     if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
         raise HatchrunError(f"count must be a whole number of at least 1, not {count!r}.")
     seen, target = record_of(ensemble), ensemble.target
+    if not target.has_probabilities and len(ensemble) == 1 and not ensemble.parts[0].draws:
+        raise HatchrunError("For a regression, pick needs several members that can disagree.")
     everything = examine(ensemble, given)
     # Test images have labels already, and training on them would spoil the test.
     if not (is_new := seen.uses(everything.traits) == NEW).any():

@@ -4,14 +4,14 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from hatchrun.after_training.examine import Examined, NewInputs
 from hatchrun.data.folder.notes import Notes
@@ -25,6 +25,9 @@ from hatchrun.data.folder.sheet.rows import group_name
 from hatchrun.data.folder.sheet.table import Table, read_table
 from hatchrun.data.images.scan import normalise
 from hatchrun.data.splitting.separation import join, numbered
+from hatchrun.data.tensors.arguments import TARGET_KEYS
+from hatchrun.data.tensors.conversion import in_columns
+from hatchrun.data.tensors.datasets import class_names, unwrap_loader
 from hatchrun.inference.predictor import Predictor
 from hatchrun.utils.errors import ARGUMENTS, HatchrunError
 from hatchrun.utils.text import abbreviate, counted
@@ -75,22 +78,35 @@ def read_truth(
         return copy_context().run(_from_sheet, ensemble, paths, sheet, column)
     if column:
         raise HatchrunError("--label-column names a column of a sheet. Give --labels too.")
-    if labels is None and isinstance(given.x, Dataset):
-        labels = _from_dataset(given.x)
+    if labels is None and isinstance(given.x, Dataset | DataLoader):
+        labels = _from_samples(given.x, ensemble.names)
     if labels is None and paths and ensemble.target.classifies:
         labels = _from_folders(paths, ensemble.names)
     if labels is None:
         return None
+    if len(getattr(labels, "columns", ())) > 1:
+        labels = in_columns(labels, ensemble.classes, "labels")
     labels = labels.to_numpy() if hasattr(labels, "to_numpy") else labels
     return _encoded(ensemble, labels.tolist() if hasattr(labels, "tolist") else list(labels))
 
 
-def _from_dataset(dataset: Any) -> list[Any] | None:
-    if not (len(dataset) and isinstance(dataset[0], tuple) and len(dataset[0]) > 1):
-        return None
-    labels = [np.asarray(dataset[row][-1]).tolist() for row in range(len(dataset))]
-    names = getattr(dataset, "classes", None)  # an ImageFolder numbers only the classes that it has
-    return [names[label] for label in labels] if names else labels
+def _from_samples(x: Dataset[Any] | DataLoader[Any], classes: list[str]) -> list[Any] | None:
+    """Each sample's label, in the order in which `predict` takes them."""
+    dataset, labels = unwrap_loader(x, "x")[0], []
+    is_stream = isinstance(dataset, IterableDataset)
+    for sample in dataset if is_stream else map(dataset.__getitem__, range(len(dataset))):
+        if isinstance(sample, Mapping) and (keys := [k for k in TARGET_KEYS if k in sample]):
+            label = sample[keys[0]]
+        elif isinstance(sample, tuple) and len(sample) > 1:
+            label = sample[-1]
+        else:
+            return None
+        labels.append(label.tolist() if hasattr(label, "tolist") else label)
+    # An ImageFolder numbers only the classes that it has, so its names are what counts.
+    names = class_names(dataset, "x") or []
+    are_numbers = all(isinstance(label, int) and 0 <= label < len(names) for label in labels)
+    is_named = are_numbers and not set(classes).isdisjoint(map(str, names))
+    return [names[label] for label in labels] if is_named else labels
 
 
 def _from_folders(paths: list[Path], classes: list[str]) -> list[str | None] | None:
@@ -114,6 +130,12 @@ def _from_sheet(ensemble: Predictor, paths: list[Path], sheet: Path, column: str
     ARGUMENTS.set(_OPTIONS)
     notes = Notes(Path(os.path.commonpath([path.parent for path in paths])))
     table = read_table([sheet], FileIndex(notes, [*map(str, paths)]), None)
+    if not any(table.files):
+        raise HatchrunError(
+            f"The rows of {sheet} name images in other folders, such as "
+            f"{table.columns[table.file_header][0]}, and not those in {notes.root}. Correct the "
+            "paths, or give only the files' names."
+        )
     flags, kind = find_flags(table), ensemble.target.name
     columns = {"label": column or _label_headers(ensemble, table), "split": "none"}
     headers = choose_roles(table, flags, wanted := Wanted(columns, kind)).label

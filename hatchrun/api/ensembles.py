@@ -77,7 +77,7 @@ class Ensemble(Predictor):
 
         if not (against is None or isinstance(against, Predictor)):
             raise HatchrunError("against must be an ensemble, as hatchrun.load returns it.")
-        return evaluate(
+        found, _ = evaluate(
             self,
             *self._labelled(x, labels, data_dir),
             label_column=label_column,
@@ -86,7 +86,10 @@ class Ensemble(Predictor):
             coverage=coverage,
             output_dir=output_dir,
             show_images=show_images,
-        )[0]
+        )
+        for note in found["notes"]:
+            log.warning(note)
+        return found
 
     def calibrate(
         self,

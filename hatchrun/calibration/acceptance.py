@@ -15,8 +15,9 @@ _WEIGHT_OF_PREDICTION = 10
 # A class with fewer samples counts as this many there, or else one doubt would be most of it.
 _SMALLEST_CLASS = 3
 AFTER_MANY_MISTAKES = (
-    "Correct any wrong labels in suspects.csv, label the images that hatchrun pick chooses, or "
-    "raise task.image_size, and train again. Until then, have a person review every image."
+    "Give hatchrun calibrate a few hundred newly labelled, random images. If that is not enough, "
+    "correct any wrong labels in suspects.csv, add those that hatchrun pick asks for, and train "
+    "again."
 )
 
 

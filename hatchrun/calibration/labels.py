@@ -12,7 +12,7 @@ from hatchrun.calibration.scaling import ensemble_sharpening, fit_scaling, log_s
 from hatchrun.clusters import numbered
 
 MAX_SEPARATE_LABELS = 256  # more outputs than this, as of a mask, have one scaling
-_MOST_POOLED = 100_000  # so many of their values then set it
+_MOST_POOLED = 20_000  # so many of their values then set it
 
 
 class LabelCalibration(AcceptanceRule):
@@ -37,7 +37,10 @@ class LabelCalibration(AcceptanceRule):
         count = len(held_out.targets)
         pooled = held_out.pooled.reshape(count, -1, 2)
         truth = (held_out.targets.reshape(count, -1) > 0.5).astype(int)
-        fits = [fit_scaling(x) for x in _by_label(pooled, truth, held_out.clusters)]
+        problems = _by_label(pooled, truth, held_out.clusters)
+        # The plain mean estimates fractions already. A fit to rounded ones would sharpen it.
+        are_fractions = (held_out.targets.reshape(count, -1) != truth).any()
+        fits = [(1.0, ()) if are_fractions else fit_scaling(each) for each in problems]
         sharpening = ensemble_sharpening(held_out, folds)
         scaled = cls(
             temperatures=tuple(temperature / sharpening for temperature, _ in fits),

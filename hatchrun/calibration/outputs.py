@@ -1,7 +1,7 @@
 """What calibration and scoring start from."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ class Outputs(NamedTuple):
     distances: np.ndarray | None = None  # [N], to the training set in feature space
     # The variance between the members. For classes, their mutual information in nats.
     disagreement: np.ndarray = np.zeros(0)
-    members: Sequence[np.ndarray] | np.ndarray = ()  # [M, N, ...], each like `pooled`
+    members: Sequence[Any] | np.ndarray = ()  # M of them, whose slices are like those of `pooled`
     # [N]: equal for copies and within a group. All the splits of a task have one numbering.
     clusters: np.ndarray | None = None
 

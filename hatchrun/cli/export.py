@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from hatchrun.cli.saved import add_max_error, open_ensemble, parser_for
+from hatchrun.cli.saved import add_max_error, open_ensemble, parser_for, warn_if_none_is_accepted
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -24,5 +24,6 @@ def main(arguments: Sequence[str]) -> int:
     from hatchrun.inference.onnx.export import export
 
     ensemble = open_ensemble(options, "cpu")
+    warn_if_none_is_accepted(ensemble, options.max_error)
     print(export(ensemble, options.file, options.max_error, options.int8, options.check))
     return 0

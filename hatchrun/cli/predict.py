@@ -25,6 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--raw", action="store_true", help="do not apply the calibration")
     options = parser.parse_intermixed_args(arguments)
     ensemble, unreadable = images.start(options)
+    saved.warn_if_none_is_accepted(ensemble, options.max_error)
 
     from hatchrun.inference.predict_csv import Columns, write_predictions
 

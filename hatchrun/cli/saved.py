@@ -39,12 +39,10 @@ def open_ensemble(
     options: argparse.Namespace, device: str, folder: Path | None = None
 ) -> Predictor:
     """The command's ensemble, or the one in `folder`."""
-    from hatchrun.calibration.acceptance import AFTER_MANY_MISTAKES
     from hatchrun.inference.loading import load_predictor
     from hatchrun.inference.saving import read_manifest
     from hatchrun.models.zoo.catalog import build
 
-    max_error = None if folder else getattr(options, "max_error", None)
     manifest = read_manifest(path := (folder or options.ensemble).expanduser())
     # Of two ensembles, perhaps only one has a custom class.
     is_custom = manifest.mixed or any(
@@ -54,11 +52,15 @@ def open_ensemble(
     models = [build(name, classes, shape[0], shape[-1]) for name in options.model or []]
     models *= bool(is_custom or not getattr(options, "against", None))
     model = models[0] if len(models) == 1 else models or None
-    ensemble = load_predictor(path, model, device, options.method)
+    return load_predictor(path, model, device, options.method)
+
+
+def warn_if_none_is_accepted(ensemble: Predictor, max_error: float | None) -> None:
+    from hatchrun.calibration.acceptance import AFTER_MANY_MISTAKES
+
     if (ensemble.check(None, max_error) or 0) > 1:
         log.warning(
             "Nothing will be accepted: the held-out images had too many mistakes, overall or in "
             f"one class, for an error rate of {max_error:g}. The report shows which rates "
-            f"can be promised. For a lower one: {AFTER_MANY_MISTAKES}"
+            f"can be promised. {AFTER_MANY_MISTAKES}"
         )
-    return ensemble

@@ -33,7 +33,7 @@ from hatchrun.train.initial import load_network
 from hatchrun.train.store import MemoryStore
 from hatchrun.utils.checksummed import Tensors, detached
 from hatchrun.utils.errors import HatchrunError, setting
-from hatchrun.utils.lazy import Lazy
+from hatchrun.utils.lazy import LazyRows
 
 type Step = Callable[[Tensor], list[Tensor]]
 
@@ -63,7 +63,10 @@ def pooled_outputs(
         chunks.append((*target.pool(members.double()), shown.to(torch.float32, copy=True)))
     pooled, disagreement, sampled = map(torch.cat, zip(*chunks, strict=True))
     shape = count, *first.task.manifest.output_shape
-    each = Lazy(lambda x: target.member(x.reshape(shape)).numpy(), sampled.unbind(1) or stored)
+    each = [
+        LazyRows(lambda rows: target.member(rows).numpy(), outputs.reshape(shape))
+        for outputs in sampled.unbind(1) or stored
+    ]
     return Outputs(
         pooled.numpy(), sources[0].targets.numpy(), distances, disagreement.numpy(), each
     )

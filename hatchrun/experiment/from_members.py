@@ -116,7 +116,8 @@ def from_members(
     outputs = joined(tuning, conformal)
     assert outputs
     sample = Sample.of(target, outputs, traits.properties, np.zeros((len(y), 0))).shortened()
-    seen = Seen(Origin(is_complete=False), known, sample)
+    origin = Origin(is_complete=False, repeats_by_chance=holdout.repeats_by_chance(first.source))
+    seen = Seen(origin, known, sample)
     return Predictor([part], target.calibrated(tuning, conformal), seen)
 
 

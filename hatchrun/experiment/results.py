@@ -72,6 +72,7 @@ def result_of(
         left_out=splits.left_out,
         masked_paths={} if show_images else splits.masked_paths,
         split=splits.record,
+        checked=splits.checked,
         suspects=suspects,
         suspect_images=pictures if show_images else None,
     )

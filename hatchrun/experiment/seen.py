@@ -12,6 +12,7 @@ from hatchrun.data.batches import BatchSource, in_order
 from hatchrun.data.images.scaling import unit_range
 from hatchrun.data.splitting import sketches
 from hatchrun.data.splitting.division import Division
+from hatchrun.data.tensors.holdout import repeats_by_chance
 from hatchrun.experiment.evaluate import TrainedPart
 from hatchrun.experiment.runs import Run
 from hatchrun.inference.seen import SEEN, TESTED, Gallery, Known, Origin, Sample, Seen
@@ -39,9 +40,16 @@ def seen_by(
     held_out = {k: (np.arange(len(x.targets)), x) for k, x in halves.items() if x is not None}
     held_out |= {"train": (folds.rows, folds.outputs)} if folds else {}
     features = {name: np.zeros((len(sources[name]), 0)) for name in ["train", *held_out]}
-    # Randomly transformed samples cannot be recognised, and a checkpoint may know others.
-    is_complete = not (getattr(task.train, "is_random", False) or run.planner.given)
-    origin, gallery = Origin(is_complete=is_complete), None
+    # Samples cannot be recognised if they are transformed at random, or padded to their batch's
+    # length. And a checkpoint may have been trained on others.
+    is_complete = task.one_shape and not (
+        getattr(task.train, "is_random", False) or run.planner.given
+    )
+    by_chance = not splits and repeats_by_chance(task.train)
+    origin, gallery = (
+        Origin(is_complete=is_complete and not by_chance, repeats_by_chance=by_chance),
+        None,
+    )
     if task.is_folder and splits:
         features = {name: part.last_features(getattr(part.task, name)).numpy() for name in features}
         names = np.array([name_hash(PurePosixPath(x).name) for x in splits.train.paths or []])

@@ -40,6 +40,7 @@ class Origin(BaseModel):
     finds_shots: bool = False  # the trunk is a pretrained one, which looked for repeated shots
     sketch_limit: float | None = None  # None if only exact copies are recognised
     is_complete: bool = True  # False if some of what the members learnt from is unknown
+    repeats_by_chance: bool = False  # equal rows of its table are not copies
 
 
 class Known(NamedTuple):
@@ -127,7 +128,7 @@ class Seen:
     def uses(self, traits: Traits) -> np.ndarray:
         """[N] of `NEW`, `TESTED` or `SEEN`."""
         known, found = self.known, np.full(len(traits.hashes), NEW)
-        for use in (TESTED, SEEN):
+        for use in () if self.origin.repeats_by_chance else (TESTED, SEEN):
             found[np.isin(traits.hashes, known.hashes[known.uses == use])] = use
         if (limit := self.origin.sketch_limit) and (new := np.flatnonzero(found == NEW)).size:
             rows, mismatches = sketches.nearest(traits.prints["thumbnail"][new], known.sketches)

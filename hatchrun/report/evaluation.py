@@ -12,8 +12,8 @@ from hatchrun.utils.text import counted
 type Evaluation = dict[str, Any]  # the contents of evaluation.json
 
 _CLEAR = 0.01  # the p-value up to which a change is named
-_NAMED, _LISTED = 3, 8
-_SCORES = {"acc": "Accuracy", "mae": "Mean absolute error", "nll": "NLL"}
+_NAMED, _LISTED, _FEW = 3, 8, 20
+_SCORES = {"acc": "accuracy", "mae": "mean absolute error", "nll": "NLL"}
 
 
 def summary(found: Evaluation, findings: Findings | None) -> str:
@@ -41,11 +41,12 @@ def render(found: Evaluation, findings: Findings | None, images: dict[str, Any])
 
 def _sections(found: Evaluation, findings: Findings | None) -> list[tuple[bool, list[str]]]:
     """Each is whether it is a warning, and a verdict followed by its details."""
-    sections = [(bool(found["drift"]), [*_drift(found), *found["notes"]])]
+    sections = [(bool(found["drift"]), _drift(found))]
     if findings:
-        broken = [f"{x['max_error']:g}" for x in found["promises"] if not x["held"]]
-        first, *rest = opening.sentences(findings, "labelled images", found["calibrated"])
+        broken = [f"{x['max_error']:g}" for x in found["promises"] if x["held"] is False]
+        first, *rest = opening.sentences(findings, "labelled image", found["calibrated"])
         sections.append((bool(broken), [first, *_promise(found, broken), *rest]))
+    sections[-1][1].extend(found["notes"])
     if "against" in found:
         sections.append((False, _against(found["against"])))
     return sections
@@ -54,21 +55,23 @@ def _sections(found: Evaluation, findings: Findings | None) -> list[tuple[bool, 
 def _drift(found: Evaluation) -> list[str]:
     new = counted(found["images"] - found["seen"], "new image")
     if found["drift"] is None:
-        sentences = [f"Too few images were held out to test these {new} for drift: run calibrate."]
+        sentences = [f"These {new} cannot be tested for drift, since too little was held out."]
     elif found["drift"]:
         clear = [x for x in found["changes"] if x["p_value"] < _CLEAR]
         plain = [x for x in clear if not x["name"].startswith("feature")][:_NAMED]
-        named = ", ".join(f"{'more' if x['size'] > 0 else 'less'} {x['name']}" for x in plain)
+        named = ", ".join(f"{x['name']} is {'up' if x['size'] > 0 else 'down'}" for x in plain)
         sentences = [
             f"The {new} have drifted: they differ from the held-out ones (p {_p(found)}).",
-            f"They have {named}."
+            f"Most clearly, {named}."
             if named
             else "The change is in the features that the ensemble reads.",
-            "The ensemble's promises may not hold for them. Label some and evaluate those. Then "
-            "run calibrate on them, or add them to the training images.",
+            "The ensemble's promises may not hold for them. "
+            + "Label some, and evaluate those. " * ("labelled" not in found)
+            + "If it has become worse, run calibrate on them, or add them to the training images.",
         ]
     else:
         sentences = [f"No drift is found in {new} (p {_p(found)})."]
+        sentences += ["So few can show only a gross change."] * (found["groups"] < _FEW)
     if found["shares_changed"]:
         what = "mean value" if found["kind"] == "regression" else "shares of the labels"
         but = "" if found["drift"] else ", although the pictures have not"
@@ -113,9 +116,12 @@ def _against(other: dict[str, Any]) -> list[str]:
     if not other["images"]:
         return ["The other ensemble has seen all these images, so the two cannot be compared."]
     if "nll" in other:
-        verdict = {"tie": "ties with", "better": "is better than", "worse": "is worse than"}
-        first = f"By NLL, this ensemble {verdict[other['nll']['verdict']]} the other, on "
-        sentences = [f"{first}{counted(other['labelled'])}."]
+        words = {"tie": "tied", "better": "better", "worse": "worse"}
+        verdicts = (
+            f"{words[other[k]['verdict']]} in {x}" for k, x in _SCORES.items() if k in other
+        )
+        images = counted(other["labelled"])
+        sentences = [f"Against the other ensemble, on {images}, it is {' and '.join(verdicts)}."]
     else:
         sentences = ["Without labels, neither ensemble can be called better."]
     if "agreement" in other:
@@ -164,7 +170,7 @@ def _tables(found: Evaluation) -> dict[str, Table]:
 
 def _promise_row(promise: dict[str, Any], images: int) -> Row:
     accepted, wrong = promise["accepted"], promise["wrong"]
-    verdict = "broken" if not promise["held"] else "unclear" if _is_above(promise) else "held"
+    verdict = "broken" if promise["held"] is False else "unclear" if _is_above(promise) else "held"
     cells = ["0%", "–", "–", "–"]
     if accepted:
         errors = f"{percent(wrong / accepted)} ({wrong:,} of {accepted:,})"
@@ -175,4 +181,4 @@ def _promise_row(promise: dict[str, Any], images: int) -> Row:
 def _score_row(title: str, score: dict[str, Any]) -> Row:
     ends = " to ".join(f"{end:+.3g}" for end in score["interval"] or []) or "–"
     values = [f"{score['ours']:.4g}", f"{score['theirs']:.4g}", f"{score['difference']:+.3g}"]
-    return Row(title, [*values, ends, score["verdict"]])
+    return Row(title[0].upper() + title[1:], [*values, ends, score["verdict"]])

@@ -14,6 +14,7 @@ from hatchrun.report.setups import Setup
 from hatchrun.report.table import SHORTENED, listed
 from hatchrun.runfolder import FinishedRun
 from hatchrun.runfolder.findings import Findings
+from hatchrun.utils.text import counted
 
 _FEW_TEST_IMAGES = 50
 _FEW_FOR_A_CLASS = 20
@@ -63,17 +64,17 @@ def guessing(setups: list[Setup]) -> list[str]:
 def for_owner(run: FinishedRun) -> list[str]:
     """Sentences on an ensemble trained on the user's images, as `predict` will run it."""
     after = {k.removeprefix(_AFTER): x for k, x in run.scores.items() if k.startswith(_AFTER)}
-    found = sentences(replace(run, scores=run.scores | after), "test images", run.shows_calibrated)
+    found = sentences(replace(run, scores=run.scores | after), "test image", run.shows_calibrated)
     return found + [SHORTENED] * run.shortened
 
 
 def sentences(run: Findings, noun: str, calibrated: bool) -> list[str]:
     """The first gives the accuracy or the error on the images, and the others add detail."""
-    scores, images = run.scores, f"{run.test_images:,} {noun}{run.in_groups}"
+    scores, images = run.scores, counted(run.test_images, noun) + run.in_groups
     found = _on_values(run, images) if run.scatter else _on_labels(run, images, calibrated)
     if "unfamiliar" in scores:
         flagged = percent(scores["unfamiliar"])
-        found.append(f"{flagged} of the {noun} are flagged as unfamiliar; about 5% is normal.")
+        found.append(f"{flagged} of the {noun}s are flagged as unfamiliar; about 5% is normal.")
     return [sentence for sentence in found if sentence]
 
 
@@ -119,11 +120,12 @@ def _on_values(run: Findings, images: str) -> list[str]:
 def _accepted(run: Findings) -> str:
     if (rule := featured_rule(run)) is None:
         loosest = run.acceptance[-1]
-        start = f"Nothing can be accepted, even at {loosest['max_error']:.0%} errors"
+        even = ", even" * (len(run.acceptance) > 1)
+        start = f"Nothing can be accepted{even} at {100 * loosest['max_error']:g}% errors"
         if loosest["accept_from"] is not None:
             return f"{start}: all these images are unfamiliar, or less certain than the rule needs."
         if not loosest["too_few"]:
-            return f"{start}: too many mistakes. {acceptance.AFTER_MANY_MISTAKES}"
+            return f"{start}: too many mistakes in calibration. {acceptance.AFTER_MANY_MISTAKES}"
         unit = "groups" if loosest["groups"] else "images"
         return (
             f"{start}: too few held-out {unit}. That rate needs {loosest['needed']} that are all "

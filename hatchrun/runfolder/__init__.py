@@ -12,7 +12,7 @@ import numpy as np
 
 from hatchrun import migrations
 from hatchrun.metrics import METRICS, VALUE_METRICS
-from hatchrun.runfolder import writers
+from hatchrun.runfolder import scores, writers
 from hatchrun.runfolder.findings import Findings
 from hatchrun.runfolder.pictures import pictures_of
 from hatchrun.runfolder.result import Result, RunInfo
@@ -59,7 +59,7 @@ class FinishedRun(RunInfo, Findings):
 
 def write_run(folder: Path, result: Result, measured: dict[str, Any]) -> None:
     """`measured` is from `scores.evaluate`. `run.json` is written last, to show that all is."""
-    known = vars(result) | measured
+    known = vars(result) | measured | scores.of_members(result)
     known |= {"finished": time.time(), "networks": [vars(n) for n in result.networks]}
     record = {
         field.name: known[field.name] for field in fields(FinishedRun) if field.name != "folder"

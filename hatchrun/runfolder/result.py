@@ -101,6 +101,7 @@ class Result(RunInfo, Scored):
     test_images: Any = None  # indexable like uint8 [N, H, W, C]; None keeps them out of the report
     ood: tuple[str, Outputs] | None = None  # an out-of-distribution set's name and outputs
     features: list[np.ndarray] | None = None  # each member's [n, D] on the first n test images
+    checked: frozenset[str] = frozenset()  # the paths whose labels the user has checked
     left_out: list[tuple[str, str]] = field(default_factory=list)  # path, reason
     split: list[tuple[str, str, int, str]] = field(default_factory=list)  # split.csv's rows
     # How `run.json` and the report show the paths that would name a group, such as a patient.

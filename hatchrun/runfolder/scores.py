@@ -20,7 +20,7 @@ _MAIN = "acc", "nll", "rmse"  # the scores that the single network and the held-
 
 
 def evaluate(result: Result) -> dict[str, Any]:
-    """The measured fields of a `runfolder.FinishedRun`."""
+    """The measured fields of a `runfolder.FinishedRun`, but for those of `of_members`."""
     found, bins, calibration = findings_of(result), result.ece_bins, result.target.calibration
     raw = image_scores(result, result.test, calibrated=False)
     single = image_scores(result, Outputs(result.single, result.labels), calibrated=False)
@@ -45,7 +45,6 @@ def evaluate(result: Result) -> dict[str, Any]:
         "scores": scores,
         "bias": list(calibration.bias) if result.target.classifies else [],
         "cost": _cost(result),
-        **_members(result),
         **curves,
         "ood": {result.ood[0]: _detection(result.test, result.ood[1])} if result.ood else {},
         "suspects": [suspect._asdict() for suspect in result.suspects[:LISTED]],
@@ -83,7 +82,7 @@ def _cost(result: Result) -> dict[str, float]:
     }
 
 
-def _members(result: Result) -> dict[str, Any]:
+def of_members(result: Result) -> dict[str, Any]:
     """The scores of the first 1, 2, ... members, and the divergence between each two."""
     labels, all_members, target = result.labels, result.test.members, result.target
     by_size, jsd = defaultdict(list), np.zeros((len(all_members), len(all_members)))

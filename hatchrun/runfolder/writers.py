@@ -56,7 +56,11 @@ def write_tables(folder: Path, result: Result, per_class: list[dict[str, Any]]) 
     if per_class:
         write_csv(folder / "classes.csv", _table(_CLASS_COLUMNS, per_class))
     if result.split:
-        write_csv(folder / "split.csv", [_SPLIT_COLUMNS, *result.split])
+        split: list[Sequence[Any]] = [_SPLIT_COLUMNS, *result.split]
+        if result.checked:  # so that the ticks last when this file is the next run's sheet
+            ticks = ["x" * (row[0].removeprefix("./") in result.checked) for row in result.split]
+            split = [[*row, tick] for row, tick in zip(split, ["checked", *ticks], strict=True)]
+        write_csv(folder / "split.csv", split)
 
     suspects = [(*suspect[:-1], f"{suspect.score:.6g}") for suspect in result.suspects]
     optional = [

@@ -150,7 +150,8 @@ class MultiLabel(Target):
         return worst, worst > 0.5
 
     def margins(self, outputs: Outputs) -> np.ndarray:
-        return np.exp(self.calibration.apply(outputs.pooled).max(2).sum(1))
+        """The log of the confidence."""
+        return self.calibration.apply(outputs.pooled).max(2).sum(1)
 
     def evidence(self, pooled: Tensor) -> Tensor:
         """The summed log-odds of the predicted labels, or with none that of the likeliest."""

@@ -152,8 +152,9 @@ class Regression(Target):
 
     def margins(self, outputs: Outputs) -> np.ndarray:
         """More labels can lower the members' disagreement, but not the data's noise."""
-        explained = outputs.disagreement / self._variance(outputs)
-        return 1 - explained.reshape(len(explained), -1).mean(1)
+        noise = self.calibration.noise
+        relative = outputs.disagreement / np.where(noise > 0, noise, 1)
+        return -relative.reshape(len(relative), -1).mean(1)
 
     def evidence(self, pooled: Tensor) -> Tensor:
         """The value itself, so that a heat map shows what raises it."""

@@ -42,7 +42,7 @@ def test_after_a_change_the_promises_hold_again():
     assert after["unfamiliar"] == pytest.approx(0.05, abs=0.02)
     (promise,) = after["promises"]
     assert promise["accepted"] > 1000
-    assert promise["wrong"] <= 0.05 * promise["accepted"]
+    assert promise["wrong"] <= 0.06 * promise["accepted"]  # with the test sample's own error
 
 
 def test_a_regression_keeps_its_unit_and_gets_intervals_for_the_new_noise(sheets):
@@ -58,7 +58,11 @@ def test_a_regression_keeps_its_unit_and_gets_intervals_for_the_new_noise(sheets
 def test_too_few_labels_are_refused(cli, home, saved):
     shutil.copytree(home / "new/red", "loose")
     few = sorted(home.glob("new/*/*"))[::9]
-    for images, message in [(["loose"], "needs labels"), (few, "there are 10")]:
+    for images, message in [
+        (["loose"], "needs labels"),
+        (few, "there are 10"),
+        ([home / "new/red"], "blue, green"),
+    ]:
         assert message in cli("calibrate", saved, *images, "--output-dir", "again", status=1).err
     assert not Path("again").exists()
 

@@ -13,7 +13,9 @@ from library_support import blobs, fit, mlp
 from marked import marked_folder, trained
 from PIL import Image, ImageFilter, ImageOps
 from sklearn.metrics import accuracy_score, log_loss, root_mean_squared_error
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
 import hatchrun
 
@@ -142,6 +144,7 @@ def test_several_labels_and_a_number_are_scored_from_their_own_columns(cli, shee
     ensemble = hatchrun.load(ensembles["multilabel"])
     truth, predicted = rows[ensemble.classes], ensemble.predict(root / "new")
     forms = {"labels": sheet}, {"labels": sheet, "label_column": "tags"}, {"labels": truth}
+    forms += ({"labels": truth.iloc[:, ::-1]},)
     for form in forms:
         found = ensemble.evaluate(root / "new", **form)
         assert found["acc"] == pytest.approx(accuracy_score(truth, predicted.labels))
@@ -201,3 +204,49 @@ def test_an_older_format_says_what_it_lacks(cli, home, saved, version):
         assert "older format" in cli(*arguments, home / "new", status=1).err
     assert "older format" in cli("explain", old, home / "new/red", *output).err
     assert np.load("found/heatmaps.npz")["heatmaps"].shape[0] == 30
+
+
+def test_a_sheet_for_another_folder_labels_no_namesakes(cli, home, saved):
+    shutil.copytree(home / "new", "pictures/feb")
+    rows = [(f"jan/{x.parent.name}/{x.name}", "red") for x in home.glob("new/*/*")]
+    pd.DataFrame(rows).to_csv("sheet.csv", header=["file", "label"], index=False)
+    arguments = saved, "pictures/feb", "--labels", "sheet.csv"
+    assert "other folders" in cli("evaluate", *arguments, "--output-dir", "x", status=1).err
+    rows += [(f"feb/{x.parent.name}/{x.name}", x.parent.name) for x in home.glob("new/*/*")]
+    pd.DataFrame(rows).to_csv("sheet.csv", header=["file", "label"], index=False)
+    found, _ = evaluated(cli, *arguments)
+    assert found["labelled"] == 90
+    assert found["acc"] > 0.9
+
+
+def test_masks_are_left_out_and_a_repeated_file_keeps_its_places(home, saved, tmp_path):
+    shutil.copytree(home / "new", tmp_path / "new")
+    for file in list(tmp_path.glob("new/*/*")):
+        is_mark = np.ptp(np.asarray(Image.open(file)), axis=2) == 255
+        Image.fromarray(is_mark).save(file.with_stem(f"{file.stem}_mask"))
+    ensemble = hatchrun.load(saved)
+    assert ensemble.evaluate(tmp_path / "new") == ensemble.evaluate(home / "new")
+    a, b = sorted(home.glob("new/red/*"))[:2]
+    assert ensemble.explain([a, a, b]).paths == [str(a), str(a), str(b)]
+    assert {each.index for each in ensemble.pick([a, a, b])} in ({0, 2}, {1, 2})
+
+
+def test_a_datasets_labels_go_by_their_names(home, saved, tmp_path):
+    shutil.copytree(home / "new", tmp_path / "new", ignore=shutil.ignore_patterns("blue"))
+    dataset = Subset(ImageFolder(tmp_path / "new", ToTensor()), range(0, 60, 2))
+    ensemble = hatchrun.load(saved)
+    expected = ensemble.evaluate(sorted(tmp_path.glob("new/*/*"))[::2])["nll"]
+    for data in (dataset, DataLoader(dataset, 7, shuffle=True)):
+        assert ensemble.evaluate(data)["nll"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_equal_rows_of_a_table_of_flags_are_not_taken_for_seen_ones():
+    x = (torch.rand(800, 4, generator=torch.Generator().manual_seed(0)) > 0.5).float()
+    y = x[:, :2].sum(1).long()
+    found = fit(mlp(), (x[:400], y[:400])).evaluate((x[400:], y[400:]))
+    assert (found["seen"], found["groups"]) == (0, 400)
+
+
+def test_with_nothing_to_compare_drift_is_unknown():
+    ensemble = fit(mlp(), blobs(), validation=0).calibrate(blobs(seed=1))
+    assert ensemble.evaluate(blobs(seed=2)[0] + 50)["drift"] is None

@@ -107,6 +107,8 @@ def test_wrong_labels_are_suspects_until_they_are_checked(
     assert len(set(found[:20]) & set(rows.file[wrong])) >= 3
     rows["checked"] = np.where(rows.file == found[0], "x", "")
     assert suspects("second") == found[1:]
+    split = pd.read_csv(next(Path("second").glob("*/split.csv")))
+    assert list(split.file[split.checked == "x"]) == found[:1]
 
 
 def test_a_sweep_compares_regressions_and_refuses_what_needs_classes(cli, sheets, no_figures):

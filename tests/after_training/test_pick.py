@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from library_support import blobs, fit, mlp
 from support import image_folder
 
 import hatchrun
@@ -100,3 +101,10 @@ def test_the_commands_and_training_share_the_trunks_cache(cli, small_backbone, m
     shutil.copytree("new/red", "photos/red/more")
     cli(*command, "task.group_pattern=(.*)", "--plan")
     assert cached() == filled
+
+
+def test_a_regression_picks_by_disagreement_even_without_calibration():
+    x, new = blobs()[0], blobs(seed=1)[0]
+    ensemble = fit(mlp(1), (x, x[:, :1] / 2), size=3, validation=0)
+    expected = ensemble.predict(new).disagreement[:, 0].topk(5).indices.tolist()
+    assert [each.index for each in ensemble.pick(new, 5)] == expected

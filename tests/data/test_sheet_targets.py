@@ -193,3 +193,21 @@ def test_folders_of_another_label_are_no_groups_and_unclear_ones_are_refused(tmp
         load("file,height", rows)
     splits = load("file,height,tree", [f"{row},{row[:3]}" for row in rows])
     assert len({path[:3] for path in splits.test.paths}) > 2
+
+
+def test_a_later_sheet_adds_fills_in_and_corrects_in_its_own_style(root, tmp_path):
+    first = [f"im{n}.png,{n}.125,{'test' if n < 10 else 'train'}" for n in range(40)]
+    later = ["im0.png;;x", "im1.png;7,5;", *(f"im{n}.png;1.000,{n};" for n in range(40, COUNT))]
+    (tmp_path / "a.csv").write_text("\n".join(["file,label,split", *first]))
+    (tmp_path / "b.csv").write_text("\n".join(["file;label;checked", *later]))
+    listing = list_images(root, [tmp_path / "a.csv", tmp_path / "b.csv"])
+    expected = [0.125, 7.5, *np.arange(2, 40) + 0.125, *np.arange(40, COUNT) / 100 + 1000]
+    np.testing.assert_allclose([values_of(listing)[n][0] for n in range(COUNT)], expected)
+    assert len(listing.files["test"]) == 10
+    assert listing.contents.checked == [str(root / "im0.png")]
+
+
+def test_a_stray_separator_between_known_labels_is_understood(read):
+    listing = read({"labels": ["a;b", "a, b", "b", "Smith, J."]}, separator=";")
+    assert listing.names == ["Smith, J.", "a", "b"]
+    assert tags_of(listing)[1] == ["a", "b"]

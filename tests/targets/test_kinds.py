@@ -99,3 +99,11 @@ def test_intervals_from_single_members_on_their_folds_hold_for_the_ensemble():
     folds = [OutOfFold(errors(200, 1), np.arange(200), 5) for _ in range(30)]
     targets = [Regression().calibrated(None, None, each) for each in folds]
     assert 0.9 <= np.mean([x.covered(errors(2000, 5), 0.9)[0].mean() for x in targets]) < 0.94
+
+
+def test_fractions_as_targets_are_not_sharpened():
+    true = expit(np.random.default_rng(4).normal(size=(500, 3)))
+    outputs = Outputs(MultiLabel().member(torch.tensor(logit(true))).numpy(), true, None, 0 * true)
+    np.testing.assert_allclose(
+        MultiLabel().calibrated(outputs, None).predicted(outputs).probs, true
+    )

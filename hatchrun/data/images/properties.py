@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-NAMES = "brightness", "contrast", "edges", "sharpness", "saturation", "redness", "blueness"
+NAMES = "brightness", "contrast", "detail", "sharpness", "saturation", "redness", "blueness"
 
 
 def properties(x: Tensor) -> Tensor:

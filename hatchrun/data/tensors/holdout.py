@@ -162,7 +162,7 @@ def _exact_copies(data: dict[str, Samples]) -> np.ndarray:
     # The same data, passed as two splits, is a copy even if its rows also repeat by chance.
     ids = numbered((x.source.digest, row) for x in data.values() for row in range(len(x.source)))
     ids = join(ids, _links(data, {name: x.origins for name, x in data.items()}))
-    if _repeats_by_chance(next(iter(data.values())).source):
+    if repeats_by_chance(next(iter(data.values())).source):
         return ids
     return join(ids, numbered(chain(*(x.hashes or _hashes(x.source) for x in data.values()))))
 
@@ -184,7 +184,7 @@ def _hashes(source: BatchSource) -> list[int]:
     return row_hashes(x if x.ndim == 2 and x.dtype == torch.float64 else x.float())
 
 
-def _repeats_by_chance(source: BatchSource) -> bool:
+def repeats_by_chance(source: BatchSource) -> bool:
     """Whether this is a table with so few possible rows that unrelated samples are often equal.
 
     A table of flags is an example. Shuffling each column of the distinct rows shows how often rows

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -22,7 +23,7 @@ type LabelSets = tuple[list[str], list[str]]  # each row's JSON list or nothing,
 def from_columns(table: Table, headers: list[str]) -> LabelSets:
     """A row that leaves a label open has no labels that could be learnt."""
     require_answers(table, headers)
-    rows = list(zip(*map(table.labelled_cells, headers), strict=True))
+    rows = list(zip(*(table.columns[header] for header in headers), strict=True))
     # Where no is written as 0, an empty cell is a gap. Where yes is a tick, it means no.
     answers = Counter(bool(cell) for row in rows if any(row) for cell in row if not _is_yes(cell))
     empty_is_no = answers[False] > answers[True]
@@ -42,6 +43,9 @@ def from_cells(table: Table, header: str, separator: str | None, notes: Notes) -
     parts = {cell: as_list(cell) or [] for cell in set(cells)}
     parts |= {cell: cell.split(separator) for cell in plain}
     lists = {k: [*filter(None, map(str.strip, x))] for k, x in parts.items() if value(k)}
+    # Another separator may have been typed here and there. The labels that it joins show that.
+    known = {label for labels in lists.values() for label in labels}
+    lists = {k: [x for each in labels for x in _parts(each, known)] for k, labels in lists.items()}
     counts = Counter(label for cell in cells for label in lists.get(cell, []))
     usual: dict[str, str] = {}  # the commonest spelling of each label
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
@@ -54,7 +58,7 @@ def from_cells(table: Table, header: str, separator: str | None, notes: Notes) -
     rows = [spelt.get(cell, "") for cell in cells]
     # An empty cell is how most sheets say none. But not one that has another way to say it, and
     # not on a row that is waiting for its label.
-    if as_cell([]) not in rows:
+    if not any(cell.casefold() in (NONE, as_cell([])) for cell in table.columns[header]):
         waiting = table.columns.get(SUGGESTED, [""] * len(cells))
         empty = [i for i, file in enumerate(table.files) if file and not cells[i] + waiting[i]]
         for row in empty:
@@ -83,11 +87,14 @@ def as_list(cell: str) -> list[str] | None:
 def combination(cells: Iterable[str]) -> tuple[str, str] | None:
     """A cell that only joins labels which also stand alone, with its separator."""
     labels = set(cells) - {""}
-    for separator in SEPARATORS:
-        for cell in sorted(x for x in labels if separator in x):
-            if all(part.strip() in labels for part in cell.split(separator)):
-                return cell, separator
-    return None
+    cell = min((x for x in labels if _parts(x, labels)[1:]), default=None)
+    return (cell, next(x for x in SEPARATORS if x in cell)) if cell else None
+
+
+def _parts(text: str, labels: set[str]) -> list[str]:
+    """The labels that the text joins, or else the text itself."""
+    parts = [part.strip() for part in re.split(f"[{SEPARATORS}]", text)]
+    return parts if labels.issuperset(parts) else [text]
 
 
 def _is_yes(cell: str) -> bool:

@@ -34,17 +34,22 @@ def _decimal_mark(cells: Counter[str]) -> str:
     return max(FORMS, key=lambda mark: sum(n for x, n in cells.items() if FORMS[mark].fullmatch(x)))
 
 
-def _parsed(cell: str, mark: str) -> float:
-    digits = re.sub(rf"[^-+\deE{mark}]", "", cell.replace("−", "-"))
-    return float(digits.replace(mark, "."))
+def _parsed(cell: str, usual_mark: str) -> float | None:
+    """None if it is no number. The usual decimal mark counts only where both would fit."""
+    marks = [mark for mark in (usual_mark, *FORMS) if FORMS[mark].fullmatch(cell)]
+    if not marks:
+        return None
+    digits = re.sub(rf"[^-+\deE{marks[0]}]", "", cell.replace("−", "-"))
+    return float(digits.replace(marks[0], "."))
 
 
 def numbers_in(cells: list[str]) -> Counter[float]:
     """How often each number occurs. Empty unless nearly all the filled cells are numbers."""
     filled, found = _filled(cells), Counter[float]()
     mark = _decimal_mark(filled)
-    for cell in filter(FORMS[mark].fullmatch, filled):
-        found[_parsed(cell, mark)] += filled[cell]
+    for cell, count in filled.items():
+        if (number := _parsed(cell, mark)) is not None:
+            found[number] += count
     return found if found.total() >= (1 - MOST_SLIPS) * filled.total() else Counter()
 
 
@@ -60,21 +65,23 @@ def are_many_and_rare(numbers: Counter[float]) -> bool:
 
 def read_numbers(table: Table, header: str) -> list[str]:
     """Each row's number as Python writes it, or nothing if it has none."""
-    cells = table.labelled_cells(header)
-    filled, found = _filled(cells), {}
-    mark = _decimal_mark(filled)
-    commas = [cell for cell in filled if "," in cell]
-    if commas and all(form.fullmatch(cell) for cell in filled for form in FORMS.values()):
-        raise HatchrunError(
-            f"{table.where(cells.index(commas[0]))} has {commas[0]} under {header}, whose comma "
-            "could mark decimals or thousands. Write the numbers with a point, and without commas."
-        )
-    for cell in filled:
-        if not FORMS[mark].fullmatch(cell) or abs(_parsed(cell, mark)) > LARGEST:
-            raise HatchrunError(
-                f"{table.where(cells.index(cell))} has {cell!r} under {header}, which must hold "
-                f"plain numbers below {LARGEST:g}, all written alike. Correct it, or empty it if "
-                "that image has no label."
-            )
-        found[cell] = repr(_parsed(cell, mark))
-    return [found.get(cell, "") for cell in cells]
+    cells, found = table.columns[header], [""] * len(table.files)
+    for sheet in table.sheets:  # each may come from a program with its own decimal mark
+        rows = [row for row, (source, _) in enumerate(table.sources) if source == sheet]
+        filled = _filled([cells[row] for row in rows])
+        mark = _decimal_mark(filled)
+        is_unclear = all(form.fullmatch(cell) for cell in filled for form in FORMS.values())
+        for row in (row for row in rows if table.files[row] and cells[row] in filled):
+            start, number = f"{table.where(row)} has {cells[row]!r}", _parsed(cells[row], mark)
+            if is_unclear and "," in cells[row]:
+                raise HatchrunError(
+                    f"{start} under {header}, whose comma could mark decimals or thousands. Write "
+                    "the numbers with a point, and without commas."
+                )
+            if number is None or abs(number) > LARGEST:
+                raise HatchrunError(
+                    f"{start} under {header}, which must hold plain numbers below {LARGEST:g}. "
+                    "Correct it, or empty it if that image has no label."
+                )
+            found[row] = repr(number)
+    return found

@@ -58,8 +58,7 @@ class Sheet:
         parts = [f"{role} from {_quoted(headers)}" for role, headers in used.items() if headers]
         if unused := [header for header in self.spare_columns if header not in groups]:
             parts.append(f"unused: {_quoted(unused)}")
-        names = [f"{x.parent.name}/" * (len(table.sheets) > 1) + x.name for x in table.sheets]
-        return f"Read {', '.join(names)}: {'; '.join(parts)}."
+        return f"Read {', '.join(map(table.name, table.sheets))}: {'; '.join(parts)}."
 
 
 def read_sheet(sheets: Sequence[Path], wanted: Wanted, notes: Notes) -> Sheet:
@@ -105,9 +104,9 @@ def _quoted(headers: list[str]) -> str:
 
 
 def _require_labels_in_each(table: Table, headers: list[str]) -> None:
-    columns = (zip(table.sources, table.columns[header], strict=True) for header in headers)
-    labelled = {sheet for pairs in columns for (sheet, _), cell in pairs if cell}
-    if others := [sheet for sheet in table.sheets if sheet not in labelled]:
+    """A sheet that adds images must label some of them."""
+    adding = dict.fromkeys(sheet for sheet, _ in table.sources)
+    if others := [sheet for sheet in adding if table.filled[sheet].isdisjoint(headers)]:
         raise HatchrunError(
             f"{others[0]} has no labels under {_quoted(headers)}. Fill them in, and give the label "
             "column one header in all the sheets. A run's split.csv always calls it label."

@@ -4,8 +4,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from hatchrun.data.folder.layout import SPLIT_NAMES
@@ -30,6 +30,7 @@ class Table:
     files: list[str]  # empty where the image is missing
     sources: list[tuple[Path, int]]  # the sheet and the row number
     nameless: list[tuple[Path, int]]  # the rows that have no file name
+    filled: dict[Path, set[str]] = field(default_factory=dict)  # each sheet's columns that are used
 
     def labelled_cells(self, header: str) -> list[str]:
         """A column, without the cells of rows whose image is missing, such as a row of totals."""
@@ -42,7 +43,12 @@ class Table:
     def short(self, source: tuple[Path, int]) -> str:
         """A row's number for the report, which shows no absolute path."""
         sheet, number = source
-        return f"{number}" + f" of {sheet.parent.name}/{sheet.name}" * (len(self.sheets) > 1)
+        return f"{number}" + f" of {self.name(sheet)}" * (len(self.sheets) > 1)
+
+    def name(self, sheet: Path) -> str:
+        """With its folder's, if another of the sheets is called the same."""
+        is_unique = sum(each.name == sheet.name for each in self.sheets) == 1
+        return sheet.name if is_unique else f"{sheet.absolute().parent.name}/{sheet.name}"
 
 
 class FileColumn(NamedTuple):
@@ -56,25 +62,31 @@ class FileColumn(NamedTuple):
     place: int
 
 
-def read_table(given: Sequence[Path], index: FileIndex, file_header: str | None) -> Table:
-    """The rows of all these sheets, with their columns matched by header."""
-    related = (x for sheet in given for x in _with_other_splits(sheet, index.root))
+def read_table(paths: Sequence[Path], index: FileIndex, file_header: str | None) -> Table:
+    """The rows of all these sheets, with their columns matched by header.
+
+    If a later sheet has a row for the same image, its cells fill in or correct the earlier row's.
+    """
+    related = (x for sheet in paths for x in _with_other_splits(sheet, index.root))
     sheets = list({sheet.resolve(): sheet for sheet in related}.values())
     tables = [_read_one(each, index, file_header) for each in sheets]
-    headers = dict.fromkeys(header for table in tables for header in table.columns)
-    columns: dict[str, list[str]] = {header: [] for header in headers}
+    file_header, files, sources = tables[0].file_header, list[str](), list[tuple[Path, int]]()
+    columns: dict[str, list[str]] = {header: [] for table in tables for header in table.columns}
     for table in tables:
-        own = table.columns | {tables[0].file_header: table.columns[table.file_header]}
+        earlier = {file: row for row, file in enumerate(files) if file}
+        own = table.columns | {file_header: table.columns[table.file_header]}
+        repeats = {row: earlier.pop(x) for row, x in enumerate(table.files) if x in earlier}
+        new = [row for row in range(len(table.files)) if row not in repeats]
         for header, cells in columns.items():
-            cells += own.get(header, [""] * len(table.files))
-    return Table(
-        sheets,
-        tables[0].file_header,
-        columns,
-        [file for table in tables for file in table.files],
-        [source for table in tables for source in table.sources],
-        [source for table in tables for source in table.nameless],
-    )
+            given = own.get(header, [""] * len(table.files))
+            for row, place in repeats.items():
+                cells[place] = given[row] or cells[place]
+            cells += [given[row] for row in new]
+        files += [table.files[row] for row in new]
+        sources += [table.sources[row] for row in new]
+    filled = {x.sheets[0]: {k for k, cells in x.columns.items() if any(cells)} for x in tables}
+    nameless = [source for table in tables for source in table.nameless]
+    return Table(sheets, file_header, columns, files, sources, nameless, filled)
 
 
 def _with_other_splits(sheet: Path, root: Path) -> list[Path]:
@@ -218,10 +230,9 @@ def _resolve(sheet: Path, body: Page, place: int, index: FileIndex) -> list[str]
     """The image that each row names, or nothing if it is missing."""
     found = [index.find(cells[place]) for _, cells in body]
     home, root = sheet.absolute().parent.resolve(), index.root.resolve()
-    if not index.is_complete:  # a row for an image that was not given must not label a namesake
-        for row, (_, cells) in enumerate(body):
-            if found[row] and os.path.isfile(meant := home / cells[place]):  # noqa: PTH113
-                found[row] = [file for file in found[row] if meant.samefile(file)]
+    if not index.is_complete:
+        pairs = zip(found, (cells[place] for _, cells in body), strict=True)
+        found = [[x for x in files if _may_mean(cell, x, home)] for files, cell in pairs]
     if home != root and home.is_relative_to(root):
         inside = f"{index.root / home.relative_to(root)}{os.sep}"
         beside = [[file for file in files if file.startswith(inside)] for files in found]
@@ -239,6 +250,21 @@ def _resolve(sheet: Path, body: Page, place: int, index: FileIndex) -> list[str]
                 f"Give each image's path from {index.root}."
             )
     return [files[0] if files else "" for files in found]
+
+
+def _may_mean(cell: str, file: str, home: Path) -> bool:
+    """False if the cell names a file of that name in another folder, which was not given.
+
+    `home` is the sheet's folder.
+    """
+    if os.path.isfile(meant := home / cell):  # noqa: PTH113 (it takes any text, however long)
+        return meant.samefile(file)
+    path = PureWindowsPath(cell.casefold())  # which understands both kinds of slash
+    folders = [step for step in path.parent.parts[bool(path.anchor) :] if step != ".."]
+    if path.anchor:  # it may be from another computer, so only its last folder must fit
+        folders = folders[-1:]
+    actual = list(Path(scan.normalise(file).casefold()).parent.parts)
+    return not folders or actual[-len(folders) :] == folders
 
 
 def _in_named_folders(files: list[str], cells: list[str], index: FileIndex) -> list[str]:
