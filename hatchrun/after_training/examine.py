@@ -161,7 +161,7 @@ def examine(ensemble: Predictor, given: NewInputs, observer: Observer | None = N
         return [each.cpu() for each in (*found, *more)]
 
     with evaluating(ensemble), runner:
-        for x in _batches(ensemble, given, rows):
+        for x in _batches(ensemble, given, runner.batch_size, rows):
             found = over_batches(step, [(x,)])
             results.append(found[:5])
             traits.append(Traits.of(x, bool(origin and origin.sketch_limit is not None)))
@@ -194,10 +194,10 @@ def _trained_with(ensemble: Predictor) -> Path | None:
     return Path(data_dir) if data_dir and Path(data_dir).is_dir() else None
 
 
-def _batches(ensemble: Predictor, given: NewInputs, rows: list[int]) -> Iterator[Tensor]:
+def _batches(ensemble: Predictor, given: NewInputs, size: int, rows: list[int]) -> Iterator[Tensor]:
     """Of files, the indices of the readable ones are added to `rows`."""
     if given.files is None:
-        yield from ensemble.batches(given.x)
+        yield from ensemble.batches(given.x, size)
         return
     files, places = (
         [x for x in given.files if x not in given.masks],
@@ -207,7 +207,7 @@ def _batches(ensemble: Predictor, given: NewInputs, rows: list[int]) -> Iterator
         places[file].append(row)
     images = inputs.readable(files, ensemble.manifest.geometry, given.on_error)
     with Bar(None, "Predicting", len(files), unit=" images") as bar:
-        for batch in itertools.batched(images, ensemble.batch_size, strict=False):
+        for batch in itertools.batched(images, size, strict=False):
             rows += [places[file].popleft() for file, _ in batch]
             yield inputs.stacked([pixels for _, pixels in batch])
             bar.update(len(batch))

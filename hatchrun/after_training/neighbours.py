@@ -10,7 +10,7 @@ from hatchrun.data import find_images
 from hatchrun.data.images.decode import read_each, read_image
 from hatchrun.inference.inputs import stacked
 from hatchrun.inference.predictor import Predictor
-from hatchrun.inference.traits import Traits, name_hash
+from hatchrun.inference.traits import hashes_of, name_hash
 from hatchrun.report.details import thumbnail
 from hatchrun.utils.errors import HatchrunError
 
@@ -69,7 +69,7 @@ def _on_disk(
 
     def read(path: Path) -> tuple[list[int], str]:
         pixels = read_image(path, geometry)
-        matching = wanted.get(int(Traits.of(stacked([pixels]), False).hashes[0]), [])
+        matching = wanted.get(int(hashes_of(stacked([pixels]))[0]), [])
         return matching, thumbnail(pixels, THUMBNAIL) if matching else ""
 
     files = (x for x in find_images([folder], lambda _: None) if name_hash(x.name) in names)

@@ -20,12 +20,9 @@ class Traits(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, with_prints: bool) -> Traits:
         """Of a batch as `predict` runs it."""
-        x = x.detach().to("cpu", torch.float32)
-        # Images are usually channels_last, and are then read without a copy.
-        rows = np.ascontiguousarray((x.movedim(1, -1) if x.ndim == 4 else x).numpy())
-        digests = b"".join(map(xxhash.xxh3_64_digest, rows.reshape(len(rows), -1)))
-        prints = np.fromiter(map(fingerprint, rows if with_prints else ()), FINGERPRINT)
-        return cls(np.frombuffer(digests, "<i8"), properties(x).numpy(), prints)
+        x = x.detach().cpu()
+        prints = np.fromiter(map(fingerprint, _rows(x) if with_prints else ()), FINGERPRINT)
+        return cls(hashes_of(x), properties(x).numpy(), prints)
 
     @classmethod
     def joined(cls, pieces: Iterable[Traits]) -> Traits:
@@ -33,6 +30,16 @@ class Traits(NamedTuple):
 
     def take(self, rows: np.ndarray) -> Traits:
         return Traits(*(each[rows] if len(each) else each for each in self))
+
+
+def hashes_of(x: Tensor) -> np.ndarray:
+    digests = map(xxhash.xxh3_64_digest, _rows(x).reshape(len(x), -1))
+    return np.frombuffer(b"".join(digests), "<i8")
+
+
+def _rows(x: Tensor) -> np.ndarray:
+    """Images are usually channels_last, and are then read without a copy."""
+    return np.ascontiguousarray((x.movedim(1, -1) if x.ndim == 4 else x).float().numpy())
 
 
 def name_hash(name: str) -> int:

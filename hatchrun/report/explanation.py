@@ -6,22 +6,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from hatchrun.report.details import percent, relative, rgb, shown_label, thumbnail
 from hatchrun.report.html import filled
 
 PER_PAGE = 200
 _SIDE = 224  # pixels, at most
-_COOL, _HOT = np.float32([230, 30, 0]), np.float32([255, 240, 60])
+# From red to yellow, by heat.
+_PALETTE = np.uint8([230, 30, 0] + np.outer(np.linspace(0, 1, 256) ** 2, [25, 210, 60])).tobytes()
+_DIMMED, _OPACITY = [2 * tone // 3 for tone in range(256)], [4 * heat // 5 for heat in range(256)]
 
 
 def pictures(pixels: np.ndarray, heat: np.ndarray) -> tuple[str, str]:
     """The image, and its heat map over a dimmed grey copy of it."""
-    pixels, heat = rgb(pixels), heat[..., None]
-    colours, opacity = _COOL + (_HOT - _COOL) * heat**2, 0.8 * heat
-    grey = (pixels @ np.full(3, 0.22, np.float32))[..., None]
-    overlay = (grey + opacity * (colours - grey)).astype(np.uint8)
-    return thumbnail(pixels, _SIDE), thumbnail(overlay, _SIDE)
+    levels = Image.fromarray((255 * heat).astype(np.uint8))
+    overlay = Image.fromarray(rgb(pixels)).convert("L").point(_DIMMED).convert("RGB")
+    mask = levels.point(_OPACITY)
+    levels.putpalette(_PALETTE)
+    overlay.paste(levels.convert("RGB"), mask=mask)
+    return thumbnail(pixels, _SIDE), thumbnail(np.asarray(overlay), _SIDE)
 
 
 def entries(
