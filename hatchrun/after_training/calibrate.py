@@ -8,7 +8,7 @@ import numpy as np
 
 from hatchrun.after_training import destination
 from hatchrun.after_training.examine import NewInputs, examine, record_of
-from hatchrun.after_training.truth import read_truth
+from hatchrun.after_training.label_sources import read_truth
 from hatchrun.calibration.acceptance import AFTER_MANY_MISTAKES, needed_to_accept
 from hatchrun.calibration.outputs import Outputs
 from hatchrun.clusters import cluster_count

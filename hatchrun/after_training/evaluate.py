@@ -9,7 +9,8 @@ from hatchrun.after_training import destination
 from hatchrun.after_training.compare import check_comparable, compare
 from hatchrun.after_training.drift import Drift, find_drift, shares_of
 from hatchrun.after_training.examine import Examined, NewInputs, examine, record_of
-from hatchrun.after_training.truth import Truth, read_truth
+from hatchrun.after_training.label_sources import read_truth
+from hatchrun.after_training.truth import Truth
 from hatchrun.calibration.outputs import Outputs
 from hatchrun.clusters import cluster_count
 from hatchrun.data.folder.groups import masked_paths

@@ -14,7 +14,8 @@ from hatchrun.report.html import filled
 PER_PAGE = 200
 _SIDE = 224  # pixels, at most
 # From red to yellow, by heat.
-_PALETTE = np.uint8([230, 30, 0] + np.outer(np.linspace(0, 1, 256) ** 2, [25, 210, 60])).tobytes()
+_RAMP = np.linspace((230, 30, 0), (255, 240, 60), 256, dtype=np.uint8)
+_PALETTE = _RAMP[np.arange(256) ** 2 // 255].tobytes()
 _DIMMED, _OPACITY = [2 * tone // 3 for tone in range(256)], [4 * heat // 5 for heat in range(256)]
 
 
