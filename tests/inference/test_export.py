@@ -86,6 +86,20 @@ def test_int8_of_a_regression_is_checked_on_a_table(tmp_path):
     np.testing.assert_allclose(found["variance"], expected.variance, rtol=0.05)
 
 
+class Averaged(nn.Module):
+    def forward(self, x):
+        return x.unflatten(1, (2, -1)).mean(1)
+
+
+def test_an_operation_may_have_the_name_of_an_output(tmp_path):
+    table, progress = load_diabetes(return_X_y=True, as_frame=True)
+    model = nn.Sequential(Averaged(), *deep(5, 1))
+    ensemble = fit(model, (table, progress + 0.5), size=2, epochs=1)
+    export(ensemble, tmp_path / "m.onnx")
+    found = run(tmp_path / "m.onnx", torch.tensor(table.to_numpy()).float())
+    np.testing.assert_allclose(found["mean"], ensemble.predict(table).mean, rtol=1e-4)
+
+
 def test_int8_convolutions_decide_alike_and_cannot_overflow(photos, tmp_path):
     ensemble, new = photos
     export(ensemble, file := tmp_path / "m.onnx", 0.2, int8=True)

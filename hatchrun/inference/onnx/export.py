@@ -136,6 +136,8 @@ def _require_onnx() -> None:
 
 
 def _graph(model: _Exported, opset: int | None) -> Any:
+    from onnx_ir.passes.common import NameFixPass
+
     to_memory_format(model, torch.contiguous_format)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -153,6 +155,8 @@ def _graph(model: _Exported, opset: int | None) -> Any:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise HatchrunError(f"PyTorch cannot export this model to ONNX: {cause}") from error
     assert program
+    # PyTorch names inner values after their operations, so one may be called `mean` like an output.
+    NameFixPass()(program.model)
     for node in program.model.graph.all_nodes():  # stack traces, with this machine's paths
         node.metadata_props.clear()
     return program.model_proto
