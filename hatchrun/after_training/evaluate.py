@@ -87,7 +87,7 @@ def evaluate(
             classes=ensemble.names,
             test=labelled,
             coverage=coverage or COVERAGE,
-            test_paths=paths if _has_columns(ensemble) else None,
+            test_paths=paths if ensemble.has_columns else None,
         )
         findings = findings_of(judged, [max_error] if max_error else MAX_ERRORS)
         found |= _scores(findings, max_error)
@@ -100,7 +100,7 @@ def evaluate(
         with destination.filling(folder) as draft:
             write_json(draft / "evaluation.json", found)
             (draft / "report.html").write_bytes(page.render(found, findings, pictures))
-            if _has_columns(ensemble):
+            if ensemble.has_columns:
                 _write_predictions(draft, everything, is_seen, truth, coverage, max_error)
     return found, page.summary(found, findings)
 
@@ -115,11 +115,6 @@ def _without_group_names(examined: Examined, truth: Truth) -> list[str]:
     names = in_sheet if any(in_sheet) else examined.groups.tolist()
     masked = masked_paths(examined.paths, names)
     return [masked.get(path, path) for path in examined.paths]
-
-
-def _has_columns(ensemble: Predictor) -> bool:
-    """Whether a prediction fits into the cells of a row, which a mask does not."""
-    return bool(ensemble.names) or np.prod(ensemble.manifest.output_shape) == 1
 
 
 def _drift(

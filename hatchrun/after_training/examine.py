@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -30,6 +29,7 @@ from hatchrun.models.inspection import evaluating
 from hatchrun.tasks.trunk.backbone import shot_features
 from hatchrun.utils.bars import Bar
 from hatchrun.utils.errors import HatchrunError
+from hatchrun.utils.files import common_folder
 from hatchrun.utils.text import counted
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def _masks_among(files: list[Path]) -> frozenset[Path]:
     if not files:
         return frozenset()
     paths = {str(file.absolute()): file for file in files}
-    notes = Notes(Path(os.path.commonpath([file.absolute().parent for file in files])))
+    notes = Notes(common_folder(files))
     by_folder = defaultdict(list)
     for path in paths:
         folder, _, below = notes.relative(path).partition("/")

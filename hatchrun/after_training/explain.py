@@ -77,7 +77,7 @@ def explain(
     ensemble: Predictor, given: NewInputs, output_dir: Any = None, training_images: Any = None
 ) -> Explanation:
     shape, target, names = ensemble.manifest.input_shape, ensemble.target, ensemble.names
-    if len(shape) != 3 or not (names or np.prod(ensemble.manifest.output_shape) == 1):
+    if len(shape) != 3 or not ensemble.has_columns:
         raise HatchrunError("explain needs an ensemble that gives labels or one number for images.")
     folder, root = destination.new_folder(output_dir), _training_folder(ensemble, training_images)
     noted = _Noted(ensemble, draws=bool(folder))

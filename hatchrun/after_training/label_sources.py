@@ -29,6 +29,7 @@ from hatchrun.data.tensors.conversion import in_columns
 from hatchrun.data.tensors.datasets import class_names, unwrap_loader
 from hatchrun.inference.predictor import Predictor
 from hatchrun.utils.errors import ARGUMENTS, HatchrunError
+from hatchrun.utils.files import common_folder
 from hatchrun.utils.text import abbreviate
 
 # What the messages about a sheet call the settings of training, here.
@@ -86,7 +87,7 @@ def _from_samples(x: Dataset[Any] | DataLoader[Any], classes: list[str]) -> list
 
 def _from_folders(paths: list[Path], classes: list[str]) -> list[str | None] | None:
     """Each image's outermost folder that is named after a class, if most images have one."""
-    root = Path(os.path.commonpath([path.parent for path in paths]))
+    root = common_folder(paths)
     names = {normalise(name).casefold() for name in classes}
     # One folder of images may have a number for its name by chance.
     start = () if root.name.isdigit() else (root.name,)
@@ -103,7 +104,7 @@ def _from_folders(paths: list[Path], classes: list[str]) -> list[str | None] | N
 
 def _from_sheet(ensemble: Predictor, paths: list[Path], sheet: Path, column: str | None) -> Truth:
     ARGUMENTS.set(_OPTIONS)
-    notes = Notes(Path(os.path.commonpath([path.parent for path in paths])))
+    notes = Notes(common_folder(paths))
     table = read_table([sheet], FileIndex(notes, [*map(str, paths)]), None)
     if not any(table.files):
         raise HatchrunError(

@@ -1,5 +1,6 @@
 """Trained members with their calibration: all that predicting, saving and exporting need."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -54,6 +55,11 @@ class Predictor(nn.Module):
     def names(self) -> list[str]:
         """Of the classes or labels, as text."""
         return [str(label) for label in self.classes or []]
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether a prediction fits into the cells of a row, which a mask does not."""
+        return bool(self.names) or math.prod(self.manifest.output_shape) == 1
 
     @property
     def largest(self) -> ModelInfo:

@@ -81,9 +81,9 @@ def findings_of(scored: Scored, max_errors: Iterable[float] = MAX_ERRORS) -> Fin
         per_class=_per_class(scored, images, covered),
         confusion=_confusion(scored, images) if target.classifies else {},
         pooled_classes=target.calibration.pooled_classes(scored.coverage) if has_sets else [],
-        acceptance=[
-            _acceptance(scored, x, rate) for x in _if_labels(images) for rate in max_errors
-        ],
+        acceptance=[_acceptance(scored, images, rate) for rate in max_errors]
+        if isinstance(images, ImageScores)
+        else [],
         mistakes=_mistakes(scored, images),
         scatter=_scatter(scored) if isinstance(images, ValueScores) else {},
     )
@@ -109,10 +109,6 @@ def joined(pieces: list[Any]) -> Any:
 
 def _in_chunks(call: Callable[[Outputs], Any], outputs: Outputs) -> Any:
     return joined([call(outputs.take(rows)) for rows in chunks(outputs.pooled)])
-
-
-def _if_labels(images: Scores) -> list[ImageScores]:
-    return [images] if isinstance(images, ImageScores) else []
 
 
 def guessing(scored: Scored, images: Scores) -> dict[str, Any]:

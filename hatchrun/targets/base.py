@@ -171,9 +171,9 @@ class Target(ABC):
     def evidence(self, pooled: Tensor) -> Tensor:
         """[N]: how strongly the ensemble holds its prediction. Heat maps show what raises it."""
 
-    @abstractmethod
     def as_vectors(self, values: np.ndarray, size: int) -> np.ndarray:
         """[N, size]: the values as `plain` would give them, if the ensemble were certain."""
+        return values.reshape(len(values), size).astype(float)
 
 
 def numbers(values: Tensor | np.ndarray) -> list[str]:

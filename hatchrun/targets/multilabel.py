@@ -159,9 +159,6 @@ class MultiLabel(Target):
         is_shown = (log_odds > 0) | (log_odds == log_odds.amax(1, keepdim=True))
         return (log_odds * is_shown).sum(1)
 
-    def as_vectors(self, values: np.ndarray, size: int) -> np.ndarray:
-        return values.reshape(len(values), size).astype(float)
-
 
 def _rows(values: np.ndarray) -> np.ndarray:
     """[N, outputs] of bool."""

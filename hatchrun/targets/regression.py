@@ -159,6 +159,3 @@ class Regression(Target):
     def evidence(self, pooled: Tensor) -> Tensor:
         """The value itself, so that a heat map shows what raises it."""
         return self._standardised(pooled).reshape(len(pooled), -1).sum(1)
-
-    def as_vectors(self, values: np.ndarray, size: int) -> np.ndarray:
-        return values.reshape(len(values), size).astype(float)

@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,11 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def _draft_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+
+
+def common_folder(files: Iterable[Path]) -> Path:
+    """The innermost folder that holds all these files, as an absolute path."""
+    return Path(os.path.commonpath([file.absolute().parent for file in files]))
 
 
 def check_writable(key: str, folder: Path) -> None:

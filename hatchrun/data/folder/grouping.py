@@ -1,6 +1,5 @@
 """Where a folder's groups were named, so that new images can be grouped in the same way."""
 
-import os
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from hatchrun.data.folder.evidence import MANY_GROUPS
 from hatchrun.data.folder.sheet.rows import Sheet, group_name
 from hatchrun.data.images.scan import normalise
+from hatchrun.utils.files import common_folder
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Grouping:
     def names(self, files: list[Path], labels: list[str]) -> list[str | None]:
         """Each new file's group, as far as its path shows one. Folders of `labels` are none."""
         files = [file.absolute() for file in files]
-        root = os.path.commonpath([file.parent for file in files])
+        root = common_folder(files)
         paths = [PurePosixPath(normalise(file.relative_to(root).as_posix())) for file in files]
         if self.pattern:
             regex = re.compile(self.pattern)
