@@ -29,7 +29,7 @@ def first_job(*arguments, **changes):
 
 def learn(job, execution, device=CPU):
     with device_worker.restoring_process_state():
-        trainer = Trainer(JobRequest(job, execution, None, None), device)
+        trainer = Trainer(JobRequest(job, execution, {}, None), device)
         while not trainer.finished:
             trainer.advance()
     return trainer

@@ -1,7 +1,7 @@
 """The base class of ensemble methods, with a default for every hook except `plan`."""
 
 import pickle
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -41,6 +41,9 @@ class Method:
     cross_fits: ClassVar[bool] = False
     options: dict[str, Any] = field(default_factory=dict)
     source: str = ""  # the digest of a user's own code
+    # In `loss`, `collect` and `tune`: the trained networks that the spec names as its `teachers`.
+    # They are frozen, in eval mode, and on the device.
+    teachers: Sequence[nn.Module] = field(default=(), compare=False, repr=False)
 
     @classmethod
     def overrides(cls, *hooks: str) -> bool:

@@ -4,10 +4,11 @@ Every sample then trains most of the members and is held out for one, so no labe
 """
 
 from dataclasses import replace
+from functools import partial
 
 from hatchrun.data.splitting.folds import FOLDS
 from hatchrun.methods.base import Method
-from hatchrun.methods.spec import NetworkSpec, Plan
+from hatchrun.methods.spec import NetworkSpec, Plan, rewritten
 from hatchrun.settings import Settings
 from hatchrun.utils.errors import HatchrunError
 
@@ -49,7 +50,6 @@ def cross_fitted(plan: Plan, folds: str) -> Plan:
         raise HatchrunError("A method that samples its members cannot have `cross_fits` set.")
 
     def leaving_out(spec: NetworkSpec, fold: int) -> NetworkSpec:
-        parent = spec.parent and leaving_out(spec.parent, fold)
-        return replace(spec, parent=parent, fold=fold, groups=folds, common_batches=False)
+        return rewritten(spec, partial(replace, fold=fold, groups=folds, common_batches=False), {})
 
     return replace(plan, members=[leaving_out(x, i % FOLDS) for i, x in enumerate(plan.members)])

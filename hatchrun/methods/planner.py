@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from hatchrun.methods.base import Method
-from hatchrun.methods.spec import NO_OPTIMIZER, PROBE, NetworkSpec, Plan, Training
+from hatchrun.methods.spec import NO_OPTIMIZER, PROBE, NetworkSpec, Plan, Training, rewritten
 from hatchrun.methods.widths import Layer, member_widths, shared_widths
 from hatchrun.models.inspection import ModelInfo
 from hatchrun.settings import Recipe, Settings, StartSettings, preset, validate
@@ -148,7 +148,26 @@ class Planner:
         training = replace(parent.training or self._training(1), optimizer=NO_OPTIMIZER)
         changes: dict[str, Any] = {"role": role, "index": index, "seed": self.settings.seed}
         changes |= {"training": replace(training, epochs=round(passes / 3, 9))}
-        return replace(parent, parent=parent, method=method, keep=1.0, match=None, **changes)
+        changes |= {"keep": 1.0, "match": None, "teachers": (), "peers": ()}
+        return replace(parent, parent=parent, method=method, **changes)
+
+    def together(self, networks: Iterable[NetworkSpec], method: Method) -> Plan:
+        """Members that are trained on the same batches, by one loss that sees them all.
+
+        `method.loss` gets a list of the networks. The first one's `training` serves for all.
+        """
+        peers = tuple(replace(spec, method=method) for spec in networks)
+        if not peers or method.overrides("collect", "tune", "body", "member_outputs"):
+            raise HatchrunError(
+                "planner.together needs at least one network, and a method that overrides only "
+                "`build`, `check` and `loss`."
+            )
+        joint = replace(peers[0], role="joint", parent=None, widths={}, peers=peers)
+        members = (
+            replace(self.derived(joint, "peer", method, 0, i), widths=peer.widths)
+            for i, peer in enumerate(peers)
+        )
+        return Plan(list(members))
 
     def at_cost_of(self, plain: NetworkSpec, network: NetworkSpec) -> NetworkSpec:
         """Under a budget, `network` with the epochs that take as many multiply-adds as `plain`."""
@@ -199,7 +218,7 @@ class Planner:
             self.settings.seed,
             replace(training, lr=training.lr * recipe.hatch_lr, clip=clip),
             seednet,
-            widths,
+            seednet.widths | widths,
             noise=self._noise_at(widths),
             keep=self.keep,
             match=match,
@@ -224,9 +243,10 @@ class Planner:
             usual = training and training.optimizer in (optimizer, NO_OPTIMIZER)
             if training and usual and training.batch_size == batch_size and not given:
                 training = replace(training, batch_size=self._batch_size())
-            return replace(spec, training=training, parent=spec.parent and stretched(spec.parent))
+            return replace(spec, training=training)
 
-        return replace(plan, members=[stretched(member) for member in plan.members])
+        done: dict[str, NetworkSpec] = {}
+        return replace(plan, members=[rewritten(x, stretched, done) for x in plan.members])
 
     def _noise_at(self, widths: dict[str, int]) -> float:
         """Less noise for a member whose copied units outnumber its own, or it may collapse."""

@@ -1,6 +1,7 @@
 """Everything that determines a trained network, and the key in the store that follows from it."""
 
-from dataclasses import KW_ONLY, dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -60,12 +61,19 @@ class NetworkSpec:
     common_batches: bool = False  # see `TaskInfo`
     groups: str | None = None  # a digest of what decides its folds, if it has any
     fold: int | None = None  # of the training samples, which it leaves out
+    teachers: tuple[NetworkSpec, ...] = ()  # trained before it, for its method's loss to call
+    peers: tuple[NetworkSpec, ...] = ()  # the networks that it consists of: see `Planner.together`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "teachers", tuple(self.teachers))  # a plan may give a list
 
     @cached_property
     def description(self) -> dict[str, object]:
         values = _key_fields(self) | {"version": TRAINING_VERSION}
         values["parent"] = self.parent and self.parent.key
         values["training"] = self.training and _key_fields(self.training)
+        for name in values.keys() & {"teachers", "peers"}:
+            values[name] = [spec.key for spec in values[name]]
         values.pop("method", None)
         source = {"source": self.method.source} if self.method.source else {}
         return values | self.method.key_fields() | source
@@ -79,9 +87,39 @@ class NetworkSpec:
         """Its ancestors, oldest first, and itself."""
         return [*(self.parent.lineage if self.parent else []), self]
 
+    @property
+    def needs(self) -> list[NetworkSpec]:
+        """The trained networks whose weights its training reads."""
+        parents = [spec.parent for spec in self.peers or (self,) if spec.parent]
+        return [*parents, *self.teachers]
+
+    @cached_property
+    def prerequisites(self) -> dict[str, NetworkSpec]:
+        """By key, every network that must be trained before it. Each comes after those it needs."""
+        found: dict[str, NetworkSpec] = {}
+        for spec in self.needs:
+            found |= spec.prerequisites | {spec.key: spec}
+        return found
+
     def stream(self, *purpose: str | int) -> int:
         """The seed of one of this network's own random streams."""
         return seed_from([self.seed, self.role, self.index, *purpose])
+
+
+def rewritten(
+    spec: NetworkSpec, change: Callable[[NetworkSpec], NetworkSpec], done: dict[str, NetworkSpec]
+) -> NetworkSpec:
+    """`spec` with `change` applied to it and to all that it refers to.
+
+    `done` remembers the results, so that a network which several others need is changed once.
+    """
+    if spec.key not in done:
+        parent = spec.parent and rewritten(spec.parent, change, done)
+        teachers, peers = (
+            tuple(rewritten(x, change, done) for x in each) for each in (spec.teachers, spec.peers)
+        )
+        done[spec.key] = change(replace(spec, parent=parent, teachers=teachers, peers=peers))
+    return done[spec.key]
 
 
 def _key_fields(spec: Any) -> dict[str, Any]:
@@ -109,17 +147,18 @@ class Plan:
     @property
     def single(self) -> NetworkSpec:
         """The network that the ensemble came from, or else its first member, to compare it with."""
-        lineage = self.members[0].lineage
-        return next((x for x in lineage[-2::-1] if x.role == "independent"), lineage[0])
+        lineage = [spec for spec in self.members[0].lineage if not spec.peers]
+        sources = [*lineage[-2::-1], *self.members[0].teachers]
+        return next((x for x in sources if x.role == "independent"), lineage[0])
 
     @cached_property
     def networks(self) -> dict[str, NetworkSpec]:
         """Every network that the ensemble needs, by name. The members come after the others."""
         members = {member.key: member for member in self.members}
-        others = {
-            x.key: x for member in self.members for x in member.lineage if x.key not in members
-        }
-        titles = [_title(spec) for spec in others.values()]
+        needed = {k: x for member in self.members for k, x in member.prerequisites.items()}
+        others = {key: spec for key, spec in needed.items() if key not in members}
+        teachers = {x.key for spec in (needed | members).values() for x in spec.teachers}
+        titles = ["teacher" if key in teachers else _title(x) for key, x in others.items()]
         named = {
             f"{title} {titles[: i + 1].count(title)}" if titles.count(title) > 1 else title: spec
             for i, (title, spec) in enumerate(zip(titles, others.values(), strict=True))
@@ -128,6 +167,6 @@ class Plan:
 
 
 def _title(ancestor: NetworkSpec) -> str:
-    if ancestor.parent is None:
+    if not (ancestor.parent or ancestor.peers):
         return "SeedNet"
     return "network" if ancestor.role == "independent" else ancestor.role

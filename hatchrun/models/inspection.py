@@ -1,7 +1,7 @@
 """What one forward pass tells about a network."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -123,18 +123,20 @@ def _multiply_adds(model: nn.Module, x: Tensor, weighted: list[tuple[Any, Tensor
     on_tokens = any(isinstance(layer, nn.Linear) and out.ndim > 2 for layer, out in weighted)
     if not (others or on_tokens):  # then that is all, and the counter takes a second to load
         return counted
+    with evaluating(model):
+        return max(counted, count_multiply_adds(lambda: model(x)))
+
+
+def count_multiply_adds(run: Callable[[], object]) -> int:
+    """Of the matrix products, convolutions and attention that a call makes."""
     from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
     attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     on_cpu = {attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
     # Under a function mode, PyTorch's transformer layers take no fused path that hides products.
-    with (
-        evaluating(model),
-        BaseTorchFunctionMode(),
-        FlopCounterMode(display=False, custom_mapping=on_cpu) as counter,
-    ):
-        model(x)
-    return max(counted, counter.get_total_flops() // 2)
+    with BaseTorchFunctionMode(), FlopCounterMode(display=False, custom_mapping=on_cpu) as counter:
+        run()
+    return counter.get_total_flops() // 2
 
 
 def fastest_memory_format(model: nn.Module, example: Tensor) -> torch.memory_format:

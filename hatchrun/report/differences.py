@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,6 +62,15 @@ def against_best(setups: list[Setup]) -> list[Difference]:
             pairs = zip(ours.scores, theirs.scores, strict=True)
             found.append(Difference(setup, best, *(interval(*x, paired, clusters) for x in pairs)))
     return found
+
+
+def among_best(setup: Setup, differences: Iterable[Difference]) -> bool:
+    """Whether it is the best of several setups on held-out data, or no worse on the test set."""
+    return any(
+        setup is each.against or (setup is each.setup and each.verdict != "worse")
+        for each in differences
+        if math.isfinite(each.against.held_out_nll)
+    )
 
 
 def interval(

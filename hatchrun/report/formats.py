@@ -5,6 +5,7 @@ import textwrap
 from hatchrun.report.table import INTERVAL, Table
 
 _TERMINAL_COLUMNS = 100
+_BOLD = "Bold: the lowest held-out NLL, and the setups whose test NLL is not clearly worse."
 _LATEX = str.maketrans(
     {
         **{character: "\\" + character for character in "&%$#_{}"},
@@ -26,12 +27,15 @@ _LATEX = str.maketrans(
 
 
 def to_latex(table: Table) -> str:
-    def line(*cells: str) -> str:
-        return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
+    def line(*cells: str, bold: tuple[int, ...] = ()) -> str:
+        texts = (cell.translate(_LATEX) for cell in cells)
+        texts = (rf"\textbf{{{text}}}" if i in bold else text for i, text in enumerate(texts))
+        return " & ".join(texts) + r" \\"
 
     lines = [
         rf"% {table.title}. Needs \usepackage{{booktabs,graphicx}}.",
         *(f"% {note.translate(_LATEX)}" for note in table.notes),
+        *([f"% {_BOLD}"] if any(row.bold_cell is not None for row in table.rows) else []),
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{ll{'r' * len(table.headings)}}}",
         r"\toprule",
@@ -40,7 +44,8 @@ def to_latex(table: Table) -> str:
     for task, rows in table.tasks.items():
         lines.append(r"\midrule")
         for i, row in enumerate(row for row in rows if row.label != INTERVAL):
-            rest = line(row.label, *row.cells)
+            bold = () if row.bold_cell is None else (0, 1 + row.bold_cell)
+            rest = line(row.label, *row.cells, bold=bold)
             indent = r"\quad " if row.is_reference else ""
             lines.append(f"{'' if i else task.translate(_LATEX)} & {indent}{rest}")
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", ""])

@@ -14,6 +14,7 @@ class Row:
     cells: list[str]
     is_reference: bool = False  # a comparison for the row above it
     image: str = ""  # a data: URL
+    bold_cell: int | None = None  # LaTeX sets this cell in bold, and the label with it
 
 
 @dataclass(frozen=True)

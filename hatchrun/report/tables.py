@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from hatchrun.metrics import METRICS
-from hatchrun.report.differences import SCORES, Difference
+from hatchrun.report.differences import SCORES, Difference, among_best
 from hatchrun.report.paper import published
 from hatchrun.report.setups import Setup, costs, family, shown
 from hatchrun.runfolder import FinishedRun
@@ -46,6 +46,7 @@ def tabulate(
     ).assign(
         conformal_level=[setup.run.coverage for setup in setups],
         conformal_note=[setup.run.conformal_note for setup in setups],
+        among_best=[among_best(setup, differences) for setup in setups],
     )
     table2 = _over_seeds(
         setups, lambda run: [costs(run)], _COSTS, spread=["relative_cost", "seconds"]

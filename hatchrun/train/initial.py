@@ -1,6 +1,7 @@
 """The weights that a network starts from."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 from hatchrun.methods.spec import NetworkSpec
 from hatchrun.models.initialisation import redraw
 from hatchrun.models.inspection import WEIGHTED
+from hatchrun.models.joint import Joint
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.train.problem import Problem
+from hatchrun.widening import Channels
 
 
 def load_network(problem: Problem, spec: NetworkSpec, weights: dict[str, Tensor]) -> nn.Module:
@@ -21,16 +24,23 @@ def load_network(problem: Problem, spec: NetworkSpec, weights: dict[str, Tensor]
     return model
 
 
-def starting_model(problem: Problem, spec: NetworkSpec, parent: nn.Module | None) -> nn.Module:
-    """The network before its training.
-
-    `parent` is the trained `spec.parent`, and may be changed.
-    """
+def starting_model(
+    problem: Problem, spec: NetworkSpec, load: Callable[[NetworkSpec], nn.Module]
+) -> nn.Module:
+    """The network before its training. `load` gives a new copy of one that the spec `needs`."""
+    if spec.peers:
+        return Joint(starting_model(problem, peer, load) for peer in spec.peers)
+    parent = spec.parent and load(spec.parent)
+    if isinstance(parent, Joint):
+        return parent[spec.index]
     model = problem.build(spec.stream("weights")) if parent is None else parent
     if parent is None and problem.initialised_by_model and spec.index == 0:
         model = clone(problem.template)
-    if spec.widths and (spec.parent is None or spec.widths != spec.parent.widths):
-        model = problem.channels.widen(model, spec.widths, spec.noise, spec.stream("widening"))
+    inherited = spec.parent.widths if spec.parent else {}
+    if spec.widths and spec.widths != inherited:
+        # The problem's trace is of the template, which a widened parent no longer matches.
+        channels = Channels(model, problem.example) if inherited else problem.channels
+        model = channels.widen(model, spec.widths, spec.noise, spec.stream("widening"))
     if spec.keep == 0:
         model = redraw(model, spec.stream("fresh"), problem.initialised_by_model)
     elif spec.keep < 1:

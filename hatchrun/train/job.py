@@ -56,13 +56,19 @@ class Job:
 
     @property
     def step_work(self) -> int:
-        return max(1, self.problem.model_info.multiply_adds) * self.batch_size
+        return max(1, self.problem.model_info.multiply_adds) * self.batch_size * self._copies
 
     @property
     def memory(self) -> int:
         """Roughly the bytes that training it takes: activations, four sets of weights, PyTorch."""
         probe = self.problem.model_info
-        return 6 * probe.activations * self.batch_size + 24 * probe.parameters + 2**28
+        each = 6 * probe.activations * self.batch_size + 24 * probe.parameters
+        return each * self._copies + 2**28
+
+    @property
+    def _copies(self) -> int:
+        """How many networks a step trains."""
+        return len(self.network.peers) or 1
 
     def has_batches_of(self, other: Job) -> bool:
         """Whether the two get the same batches, which one worker then makes once for both."""
@@ -96,7 +102,7 @@ class JobRequest:
 
     job: Job
     execution: Execution
-    parent_weights: bytes | None  # in the safetensors format
+    weights: dict[str, bytes]  # by key, those of the networks that it `needs`, as safetensors
     checkpoint: Path | None
     graphs: bool = True  # whether its steps may be replayed as a CUDA graph
     arguments: dict[str, str] | None = field(default_factory=ARGUMENTS.get)  # for its messages

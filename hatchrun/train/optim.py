@@ -15,9 +15,11 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from hatchrun.methods.spec import Training
+from hatchrun.models.joint import networks_in
 
 DROPS = (0.45, 0.675, 0.9)  # the paper divides the rate by ten at these fractions of a run
 SGD_RATE_FACTOR = 1.25  # with Muon, the other parameters' SGD rate as a multiple of Muon's rate
+NEWTON_SCHULZ = 3.4445, -4.775, 2.0315  # a step multiplies by this polynomial of the Gram matrix
 NEWTON_SCHULZ_STEPS = 3  # as good on held-out images as the usual five; two are not
 
 
@@ -40,10 +42,25 @@ def orthogonalise(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix).to(dtype)
     x = x / x.norm().clamp(min=1e-7)
-    for _ in range(NEWTON_SCHULZ_STEPS):
+    if dtype == torch.float32 and x.shape[1] >= 2 * len(x):
+        # Each step multiplies x by a small square matrix. Those can be found from the Gram matrix
+        # alone and combined, so that x is multiplied only once. bfloat16 is too coarse for that.
         gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        constant = NEWTON_SCHULZ[0] * torch.eye(len(x), device=x.device)
+        product = factor = _higher_terms(gram) + constant
+        for _ in range(NEWTON_SCHULZ_STEPS - 1):
+            gram = factor @ gram @ factor
+            factor = _higher_terms(gram) + constant
+            product = factor @ product
+        x = product @ x
+    else:
+        for _ in range(NEWTON_SCHULZ_STEPS):
+            x = torch.addmm(x, _higher_terms(x @ x.T), x, beta=NEWTON_SCHULZ[0])
     return x.T if tall else x
+
+
+def _higher_terms(gram: Tensor) -> Tensor:
+    return torch.addmm(gram, gram, gram, beta=NEWTON_SCHULZ[1], alpha=NEWTON_SCHULZ[2])
 
 
 class Optimiser:
@@ -73,9 +90,11 @@ class Optimiser:
         adam = self.parameters if training.optimizer == "adamw" else []
         self.squares = {p: torch.zeros_like(p) for p in adam}
         self.counts = {p: torch.zeros_like(self.rate) for p in adam}
-        factors = getattr(model, "rate_factors", {})  # on AdamW's rate, by the name of a module
-        self.factors = {
-            p: x for k, x in factors.items() for p in model.get_submodule(k).parameters()
+        self.factors = {  # on AdamW's rate
+            parameter: factor
+            for network in networks_in(model).values()
+            for name, factor in getattr(network, "rate_factors", {}).items()
+            for parameter in network.get_submodule(name).parameters()
         }
 
     @property

@@ -16,7 +16,8 @@ from hatchrun.utils.errors import HatchrunError
 
 def check_plan(plan: Plan, problem: Problem) -> None:
     """Refuse now what would otherwise fail only after the SeedNet has been trained."""
-    by_method = {repr(spec.method): spec for spec in plan.networks.values()}
+    specs = [x for spec in plan.networks.values() for x in spec.peers or (spec,)]
+    by_method = {repr(spec.method): spec for spec in specs}
     for spec in (spec for spec in by_method.values() if spec.method != Method()):
         with (
             user_code.explained(f"{type(spec.method).__name__} cannot build its network"),
@@ -35,6 +36,13 @@ def check_plan(plan: Plan, problem: Problem) -> None:
     for member in plan.members:
         if member.widths:
             problem.check_widths(member.widths)
+    for spec in specs:
+        for layer, width in (spec.parent.widths if spec.parent else {}).items():
+            if spec.widths.get(layer, 0) < width:
+                raise HatchrunError(
+                    f"A network cannot be narrower than the one that it is hatched from, whose "
+                    f"{layer} is {width} wide. Give widths that do not fall."
+                )
 
 
 def jobs_of(plan: Plan, problem: Problem, store: MemoryStore, prefix: str = "") -> list[Job]:

@@ -16,6 +16,7 @@ from hatchrun.methods.planner import TaskInfo, Weights
 from hatchrun.methods.spec import NetworkSpec
 from hatchrun.methods.widths import Layer
 from hatchrun.models.inspection import ModelInfo, inspect_model
+from hatchrun.models.joint import Joint
 from hatchrun.models.reinit import clone, seeded
 from hatchrun.targets import Classes, Target
 from hatchrun.train.store import Inputs
@@ -122,6 +123,8 @@ class Problem:
 
     def network(self, spec: NetworkSpec) -> nn.Module:
         """Its architecture, to load weights into."""
+        if spec.peers:
+            return Joint(map(self.network, spec.peers))
         model = self.template
         model = self.channels.widen(model, spec.widths) if spec.widths else clone(model)
         with seeded(0):

@@ -15,6 +15,7 @@ from hatchrun.kernels.matmul import matmul_settings
 from hatchrun.kernels.optimise import optimised
 from hatchrun.methods.base import Loss, Method
 from hatchrun.models.inspection import fastest_memory_format
+from hatchrun.models.joint import networks_in
 from hatchrun.models.reinit import clone, is_frozen
 from hatchrun.train.job import Execution, Job
 from hatchrun.train.margins import TrainingMargins
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 class TrainStep:
     def __init__(
-        self, model: nn.Module, job: Job, execution: Execution, device: torch.device
+        self, model: nn.Module, job: Job, method: Method, execution: Execution, device: torch.device
     ) -> None:
         problem, self.device, self.bf16 = job.problem, device, execution.bf16
         self.model = optimised(model, problem.example, execution).to(device).train()
@@ -42,22 +43,20 @@ class TrainStep:
         self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
         self.memory_format = fastest_memory_format(self.model, problem.example.to(device))
         low = has_bf16(device) and job.training.precision != "fp32"
-        layers = {name: model.get_submodule(name) for name in problem.model_info.layers[1:-1]}
-        hidden = {name: cast(Tensor, layer.weight).shape for name, layer in layers.items()}
+        names = [x + name for x in networks_in(model) for name in problem.model_info.layers[1:-1]]
+        hidden = {name: cast(Tensor, model.get_submodule(name).weight).shape for name in names}
         dtype = torch.bfloat16 if low else torch.float32
         self.optimiser = Optimiser(self.model, job.training, hidden, dtype)
         self._model_info = problem.model_info if execution.products else None
         self._tf32 = job.training.precision != "fp32" and problem.classifies
         self._strict = True  # until an operation turns out to have no deterministic kernel
         self.margins = None
-        plain = not (
-            job.network.method.overrides("loss") or job.training.mixup or job.only_collects
-        )
+        plain = not (method.overrides("loss") or job.training.mixup or job.only_collects)
         if problem.tracks_margins and plain:
             self.margins = TrainingMargins(len(problem.train), device)
         self.outputs = torch.empty(0)  # the last step's outputs, if margins are tracked
         self.total_loss = torch.zeros((), device=device)
-        self.job, self.method = job, job.network.method
+        self.job, self.method = job, method
         self.mixup_weight = torch.ones((), device=device)
         self.forward = _compiled_forward() if execution.compiled else _forward
 

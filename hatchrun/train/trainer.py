@@ -1,6 +1,5 @@
 """The training loop: one network, advanced a step at a time so that several can take turns."""
 
-import copy
 import logging
 import math
 from collections.abc import Iterator
@@ -11,17 +10,20 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hatchrun.data.batches import Batch, in_order
 from hatchrun.kernels.cuda_graph import runner_for
+from hatchrun.methods.spec import NetworkSpec
 from hatchrun.models.forward import outputs_on
 from hatchrun.models.inspection import inspect_model
+from hatchrun.models.joint import networks_in
 from hatchrun.train.divergence import advice, has_collapsed
 from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import JobRequest
 from hatchrun.train.optim import DROPS, rate_at
 from hatchrun.train.step import TrainStep
+from hatchrun.train.step_cost import step_cost
 from hatchrun.train.store import Record
 from hatchrun.train.targets import mixup_weights
 from hatchrun.utils import checksummed
@@ -53,18 +55,19 @@ class Trainer:
         saved = read_or_discard(self.checkpoint) if self.checkpoint else None
         self.execution = request.execution
         torch.set_num_threads(self.execution.threads)
-        parent = None
-        if network.parent and request.parent_weights:
-            parent = load_network(
-                problem, network.parent, safetensors.torch.load(request.parent_weights)
-            )
+
+        def load(spec: NetworkSpec) -> nn.Module:
+            return load_network(problem, spec, safetensors.torch.load(request.weights[spec.key]))
+
         self.runner, self._graphs = runner_for(device, request.graphs), request.graphs
         with self.runner.active():
-            if network.match and parent:
-                seednet = copy.deepcopy(parent).to(device)
+            if network.match and network.parent:
+                seednet = load(network.parent).to(device)
                 self.target = self._validate(seednet, torch.contiguous_format)["val_acc"]
-            self.model = starting_model(problem, network, parent)
-            self.train_step = TrainStep(self.model, self.job, self.execution, device)
+            self.model = starting_model(problem, network, load)
+            teachers = [load(x).to(device).eval().requires_grad_(False) for x in network.teachers]
+            self.method = replace(network.method, teachers=teachers)
+            self.train_step = TrainStep(self.model, self.job, self.method, self.execution, device)
             if saved:
                 self._resume(*saved)
 
@@ -89,7 +92,7 @@ class Trainer:
                 rows = self._rows[self.step % self.job.epoch_steps]
                 margins.add(rows, self.train_step.outputs, self._batch[1])
             self.step += 1
-            count, steps = self.job.network.method.collections, self.job.steps
+            count, steps = self.method.collections, self.job.steps
             if self.step * count // steps > (self.step - 1) * count // steps:
                 self._collect()
             if self.step % self.job.epoch_steps == 0 or self.step == self.job.steps:
@@ -107,17 +110,20 @@ class Trainer:
         with self.runner.active():
             if self.tuning_source:
                 held_out = in_order(self.tuning_source, self.job.batch_size)
-                self.train_step.run_hook(self.job.network.method.tune, held_out)
+                self.train_step.run_hook(self.method.tune, held_out)
             self.train_step.copy_to(self.model)
+            # The built-in methods' steps are known to cost what a plain one does.
+            is_plain = self.job.only_collects or not self.method.source
+            cost = 1.0 if is_plain else step_cost(self.model, self.train_step, *self._batch)
         weights = checksummed.detached(self.model.state_dict())
         if not all(value.isfinite().all() for _, value in self.model.named_parameters()):
             raise self._diverged()
-        measured = inspect_model(self.model, self.job.problem.example)
+        measured = inspect_model(next(iter(networks_in(self.model).values())), self.job.problem.example)
         is_whole = self.step == self.job.steps
         epochs = self.job.training.epochs if is_whole else self.step / self.job.epoch_steps
         used = len(self.job.rows) / len(self.train_source)  # a fold that it left out cost nothing
         return weights, Record(
-            epochs=(epochs + self.lost_epochs) * used,
+            epochs=(epochs + self.lost_epochs) * used * cost,
             seconds=self.seconds,
             parameters=measured.parameters,
             multiply_adds=measured.multiply_adds,
@@ -168,7 +174,7 @@ class Trainer:
         self.finished = matched or self.step == self.job.steps
         if self.finished and self._has_collapsed():
             raise self._diverged("It collapsed, and gives every input the same output")
-        if not self.job.network.method.collections:
+        if not self.method.collections:
             self._collect()
         # Save now if the end of the next epoch would be too late.
         epoch_time, self._waited_at_epoch = self._waited - self._waited_at_epoch, self._waited
@@ -186,7 +192,7 @@ class Trainer:
         device = self.train_step.device
         self.runner = runner_for(device, self._graphs)
         with self.runner.active():  # `model` still has the weights that it started from
-            self.train_step = TrainStep(self.model, self.job, self.execution, device)
+            self.train_step = TrainStep(self.model, self.job, self.method, self.execution, device)
         self.train_step.optimiser.clip = self.clip
 
     def _collect(self) -> None:
@@ -197,10 +203,10 @@ class Trainer:
                 yield from self.train_source.batches(rows, len(rows))
 
         progress = 1.0 if self.finished else self.step / self.job.steps
-        self.train_step.run_hook(self.job.network.method.collect, batches(), progress)
+        self.train_step.run_hook(self.method.collect, batches(), progress)
 
     def _validate(
-        self, model: torch.nn.Module, memory_format: torch.memory_format
+        self, model: nn.Module, memory_format: torch.memory_format
     ) -> dict[str, float]:
         if not self.tuning_source or not self.job.problem.classifies:
             return {}

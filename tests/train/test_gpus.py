@@ -179,7 +179,7 @@ def test_a_bf16_run_goes_on_in_fp32_where_there_is_none(monkeypatch, tmp_path, c
     assert not on_old_gpu.bf16
     with device_worker.restoring_process_state():
         begun = replace(on_old_gpu, bf16=True, pad_to=16)
-        first = Trainer(JobRequest(job, begun, None, store.checkpoint(job.network)), CPU)
+        first = Trainer(JobRequest(job, begun, {}, store.checkpoint(job.network)), CPU)
         first._save()
         first._saving.result()
     monkeypatch.setattr(scheduler.Job, "execution", lambda *_: on_old_gpu)

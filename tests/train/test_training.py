@@ -90,7 +90,7 @@ def test_a_checkpoint_from_more_threads_goes_on_with_as_many(monkeypatch, tmp_pa
     job, store = first_job("train.epochs=3"), Store(tmp_path)
     with device_worker.restoring_process_state():
         begun = Trainer(
-            JobRequest(job, replace(PLAIN, threads=2), None, store.checkpoint(job.network)), CPU
+            JobRequest(job, replace(PLAIN, threads=2), {}, store.checkpoint(job.network)), CPU
         )
         begun._save()
         begun._saving.result()
@@ -206,7 +206,7 @@ def test_without_noise_a_hatchnet_starts_as_its_seednet():
     run = planned("task.model=convnet", "train.epochs=1", "method.noise=0", "ensemble_size=1")
     member, problem = run.plan.members[0], run.task.problem
     seednet = load_network(problem, member.parent, trained(run).weights(member.parent)).eval()
-    hatched = starting_model(problem, member, copy.deepcopy(seednet))
+    hatched = starting_model(problem, member, lambda _: copy.deepcopy(seednet))
     x = torch.randn(4, 1, 8, 8)
     assert hatched.conv1.out_channels > seednet.conv1.out_channels
     torch.testing.assert_close(hatched(x), seednet(x))
@@ -236,7 +236,8 @@ def test_a_snapshot_goes_on_from_the_one_before():
     run = planned("method=snapshot", "recipe=fast", "train.epochs=5", "ensemble_size=2")
     (first, second), problem = run.plan.members, run.task.problem
     weights = trained(run).weights(first)
-    order = JobRequest(Job(second, problem, ""), PLAIN, safetensors.torch.save(weights), None)
+    needed = {first.key: safetensors.torch.save(weights)}
+    order = JobRequest(Job(second, problem, ""), PLAIN, needed, None)
     torch.testing.assert_close(dict(Trainer(order, CPU).model.state_dict()), weights)
 
 
@@ -330,7 +331,7 @@ def test_adamw_from_scratch_has_its_own_rate():
 def test_a_hatchnet_that_diverges_starts_again_with_smaller_steps(tmp_path, ruin):
     job = first_job("train.epochs=7", "recipe.clip=100", noise=1.0)
     tight = learn(first_job("train.epochs=7", "recipe.clip=10", noise=1.0), PLAIN).result()
-    request = JobRequest(job, PLAIN, None, tmp_path / "checkpoint")
+    request = JobRequest(job, PLAIN, {}, tmp_path / "checkpoint")
     with device_worker.restoring_process_state():
         trainer = Trainer(request, CPU)
         trainer.train_step.model.fc1.bias.data.fill_(ruin)

@@ -65,7 +65,7 @@ def train(
         for job in group
         if store.record(job.network) is None
         and job.training.optimizer != PROBE.optimizer
-        and not any(spec.key in failures for spec in job.network.lineage)
+        and failures.keys().isdisjoint(job.network.prerequisites)
     }
     if not any(pending.required for pending in queue.values()):
         return failures
@@ -129,10 +129,9 @@ class Scheduler:
         self.usual_limit = self.limit
         self.memory = float("inf") if self.gpu else 0.8 * machine.free_memory()
         for pending in queue.values():
-            for ancestor in pending.job.network.lineage[:-1]:
-                if ancestor.key in queue:
-                    pending.after.append(queue[ancestor.key])
-                    queue[ancestor.key].descendants_work += pending.work
+            for earlier in filter(None, map(queue.get, pending.job.network.prerequisites)):
+                pending.after.append(earlier)
+                earlier.descendants_work += pending.work
 
     def advance(self) -> bool:
         """Start ready jobs, hand out time slices and read statuses. False once all is done."""
@@ -210,12 +209,10 @@ class Scheduler:
         slot = self._free_slot(pending)
         slot.jobs[pending.key] = self.waiting.pop(pending.key)
         pending.running = True
-        parent = (
-            safetensors.torch.save(self.store.weights(network.parent)) if network.parent else None
-        )
+        needed = {x.key: safetensors.torch.save(self.store.weights(x)) for x in network.needs}
         # Checking a graph takes memory too, so a network that failed for that alone has none.
         graphs = self.graphs and not pending.failed_alone
-        slot.requests.append(JobRequest(pending.job, pending.execution, parent, checkpoint, graphs))
+        slot.requests.append(JobRequest(pending.job, pending.execution, needed, checkpoint, graphs))
         _log_job(pending, "resumes" if saved else "starts", logging.DEBUG)
 
     def _companions(self, pending: PendingJob) -> list[WorkerSlot]:

@@ -1,0 +1,26 @@
+"""What a training step of a user's own method really costs."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from hatchrun.models.inspection import count_multiply_adds
+from hatchrun.models.joint import networks_in
+from hatchrun.models.reinit import clone
+from hatchrun.train.step import TrainStep
+
+
+@torch.enable_grad()
+def step_cost(model: nn.Module, step: TrainStep, x: Tensor, y: Tensor) -> float:
+    """The multiply-adds of the method's step on this batch, where a plain step's are 1.
+
+    A plain step is a forward and a backward pass of one network. `model` has the true widths.
+    """
+    model = clone(model).to(step.device)
+    for module in model.modules():
+        module.training = isinstance(module, nn.RNNBase)  # cuDNN's has no gradient in eval mode
+    network = next(iter(networks_in(model).values()))
+    plain = count_multiply_adds(lambda: network(x).sum().backward())
+    loss = partial(step.method.loss, model.train(), step.loss, x, y)
+    return round(count_multiply_adds(lambda: loss().backward()) / plain, 3) if plain else 1.0
