@@ -3,7 +3,7 @@
 defaults:
   - widening: paper
   - recipe: paper
-  - method: hatch_b
+  - method: auto
   - task: digits
   - experiment: null
   - _self_

@@ -114,7 +114,7 @@ class TaskSettings(Group):
 class MethodSettings(Group):
     model_config = ConfigDict(extra="allow")  # a user's own method brings settings of its own
 
-    name: Name = "hatch_b"
+    name: Name = "auto"
     dropout: OpenFraction = 0.2
     samples: Annotated[Whole, Field(ge=1, le=4096)] = 256
     noise: Noise | None = None
@@ -150,6 +150,8 @@ class StartSettings(Group):
     lr: Rate | None = None
     noise: Noise = 1.0
     keep: Fraction = 1.0
+    chain_keep: Fraction | None = None  # in a chain, `keep` is this to the power of the epochs
+    chain_from: Annotated[Whole, Field(ge=1)] | None = None  # samples, for `method=auto`
     seednet_share: OpenFraction | None = None
     share: bool = False  # whether `method.share=auto` shares a trunk
     # Each of these replaces the recipe's setting of the same name.

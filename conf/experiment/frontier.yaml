@@ -1,9 +1,9 @@
 # @package _global_
-# Four ways to spend the same budget. Add task=... for another task.
+# Five ways to spend the same budget. Add task=... for another task.
 grids:
   - task: fashion_lenet
     recipe: fast
-    method: vanilla,snapshot,deep_ens,hatch_b
+    method: vanilla,snapshot,deep_ens,hatch_b,hatch_chain
     budget: 0.125,0.25,0.5
   # The SeedNet exists already: see the extra_cost column.
   - task: fashion_lenet

@@ -4,7 +4,7 @@
 grids:
   - task: fashion_lenet
     recipe: fast
-    method: deep_ens,hatch_a,hatch_b,snapshot
+    method: deep_ens,hatch_a,hatch_b,hatch_chain,snapshot
     budget: 0.25
   - task: fashion_lenet
     recipe: fast

@@ -10,7 +10,7 @@ class Distilled(Method):
 
     def plan(self, planner):
         teachers = [planner.independent(i) for i in range(planner.size)]
-        return Plan([replace(planner.single(length=1), role="student", teachers=teachers)])
+        return Plan([replace(planner.independent(0), role="student", teachers=teachers)])
 
     def loss(self, network, loss, x, y):
         probs = torch.stack([teacher(x).softmax(1) for teacher in self.teachers]).mean(0)

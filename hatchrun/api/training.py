@@ -19,7 +19,7 @@ from hatchrun.utils.files import seed_from
 def fit(
     model: nn.Module | Callable[[], nn.Module] | str,
     train_data: Any,
-    method: str = "hatch_b",
+    method: str = "auto",
     ensemble_size: int = 5,
     epochs: float | None = None,
     **options: Unpack[FitOptions],
@@ -31,8 +31,10 @@ def fit(
             initialisation or trained weights are kept. Or a name, as for `task.model`.
         train_data: An (x, y) pair, a Dataset or a DataLoader. What is learnt follows from the
             targets and the model's outputs. For a name, a folder of images, as for `task.path`.
-        method: "hatch_b", "hatch_a", "deep_ens", "snapshot", "mc_dropout", "batch_ensemble",
-            "mimo", "swag", "laplace", "vanilla", or your own as "mine.py:MyMethod".
+        method: "hatch_chain", "hatch_b", "hatch_a", "deep_ens", "snapshot", "mc_dropout",
+            "batch_ensemble", "mimo", "swag", "laplace", "vanilla", or your own as
+            "mine.py:MyMethod". "auto" is a chain for an untrained convolutional network with
+            5,000 training samples or more, and otherwise "hatch_b".
         ensemble_size: The number of members, up to 100.
         epochs: How long each member trains: by default 10, or for a folder as on the command line.
             A SeedNet's training comes on top.

@@ -13,7 +13,7 @@ from hatchrun.data import Images, Shift, load_ood, shifted
 from hatchrun.data.folder.listing import Listing
 from hatchrun.data.splitting.shots import Neighbours
 from hatchrun.experiment.runs import PlannedPart, Run
-from hatchrun.methods import cross_fitting
+from hatchrun.methods import cross_fitting, default
 from hatchrun.models.inspection import head_of
 from hatchrun.settings import Settings
 from hatchrun.tasks.images.image_task import backbone_rank, image_task, listing_of, suits_folds
@@ -45,23 +45,24 @@ def plan_runs(
     if prefers_folds is None:
         prefers_folds = _suit_folds([each for each in sweep if each.task.path], listings)
 
-    def task_of(settings: Settings) -> Task | HatchrunError:
+    def task_of(settings: Settings) -> Task:
         if (key := task_key(settings)) not in tasks:
             try:
                 tasks[key] = make_task(settings, prefers_folds)
             except HatchrunError as error:  # remembered, so that a download is tried only once
                 tasks[key] = error
-        return tasks[key]
+        if isinstance(found := tasks[key], HatchrunError):
+            raise found
+        return found
 
     # Which repeated shots are found depends on the backbone, and the first task's counts for all.
     if len(on_folders := _folder_tasks(sweep)) > 1:
         for settings in sorted(on_folders, key=partial(backbone_rank, listings=listings)):
-            task_of(settings)
+            with suppress(HatchrunError):  # which planning the run will raise again
+                task_of(settings)
 
     def planned(settings: Settings) -> PlannedPart:
-        if isinstance(whole := task_of(settings), HatchrunError):
-            raise whole
-        settings = _with_safe_precision(settings, whole)
+        settings = _with_safe_precision(settings, whole := task_of(settings))
         part = PlannedPart(settings, *plan_on(whole, settings, derived))
         if settings.method.models:
             _check_mixed(part)
@@ -76,6 +77,9 @@ def plan_runs(
         try:
             settings = methods.with_defaults(settings)
             cross_fitting.check(settings, methods.find(settings.method.name))
+            if settings.method.name == default.AUTO:
+                name = default.choose(settings, (task_of(x).info for x in _by_model(settings)))
+                settings = copy.replace(settings, method=copy.replace(settings.method, name=name))
             parts = tuple(map(planned, _by_model(settings)))
             task, shift = parts[0].task.whole, settings.shift and settings.shift_source
             if (key := (task, shift, settings.ood)) not in others:
@@ -164,5 +168,5 @@ def _check_mixed(part: PlannedPart) -> None:
     if part.plan.samples or method == "vanilla" or part.size != part.settings.ensemble_size:
         raise HatchrunError(
             f"method.models needs a network for each member, and {method} does not train those. "
-            "Use hatch_b, hatch_a, deep_ens, snapshot or swag."
+            "Use hatch_chain, hatch_b, hatch_a, deep_ens, snapshot or swag."
         )

@@ -89,6 +89,7 @@ class Run:
         """The settings that matter to this run and are not the built-in ones."""
         usual = Planner(self._usual_settings, self.planner.info, length=self.planner.length)
         defaults = _effective(self._usual_settings, usual)
+        defaults["method.keep"] = self.planner.default_keep  # it can follow from other settings
         return {
             key: value
             for key, value in _effective(self.settings, self.planner).items()
@@ -110,7 +111,8 @@ class Run:
         values = _effective(self.settings, self.planner)
         brought = [f"method.{key}" for key in methods.find(self.settings.method.name).settings]
         always = ["train.epochs", "widening", "budget", *brought]
-        always += [f"method.{key}" for key in ("stop", "seednet", "keep", "samples")]
+        always += [f"method.{key}" for key in ("stop", "seednet", "samples")]
+        always += [] if self.planner.chained else ["method.keep"]  # there it follows the length
         identity = {key: values[key] for key in always if self._matters(key)} | self.changed
         splits = (task.problem.train, task.tuning, task.conformal, task.test)
         pictures = task.splits and task.splits.pictures  # so that models of any input size compare

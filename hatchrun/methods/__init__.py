@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 from dataclasses import replace
 
-from hatchrun.methods import cross_fitting, user_method
+from hatchrun.methods import cross_fitting, default, user_method
 from hatchrun.methods.base import Method
 from hatchrun.methods.planner import Planner
 from hatchrun.methods.spec import NetworkSpec, Plan
@@ -26,6 +26,7 @@ def find(name: str) -> type[Method]:
     """What `method.name` stands for."""
     if is_user_method(name):
         return user_method.load(name)
+    name = default.USUAL if name == default.AUTO else name
     if name not in METHODS:
         raise HatchrunError(
             f"There is no method {name}. {suggest(name, METHODS)} Name your own as FILE.py:Class."

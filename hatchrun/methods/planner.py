@@ -18,6 +18,7 @@ from hatchrun.utils.errors import HatchrunError
 BUDGET_MEMBERS = 5  # `budget` is the cost of this many members; other sizes keep their epochs
 # One network trains for this fraction of the task's budget. Without augmentation it then overfits.
 SINGLE_LENGTH = 0.25
+AUGMENTED_EPOCH = 0.25  # it overfits about as much as this fraction of a plain epoch
 USUAL_BATCH = 128
 ADAMW_RATE, TUNING_RATE = 1e-3, 2e-4  # from scratch, and for a million trained weights
 EPOCH_STEPS, MEMBER_STEPS = 32, 1400  # a batch size should leave at least this many
@@ -63,6 +64,7 @@ class Planner:
     used: set[str] = field(default_factory=set)
     length: float = 1.0  # the fraction of the task's budget that is spent without a `budget`
     stretch: float = 1.0  # the factor on `unit` that `train.member_epochs` asks for
+    chained: bool = False  # whether each member is hatched from the one before
 
     def use(self, key: str) -> Any:
         self.used.add(key)
@@ -103,7 +105,16 @@ class Planner:
 
     @property
     def keep(self) -> float:
-        return self._start.keep if self.settings.method.keep is None else self.settings.method.keep
+        return self.default_keep if self.settings.method.keep is None else self.settings.method.keep
+
+    @property
+    def default_keep(self) -> float:
+        """In a chain, the longer the members train, the more they overfit and the less is kept."""
+        if not self.chained or self._start.chain_keep is None:
+            return self._start.keep
+        epochs = self.settings.train.member_epochs or self._total / BUDGET_MEMBERS
+        epochs *= AUGMENTED_EPOCH if self.info.augmented else 1
+        return round(self._start.chain_keep**epochs, 2)
 
     @property
     def given(self) -> NetworkSpec | None:
@@ -124,7 +135,7 @@ class Planner:
         """The widths of member `index` of an ensemble B, or with None those of an ensemble A."""
         if index is None:
             return shared_widths(self.use("widening"), self._layers)
-        return member_widths(self.use("widening"), self._layers, index)
+        return member_widths(self.use("widening"), self._layers, index, self.chained)
 
     def single(self, length: float = SINGLE_LENGTH, fraction: float = 1.0) -> NetworkSpec:
         """One network. Under a budget it has the members' widths, and `fraction` of the budget.
@@ -204,8 +215,8 @@ class Planner:
     def hatchnet(self, seednet: NetworkSpec, index: int, widths: dict[str, int]) -> NetworkSpec:
         recipe, match = self.settings.recipe, self._match()
         if fraction := self._start.seednet_share:
-            exists = self.origin or self.settings.method.seednet == "paper"
-            epochs = self._total * (1 if exists else 1 - fraction) / BUDGET_MEMBERS
+            is_free = self.chained or self.origin or self.settings.method.seednet == "paper"
+            epochs = self._total * (1 if is_free else 1 - fraction) / BUDGET_MEMBERS
         else:
             epochs = self.unit * (1 if match else recipe.hatch_epochs)
         training = self._training(epochs)

@@ -73,7 +73,7 @@ class NetworkSpec:
         values["parent"] = self.parent and self.parent.key
         values["training"] = self.training and _key_fields(self.training)
         for name in values.keys() & {"teachers", "peers"}:
-            values[name] = [spec.key for spec in values[name]]
+            values[name] = [spec.key for spec in getattr(self, name)]
         values.pop("method", None)
         source = {"source": self.method.source} if self.method.source else {}
         return values | self.method.key_fields() | source

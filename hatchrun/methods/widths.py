@@ -1,5 +1,6 @@
 """Widening schedules: the widths that each member's layers get."""
 
+import math
 from dataclasses import dataclass
 
 from hatchrun.settings import MAX_WIDTH, Widening
@@ -16,10 +17,12 @@ class Layer:
     max_step: int = MAX_WIDTH
 
 
-def member_widths(widening: Widening, layers: dict[str, Layer], index: int) -> dict[str, int]:
-    """The widths of member `index` of a HatchEnsemble B.
+def member_widths(
+    widening: Widening, layers: dict[str, Layer], index: int, gradual: bool = False
+) -> dict[str, int]:
+    """The widths of member `index` of a HatchEnsemble B. They do not depend on the ensemble size.
 
-    They do not depend on the ensemble size.
+    With `gradual`, as in a chain, the lift comes in equal steps, and is whole at the fifth member.
     """
     if widening.widths:
         for name, widths in widening.widths.items():
@@ -30,7 +33,7 @@ def member_widths(widening: Widening, layers: dict[str, Layer], index: int) -> d
                 )
         return {name: widths[index] for name, widths in widening.widths.items()}
     first, step = (_paper_step(layers) if n is None else n for n in (widening.first, widening.step))
-    return _grown(widening, layers, first + step * index)
+    return _grown(widening, layers, first + step * index, min(1, (index + 1) / 5) if gradual else 1)
 
 
 def shared_widths(widening: Widening, layers: dict[str, Layer]) -> dict[str, int]:
@@ -51,10 +54,12 @@ def _paper_step(layers: dict[str, Layer]) -> int:
     return max(1, min(first.width // 32, first.max_step))
 
 
-def _grown(widening: Widening, layers: dict[str, Layer], extra: int) -> dict[str, int]:
+def _grown(
+    widening: Widening, layers: dict[str, Layer], extra: int, lifted: float = 1
+) -> dict[str, int]:
     widths = {}
     for name, layer in layers.items():
-        lift = -(layer.width + 5 * _paper_step(layers)) % widening.lift
+        lift = math.ceil(lifted * (-(layer.width + 5 * _paper_step(layers)) % widening.lift))
         width = layer.width + lift + extra if layer.chosen else layer.width * widening.linear
         widths[name] = round_up(round_up(width, widening.multiple), layer.unit)
         if widths[name] > MAX_WIDTH:

@@ -27,6 +27,7 @@ METHODS = {
     "deep_ens": "Deep Ens",
     "hatch_a": "Hatch Ens A",
     "hatch_b": "Hatch Ens B",
+    "hatch_chain": "Hatch Chain",
 }
 
 

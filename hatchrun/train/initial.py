@@ -30,7 +30,7 @@ def starting_model(
     """The network before its training. `load` gives a new copy of one that the spec `needs`."""
     if spec.peers:
         return Joint(starting_model(problem, peer, load) for peer in spec.peers)
-    parent = spec.parent and load(spec.parent)
+    parent = load(spec.parent) if spec.parent else None
     if isinstance(parent, Joint):
         return parent[spec.index]
     model = problem.build(spec.stream("weights")) if parent is None else parent

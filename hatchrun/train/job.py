@@ -18,8 +18,14 @@ from hatchrun.utils.machine import cores, has_bf16
 # Each of these pays off from this many multiply-adds in a forward pass on one batch.
 BF16_FROM = {"cpu": 2e7, "cuda": 1e9}
 THREADS_FROM = 2e9
+SECOND_THREAD_FROM = 5e7  # if the core would otherwise be idle
 COMPILE_FROM = 5e14  # over a whole run: about 20 CIFAR epochs of ResNet-18
 MAX_THREADS = 16
+AT_ONCE = {
+    "snapshot": 1,
+    "chain": 1,
+    "branch": 2,
+}  # networks of these roles; of others usually five
 
 
 @dataclass(frozen=True)
@@ -75,17 +81,21 @@ class Job:
         same = self.problem.key == other.problem.key and self.network.seed == other.network.seed
         return same and self.network.common_batches and other.network.common_batches
 
+    @property
+    def _threads(self) -> int:
+        """The number of threads changes rounding, so it cannot depend on what else is waiting."""
+        network = self.network
+        if self.step_work < THREADS_FROM:
+            is_helped = network.role == "chain" and self.step_work >= SECOND_THREAD_FROM
+            return min(cores(), 2 if is_helped else 1)
+        first = network.index == 0 and network.role != "hatchnet" and not self.problem.inputs
+        at_once = 1 if first or network.common_batches else AT_ONCE.get(network.role, 5)
+        return min(MAX_THREADS, max(1, cores() // at_once))
+
     def execution(self, device: torch.device, compiled: bool | None) -> Execution:
         gpu = device.type == "cuda"
         bf16 = uses_bf16(self.training.precision, self.problem, self.step_work, device)
-        threads = 1
-        if not gpu and self.step_work >= THREADS_FROM:
-            # The number of threads changes rounding, so it cannot depend on what else is waiting.
-            # A first network or a snapshot gets all cores. Members usually train five at once.
-            network = self.network
-            first = network.index == 0 and network.role != "hatchnet" and not self.problem.inputs
-            alone = first or network.role == "snapshot" or network.common_batches
-            threads = min(MAX_THREADS, cores() if alone else max(1, cores() // 5))
+        threads = 1 if gpu else self._threads
         if compiled is None:
             compiled = gpu and self.step_work * self.steps >= COMPILE_FROM
         products = products_pay(device, bf16) and not compiled

@@ -20,7 +20,6 @@ def step_cost(model: nn.Module, step: TrainStep, x: Tensor, y: Tensor) -> float:
     model = clone(model).to(step.device)
     for module in model.modules():
         module.training = isinstance(module, nn.RNNBase)  # cuDNN's has no gradient in eval mode
-    network = next(iter(networks_in(model).values()))
-    plain = count_multiply_adds(lambda: network(x).sum().backward())
+    plain = count_multiply_adds(lambda: model(x).sum().backward()) / len(networks_in(model))
     loss = partial(step.method.loss, model.train(), step.loss, x, y)
     return round(count_multiply_adds(lambda: loss().backward()) / plain, 3) if plain else 1.0

@@ -36,7 +36,7 @@ class Record(BaseModel):
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
-    epochs: float = 0
+    epochs: float = 0  # of plain steps: an epoch of steps that cost twice as much counts as two
     seconds: float = 0
     parameters: int
     multiply_adds: int

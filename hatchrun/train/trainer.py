@@ -118,7 +118,7 @@ class Trainer:
         weights = checksummed.detached(self.model.state_dict())
         if not all(value.isfinite().all() for _, value in self.model.named_parameters()):
             raise self._diverged()
-        measured = inspect_model(next(iter(networks_in(self.model).values())), self.job.problem.example)
+        measured = inspect_model(self.model, self.job.problem.example)
         is_whole = self.step == self.job.steps
         epochs = self.job.training.epochs if is_whole else self.step / self.job.epoch_steps
         used = len(self.job.rows) / len(self.train_source)  # a fold that it left out cost nothing
@@ -126,7 +126,7 @@ class Trainer:
             epochs=(epochs + self.lost_epochs) * used * cost,
             seconds=self.seconds,
             parameters=measured.parameters,
-            multiply_adds=measured.multiply_adds,
+            multiply_adds=measured.multiply_adds // len(networks_in(self.model)),
             history=self.history,
             execution=asdict(self.execution),
             inputs=self.job.problem.inputs,
@@ -205,9 +205,7 @@ class Trainer:
         progress = 1.0 if self.finished else self.step / self.job.steps
         self.train_step.run_hook(self.method.collect, batches(), progress)
 
-    def _validate(
-        self, model: nn.Module, memory_format: torch.memory_format
-    ) -> dict[str, float]:
+    def _validate(self, model: nn.Module, memory_format: torch.memory_format) -> dict[str, float]:
         if not self.tuning_source or not self.job.problem.classifies:
             return {}
         logits, labels = outputs_on(

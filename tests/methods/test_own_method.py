@@ -28,7 +28,7 @@ def mine(cli):
 
 
 def test_the_manuals_example_runs_in_a_sweep(cli, mine):
-    manual = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/own-method.md").read_text(encoding="utf-8")
     command = "-m method.name=deep_ens,mine.py:NoisyInputs method.sigma=0.1,0.5"
     assert EXAMPLE.read_text() in manual
     assert f"hatchrun {command}" in manual

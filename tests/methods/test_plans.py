@@ -40,6 +40,10 @@ def widths(plan):
         ("task=mnist_lenet method=hatch_a ensemble_size=2", [(9, 19)] * 2),
         ("task=mnist_lenet widening=aligned ensemble_size=2", [(16, 32), (32, 48)]),
         ("task=mnist_lenet recipe=fast", [(12 + i, 28 + i, 256, 128) for i in range(5)]),
+        (
+            "task=mnist_lenet recipe=fast method=hatch_chain",
+            [(*x, 256, 128) for x in [(8, 20), (10, 23), (12, 26), (14, 29), (16, 32)]],
+        ),
         ("task=cifar_resnet recipe=fast", [(w,) * 3 for w in range(72, 81, 2)]),
         ("task=cifar_vgg", [(66, 130), (68, 132), (70, 134), (72, 136), (74, 138)]),
         ("task=cifar_vgg method=hatch_a ensemble_size=1", [(70, 134)]),

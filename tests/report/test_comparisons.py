@@ -1,6 +1,7 @@
 """Differences with their intervals, and labels and costs that do not mislead."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,6 +66,11 @@ def test_the_report_tests_each_setup_against_the_best(cli, no_figures):
     assert rows["verdict"].tolist() == ["worse", "tie"]
     gaps = scores["nll"][rows["train.lr"]] - scores["nll"][scores["val_nll"].idxmin()]
     assert rows["nll_difference"].tolist() == pytest.approx(gaps.tolist())
+    lines = Path("out/table1.tex").read_text().splitlines()
+    bold = {
+        rate: line.count(r"\textbf") for line in lines for rate in re.findall(r"lr=([\d.]+)", line)
+    }
+    assert bold == {"0.0001": 0, "0.04": 2, "0.0401": 2}
     assert ": a tie." in Path("out/report.html").read_text()
     for file in Path("out").glob("*/predictions.npz"):
         file.unlink()

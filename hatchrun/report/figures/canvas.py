@@ -30,6 +30,7 @@ _COLOURS = {
     "deep_ens": "#0072B2",
     "hatch_a": "#E69F00",
     "hatch_b": "#D55E00",
+    "hatch_chain": "#000000",
 }
 _SPARE_COLOURS = ["#56B4E9", "#332288", "#882255", "#999933"]
 _STYLE: Any = {

@@ -1,0 +1,2 @@
+# Each member is hatched from the one before.
+name: hatch_chain
