@@ -11,10 +11,12 @@ USUAL = "hatch_b"  # it serves every task, so it also stands in until the task i
 
 
 def choose(settings: Settings, tasks: Iterable[TaskInfo]) -> str:
-    """A chain where that is better, unless a setting asks for one SeedNet."""
+    """A chain where that is better, unless a setting asks for one SeedNet or lists widths."""
     method, scratch = settings.method, settings.recipe.scratch
     shares = method.share != "none" and (scratch.share or method.share != "auto")
     needs_seednet = shares or method.seednet != "new" or method.stop != "budget"
+    if needs_seednet or settings.widening.widths:  # a chain's widths may not fall
+        return USUAL
     fewest = scratch.chain_from or math.inf
 
     def chain_wins(task: TaskInfo) -> bool:
@@ -22,4 +24,4 @@ def choose(settings: Settings, tasks: Iterable[TaskInfo]) -> str:
         is_large = task.train_size >= fewest and task.model.kernel_weights > 0
         return is_large and task.weights == Weights.SCRATCH and not task.folds
 
-    return "hatch_chain" if not needs_seednet and all(map(chain_wins, tasks)) else USUAL
+    return "hatch_chain" if all(map(chain_wins, tasks)) else USUAL

@@ -21,11 +21,8 @@ THREADS_FROM = 2e9
 SECOND_THREAD_FROM = 5e7  # if the core would otherwise be idle
 COMPILE_FROM = 5e14  # over a whole run: about 20 CIFAR epochs of ResNet-18
 MAX_THREADS = 16
-AT_ONCE = {
-    "snapshot": 1,
-    "chain": 1,
-    "branch": 2,
-}  # networks of these roles; of others usually five
+# How many networks of these roles train at the same time. Of other roles it is usually five.
+AT_ONCE = {"snapshot": 1, "chain": 1, "branch": 2}
 
 
 @dataclass(frozen=True)

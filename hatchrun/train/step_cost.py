@@ -1,7 +1,5 @@
 """What a training step of a user's own method really costs."""
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +18,8 @@ def step_cost(model: nn.Module, step: TrainStep, x: Tensor, y: Tensor) -> float:
     model = clone(model).to(step.device)
     for module in model.modules():
         module.training = isinstance(module, nn.RNNBase)  # cuDNN's has no gradient in eval mode
-    plain = count_multiply_adds(lambda: model(x).sum().backward()) / len(networks_in(model))
-    loss = partial(step.method.loss, model.train(), step.loss, x, y)
-    return round(count_multiply_adds(lambda: loss().backward()) / plain, 3) if plain else 1.0
+    with step.autocast():
+        plain = count_multiply_adds(lambda: model(x).sum().backward()) / len(networks_in(model))
+        model.train()
+        own = count_multiply_adds(lambda: step.method.loss(model, step.loss, x, y).backward())
+    return round(own / plain, 3) if plain else 1.0

@@ -66,7 +66,7 @@ class Trainer:
                 self.target = self._validate(seednet, torch.contiguous_format)["val_acc"]
             self.model = starting_model(problem, network, load)
             teachers = [load(x).to(device).eval().requires_grad_(False) for x in network.teachers]
-            self.method = replace(network.method, teachers=teachers)
+            self.method = replace(network.method, teachers=teachers) if teachers else network.method
             self.train_step = TrainStep(self.model, self.job, self.method, self.execution, device)
             if saved:
                 self._resume(*saved)

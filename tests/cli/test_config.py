@@ -39,7 +39,8 @@ def test_a_task_chooses_its_recipe_and_that_its_widening_unless_told_otherwise()
         ("table3", 1, 4, {5}),
         ("table4", 1, 3, {10}),
         ("shift", 2, 5, {5}),
-        ("frontier", 1, 4, {5}),
+        ("frontier", 1, 5, {5}),
+        ("rivals", 1, 11, {2, 5}),
     ],
 )
 def test_experiments_are_the_papers_grids(experiment, tasks, methods, sizes):

@@ -176,11 +176,11 @@ class TestRuns:
             "-m", "experiment=frontier", "task=digits", "train.epochs=3", "budget=1", "output_dir=o"
         )
         rows = table("o", "frontier")
-        assert len(rows) == 6
+        assert len(rows) == 7
         assert rows.deep_ensemble_equivalent.notna().all()
         fast = rows.query("recipe == 'fast'")
-        assert list(fast.extra_cost) == pytest.approx([1] * 5)
-        assert sorted(fast.relative_cost) == pytest.approx([1, 1, 1, 1, 2])
+        assert list(fast.extra_cost) == pytest.approx([1] * 6)
+        assert sorted(fast.relative_cost) == pytest.approx([1, 1, 1, 1, 1, 2])
 
     def test_the_report_is_rebuilt_from_run_folders_alone(self, cli):
         for seed in (0, 1):

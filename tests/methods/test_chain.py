@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import manifest, planned, table
 from torch import nn
-from training_support import trained
+from training_support import CPU, trained
 
 import hatchrun
 from hatchrun.methods.widths import Layer, member_widths
 from hatchrun.settings import Widening
 from hatchrun.train.initial import load_network, starting_model
+from hatchrun.train.job import Job
 
 CHAIN = "method=hatch_chain", "recipe=fast"
 
@@ -23,6 +24,21 @@ def test_it_splits_in_two_after_the_third_member():
     members = planned(*CHAIN, "ensemble_size=7").plan.members
     assert [x.parent and members.index(x.parent) for x in members] == [None, 0, 1, 2, 2, 3, 4]
     assert planned(*CHAIN, "ensemble_size=4").plan.members == members[:4]
+
+
+@pytest.mark.parametrize(
+    ("typed", "threads"),
+    [
+        ("task.model=digitnet", [1] * 5),
+        ("task.model=convnet train.batch_size=64", [2, 2, 2, 1, 1]),
+        ("task.model=cifar_resnet18 train.batch_size=128", [8, 8, 8, 4, 4]),
+    ],
+)
+def test_the_cores_go_to_the_members_that_train_at_once(monkeypatch, typed, threads):
+    monkeypatch.setattr("hatchrun.train.job.cores", lambda: 8)
+    run = planned(*CHAIN, "task.layers=[conv1]", *typed.split())
+    jobs = (Job(member, run.task.problem, "") for member in run.plan.members)
+    assert [job.execution(CPU, False).threads for job in jobs] == threads
 
 
 def test_its_members_spend_the_whole_budget(cli, no_figures):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from simulated_gpu import simulated_gpu
 from sklearn.datasets import load_digits
-from support import image_folder, table
+from support import ROOT, image_folder, table
 from torch import nn
 from torch.nn import functional
 from training_support import GPU, PLAIN, first_job, learn
@@ -74,6 +74,13 @@ def test_each_method_trains_as_a_graph_and_predicts_the_same_on_a_cpu(
     ensemble.save(tmp_path)
     on_cpu = hatchrun.load(tmp_path).predict(TEST[0]).probs
     torch.testing.assert_close(on_cpu, probs, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["together.py:MutualLearning", "distillation.py:Distilled"])
+def test_peers_and_teachers_are_on_the_device(gpu, name, caplog):
+    ensemble = hatchrun.fit(convnet(), TRAIN, f"{ROOT}/docs/examples/{name}", 2, 3, test_data=TEST)
+    assert "CUDA" not in caplog.text
+    assert ensemble.scores["acc"] > 0.75
 
 
 @pytest.mark.parametrize("flip", [False, True])  # with flips, the trunk runs for each batch

@@ -24,7 +24,7 @@ from hatchrun.methods import Method
 from hatchrun.methods.mc_dropout import MCDropout
 from hatchrun.train.initial import load_network, starting_model
 from hatchrun.train.job import Job, JobRequest
-from hatchrun.train.optim import Optimiser, rate_at
+from hatchrun.train.optim import Optimiser, orthogonalise, rate_at
 from hatchrun.train.parallel import device_worker, scheduler
 from hatchrun.train.parallel.progress import PendingJob, seconds_left
 from hatchrun.train.plan_jobs import jobs_of
@@ -132,6 +132,17 @@ def test_muon_takes_torchs_steps(shape):
         optimiser.step()
         muon.step()
     assert (ours[0].weight.flatten(1) - theirs).norm() < 0.02 * (theirs - start).norm()
+
+
+@given(st.integers(1, 12), st.integers(1, 60), st.integers(0, 1000))
+def test_orthogonalising_applies_its_polynomial_to_each_singular_value(rows, columns, seed):
+    random = torch.Generator().manual_seed(seed)
+    matrix = torch.randn(rows, columns, generator=random) * torch.logspace(0, -4, rows)[:, None]
+    left, values, right = torch.linalg.svd(matrix.double() / matrix.norm(), full_matrices=False)
+    for _ in range(3):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    expected = (left * values @ right).float()
+    torch.testing.assert_close(orthogonalise(matrix, torch.float32), expected, atol=1e-4, rtol=0)
 
 
 def test_adamw_takes_torchs_steps():
