@@ -25,7 +25,7 @@ def _obstacle(settings: Settings, method: type[Method]) -> str | None:
     if not method.cross_fits:
         return (
             "it needs members that are trained apart from each other, as those of hatch_b, "
-            "hatch_a and deep_ens are"
+            "hatch_a and deep_ens are. A method of your own says so with `cross_fits = True`"
         )
     if settings.method.models:
         return "method.models would give each fold another architecture"

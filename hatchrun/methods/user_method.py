@@ -40,7 +40,8 @@ def with_defaults(kind: type[Method], given: MethodSettings) -> MethodSettings:
             f"{kind.__name__}.settings must be a dict, with a default for {missing}."
         )
     for key in (given.model_extra or {}).keys() - defaults.keys():
-        raise unknown_key(f"method.{key}", [f"method.{key}" for key in defaults])
+        unknown = unknown_key(f"method.{key}", [f"method.{key}" for key in defaults])
+        raise HatchrunError(f"{kind.__name__}: {unknown}")
     values = {}
     for key, default in defaults.items():
         value = getattr(given, key) if key in given.model_fields_set else default

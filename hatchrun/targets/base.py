@@ -42,6 +42,11 @@ class Target(ABC):
     def for_training(cls, targets: np.ndarray, trained: bool) -> tuple[Self, Callable[..., Tensor]]:
         """The target and the loss for a model that is new, or else `trained` on such targets."""
 
+    @property
+    def output_units(self) -> tuple[float, float] | None:
+        """The shift and the scale that turn a network's outputs into values, if they are values."""
+        return None
+
     @abstractmethod
     def probe_terms(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For linear probes' `outputs`, which are [fits, K, N]: the loss and its derivatives.

@@ -57,6 +57,10 @@ class Regression(Target):
         calibration = cls().calibration.model_copy(update={"shift": shift, "scale": scale})
         return cls(calibration), partial(_squared_error, std=std, shift=shift, scale=scale)
 
+    @property
+    def output_units(self) -> tuple[float, float]:
+        return self.calibration.shift, self.calibration.scale
+
     def probe_terms(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         gaps = outputs - self._standardised(targets).T
         losses = gaps.square().sum(1, keepdim=True) / 2

@@ -45,6 +45,8 @@ class Problem:
     # The parameters that the model initialised itself.
     # If there are any, the first network starts from `template`.
     initialised_by_model: tuple[str, ...] = ()
+    # In a regression, the shift and the scale that turn a network's outputs into the user's units.
+    output_units: tuple[Tensor | float, Tensor | float] | None = None
     _placed: dict[torch.device, tuple[BatchSource, BatchSource | None]] = field(
         default_factory=dict, init=False
     )

@@ -20,6 +20,7 @@ from hatchrun.models.reinit import clone, is_frozen
 from hatchrun.train.job import Execution, Job
 from hatchrun.train.margins import TrainingMargins
 from hatchrun.train.optim import Optimiser
+from hatchrun.train.output_units import InOutputUnits
 from hatchrun.train.targets import softened
 from hatchrun.utils.checksummed import Tensors
 from hatchrun.utils.errors import HatchrunError, is_out_of_memory, warn_once
@@ -41,6 +42,8 @@ class TrainStep:
                 module.eval()
         loss = problem.loss
         self.loss = clone(loss).to(device) if isinstance(loss, nn.Module) else loss
+        if method.source and problem.output_units:
+            self.loss = InOutputUnits(self.loss, problem).to(device)
         self.memory_format = fastest_memory_format(self.model, problem.example.to(device))
         low = has_bf16(device) and job.training.precision != "fp32"
         names = [x + name for x in networks_in(model) for name in problem.model_info.layers[1:-1]]
@@ -61,7 +64,7 @@ class TrainStep:
         self.forward = _compiled_forward() if execution.compiled else _forward
 
     def __call__(self, x: Tensor, y: Tensor) -> None:
-        x, y = softened(x, y, self.mixup_weight, self.job.training, self.job.problem)
+        x, y = softened(x, self.targets(y), self.mixup_weight, self.job.training, self.job.problem)
         x = x.contiguous(memory_format=self.memory_format)
         with self._matmul_settings():
             loss, outputs = self._gradients(x, y)
@@ -70,6 +73,10 @@ class TrainStep:
         # Always copy into the same tensor, since a CUDA graph writes to a fixed address.
         if self.margins:
             self.outputs = self.outputs.copy_(outputs) if len(self.outputs) else outputs.clone()
+
+    def targets(self, y: Tensor) -> Tensor:
+        """As the method gets them."""
+        return self.loss.convert(y) if isinstance(self.loss, InOutputUnits) else y
 
     def _gradients(self, x: Tensor, y: Tensor) -> Batch:
         for parameter in self.optimiser.parameters:
@@ -111,7 +118,9 @@ class TrainStep:
     @torch.no_grad()
     def run_hook(self, hook: Callable[..., None], batches: Iterable[Batch], *others: float) -> None:
         """Call the method's `collect` or `tune`."""
-        ready = ((x.contiguous(memory_format=self.memory_format), y) for x, y in batches)
+        ready = (
+            (x.contiguous(memory_format=self.memory_format), self.targets(y)) for x, y in batches
+        )
         with self._matmul_settings():
             hook(self.model, ready, *others)
 

@@ -15,7 +15,7 @@ def step_cost(model: nn.Module, step: TrainStep, x: Tensor, y: Tensor) -> float:
 
     A plain step is a forward and a backward pass of one network. `model` has the true widths.
     """
-    model = clone(model).to(step.device)
+    model, y = clone(model).to(step.device), step.targets(y)
     for module in model.modules():
         module.training = isinstance(module, nn.RNNBase)  # cuDNN's has no gradient in eval mode
     with step.autocast():

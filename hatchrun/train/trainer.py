@@ -16,7 +16,7 @@ from hatchrun.data.batches import Batch, in_order
 from hatchrun.kernels.cuda_graph import runner_for
 from hatchrun.methods.spec import NetworkSpec
 from hatchrun.models.forward import outputs_on
-from hatchrun.models.inspection import inspect_model
+from hatchrun.models.inspection import evaluating, inspect_model
 from hatchrun.models.joint import networks_in
 from hatchrun.train.divergence import advice, has_collapsed
 from hatchrun.train.initial import load_network, starting_model
@@ -110,7 +110,8 @@ class Trainer:
         with self.runner.active():
             if self.tuning_source:
                 held_out = in_order(self.tuning_source, self.job.batch_size)
-                self.train_step.run_hook(self.method.tune, held_out)
+                with evaluating(self.train_step.model):  # or BatchNorm would learn from them
+                    self.train_step.run_hook(self.method.tune, held_out)
             self.train_step.copy_to(self.model)
             # The built-in methods' steps are known to cost what a plain one does.
             is_plain = self.job.only_collects or not self.method.source

@@ -42,7 +42,7 @@ def test_the_cores_go_to_the_members_that_train_at_once(monkeypatch, typed, thre
 
 
 def test_its_members_spend_the_whole_budget(cli, no_figures):
-    cli(*CHAIN, "budget=0.5", "output_dir=out")
+    assert cli(*CHAIN, "budget=0.5", "output_dir=out").out.count("from member 3") == 2
     assert table("out", "table2")["relative_cost"].item() == pytest.approx(0.5)
     assert table("out")["acc"].item() > 0.95
 

@@ -109,3 +109,50 @@ class Mine(Method):
 """)
     cli("method.name=mine.py:Mine", "train.epochs=1", "output_dir=out")
     assert costs()["relative_multiply_adds"].item() == pytest.approx(cost, rel=0.03)
+
+
+REGRESSIONS = """
+class Squares(Method):
+    def plan(self, planner):
+        return Plan([planner.independent(0)])
+
+    def loss(self, network, loss, x, y):
+        return (network(x) - y).square().mean()
+
+class Student(Method):
+    def plan(self, planner):
+        teacher = planner.independent(0)
+        return Plan([replace(teacher, role="student", teachers=[teacher])])
+
+    def loss(self, network, loss, x, y):
+        return loss(network(x), self.teachers[0](x))
+"""
+
+
+@pytest.mark.parametrize("title", ["Squares", "Student"])
+@pytest.mark.parametrize(("shift", "scale", "shape"), [(1000, 200, (-1,)), (0, 3, (-1, 1))])
+def test_a_regressions_targets_are_like_its_outputs(cli, title, shift, scale, shape):
+    Path("mine.py").write_text(HEADER + REGRESSIONS)
+    x = torch.randn(600, 4, generator=torch.Generator().manual_seed(0))
+    y = (shift + scale * x[:, 0]).view(shape)
+    model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))
+    ensemble = hatchrun.fit(
+        model, (x[:500], y[:500]), f"mine.py:{title}", test_data=(x[500:], y[500:])
+    )
+    assert ensemble.scores["rmse"] < 0.2 * scale
+
+
+def test_held_out_data_does_not_reach_batchnorms_statistics(cli):
+    Path("mine.py").write_text(f"""{HEADER}
+class Looks(Method):
+    def plan(self, planner):
+        return Plan([planner.single()])
+
+    def tune(self, network, batches):
+        for x, _ in batches:
+            network(x)
+""")
+    typed = "task.model=convnet", "train.epochs=1", "task.subset=300"
+    cli("-m", "method.name=vanilla,mine.py:Looks", *typed, "output_dir=out")
+    plain, looked = (predictions("out", f"*{name}*")["probs"] for name in ("vanilla", "Looks"))
+    np.testing.assert_allclose(looked, plain, atol=1e-3)

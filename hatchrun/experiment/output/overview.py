@@ -37,7 +37,7 @@ def overview(runs: Sequence[Run], store: MemoryStore) -> str:
                 + (f"; shares {shared} above" if shared else "")
             )
             lines += [f"    {remark}" for remark in part.task.remarks]
-            lines += [_network(names[key], network, store) for key, network in new.items()]
+            lines += [_network(names, network, store) for network in new.values()]
             seen |= new
     missing = sum(bool(net.training) and store.record(net) is None for net in seen.values())
     return "\n".join([*lines, f"Networks: {missing} to train, {len(seen) - missing} stored"])
@@ -68,7 +68,8 @@ def _task(part: PlannedPart) -> list[str]:
     ]
 
 
-def _network(name: str, network: NetworkSpec, store: MemoryStore) -> str:
+def _network(names: dict[str, str], network: NetworkSpec, store: MemoryStore) -> str:
+    name, parent = names[network.key], names[network.parent.key] if network.parent else ""
     if network.training is None:
         return f"    {name:<11}as given"
     state = "to train"
@@ -80,7 +81,8 @@ def _network(name: str, network: NetworkSpec, store: MemoryStore) -> str:
     if network.role == "probe":
         epochs = "linear probe"
     elif network.training.optimizer == NO_OPTIMIZER:
-        epochs = "no training"
+        epochs = "in the joint one" if network.role == "peer" else "no training"
     details = [] if network.fold is None else [f"without fold {network.fold + 1}"]
+    details += [f"from {parent}"] if parent.startswith("member") else []
     details += [f"{layer}={width}" for layer, width in network.widths.items()]
     return f"    {name:<11}{state:<11}{epochs:<18}{', '.join(details)}".rstrip()

@@ -259,6 +259,7 @@ def _problem(
         groups=splits.train.groups,
         folds=splits.folds,
         tracks_margins=bool(task.path) and kind.classifies and weights != Weights.PRETRAINED,
+        output_units=target.output_units,
     )
     try:
         outputs = problem.model_info.output_shape

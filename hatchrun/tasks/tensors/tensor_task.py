@@ -134,6 +134,7 @@ def tensor_task(
         groups=clusters["train"],
         folds=folds,
         initialised_by_model=tuple(initialised) if from_scratch else (),
+        output_units=(loss.shift, loss.scale) if isinstance(loss, ScaledLoss) else None,
     )
 
     def restore_units(member: nn.Module) -> None:
