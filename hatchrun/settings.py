@@ -150,7 +150,7 @@ class StartSettings(Group):
     lr: Rate | None = None
     noise: Noise = 1.0
     keep: Fraction = 1.0
-    chain_keep: Fraction | None = None  # in a chain, `keep` is this to the power of the epochs
+    chain_keep: Fraction | None = None  # a chain's `keep`, for each epoch beyond the first
     chain_from: Annotated[Whole, Field(ge=1)] | None = None  # samples, for `method=auto`
     seednet_share: OpenFraction | None = None
     share: bool = False  # whether `method.share=auto` shares a trunk

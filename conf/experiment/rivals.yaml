@@ -4,8 +4,13 @@
 grids:
   - task: fashion_lenet
     recipe: fast
-    method: deep_ens,hatch_a,hatch_b,hatch_chain,snapshot
+    method: deep_ens,hatch_a,hatch_b,snapshot
     budget: 0.25
+  # Its early members are narrower, so the same multiply-adds buy more epochs.
+  - task: fashion_lenet
+    recipe: fast
+    method: hatch_chain
+    budget: 0.33
   - task: fashion_lenet
     recipe: fast
     method: mimo

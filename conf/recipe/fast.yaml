@@ -16,7 +16,7 @@ normalised:
 scratch:
   noise: 1.0
   keep: 0.5
-  chain_keep: 0.9  # for each epoch of a member
+  chain_keep: 0.9  # for each of a member's epochs beyond the first
   chain_from: 5000  # training samples, from which method=auto is a chain
   seednet_share: 0.125
 # Weights that were trained elsewhere know things that these images cannot teach again.

@@ -18,7 +18,6 @@ from hatchrun.utils.errors import HatchrunError
 BUDGET_MEMBERS = 5  # `budget` is the cost of this many members; other sizes keep their epochs
 # One network trains for this fraction of the task's budget. Without augmentation it then overfits.
 SINGLE_LENGTH = 0.25
-AUGMENTED_EPOCH = 0.25  # it overfits about as much as this fraction of a plain epoch
 USUAL_BATCH = 128
 ADAMW_RATE, TUNING_RATE = 1e-3, 2e-4  # from scratch, and for a million trained weights
 EPOCH_STEPS, MEMBER_STEPS = 32, 1400  # a batch size should leave at least this many
@@ -64,7 +63,7 @@ class Planner:
     used: set[str] = field(default_factory=set)
     length: float = 1.0  # the fraction of the task's budget that is spent without a `budget`
     stretch: float = 1.0  # the factor on `unit` that `train.member_epochs` asks for
-    chained: bool = False  # whether each member is hatched from the one before
+    method_keep: float | None = None  # set by a method that has its own default for `keep`
 
     def use(self, key: str) -> Any:
         self.used.add(key)
@@ -100,7 +99,7 @@ class Planner:
     @property
     def noise(self) -> float:
         return (
-            self._start.noise if self.settings.method.noise is None else self.settings.method.noise
+            self.start.noise if self.settings.method.noise is None else self.settings.method.noise
         )
 
     @property
@@ -109,12 +108,12 @@ class Planner:
 
     @property
     def default_keep(self) -> float:
-        """In a chain, the longer the members train, the more they overfit and the less is kept."""
-        if not self.chained or self._start.chain_keep is None:
-            return self._start.keep
-        epochs = self.settings.train.member_epochs or self._total / BUDGET_MEMBERS
-        epochs *= AUGMENTED_EPOCH if self.info.augmented else 1
-        return round(self._start.chain_keep**epochs, 2)
+        return self.start.keep if self.method_keep is None else self.method_keep
+
+    @property
+    def budget_epochs(self) -> float | None:
+        """Of five members with their SeedNet, if the recipe has a budget."""
+        return self._total if self._budgeted else None
 
     @property
     def given(self) -> NetworkSpec | None:
@@ -131,11 +130,11 @@ class Planner:
         training = replace(PROBE, precision=self.settings.train.precision)
         return NetworkSpec(self.info.fine_tuning, "probe", 0, 0, training, groups=self.info.groups)
 
-    def widths(self, index: int | None) -> dict[str, int]:
+    def widths(self, index: int | None, gradual: bool = False) -> dict[str, int]:
         """The widths of member `index` of an ensemble B, or with None those of an ensemble A."""
         if index is None:
             return shared_widths(self.use("widening"), self._layers)
-        return member_widths(self.use("widening"), self._layers, index, self.chained)
+        return member_widths(self.use("widening"), self._layers, index, gradual)
 
     def single(self, length: float = SINGLE_LENGTH, fraction: float = 1.0) -> NetworkSpec:
         """One network. Under a budget it has the members' widths, and `fraction` of the budget.
@@ -209,18 +208,18 @@ class Planner:
             recipe = validate(Recipe, preset("recipe", "paper")[0])
             paper = copy.replace(self.settings, recipe=recipe, train=train)
             return Planner(paper, self.info).single(), True
-        fraction = self._start.seednet_share
+        fraction = self.start.seednet_share
         return self._fresh(0, fraction * self._total if fraction else self.unit), False
 
     def hatchnet(self, seednet: NetworkSpec, index: int, widths: dict[str, int]) -> NetworkSpec:
         recipe, match = self.settings.recipe, self._match()
-        if fraction := self._start.seednet_share:
-            is_free = self.chained or self.origin or self.settings.method.seednet == "paper"
-            epochs = self._total * (1 if is_free else 1 - fraction) / BUDGET_MEMBERS
+        if fraction := self.start.seednet_share:
+            exists = self.origin or self.settings.method.seednet == "paper"
+            epochs = self._total * (1 if exists else 1 - fraction) / BUDGET_MEMBERS
         else:
             epochs = self.unit * (1 if match else recipe.hatch_epochs)
         training = self._training(epochs)
-        clip = self._start.hatch_clip or recipe.hatch_clip or training.clip
+        clip = self.start.hatch_clip or recipe.hatch_clip or training.clip
         self.used |= {"method.noise", "method.keep"}
         return NetworkSpec(
             self.info.fine_tuning,
@@ -267,7 +266,7 @@ class Planner:
         return round(self.noise / math.sqrt(max([1, *copies])), 9)
 
     @property
-    def _start(self) -> StartSettings:
+    def start(self) -> StartSettings:
         recipe = self.settings.recipe
         return recipe.scratch if self.info.weights == Weights.SCRATCH else recipe.trained
 
@@ -279,12 +278,12 @@ class Planner:
 
     @property
     def _tunes_with_adamw(self) -> bool:
-        optimizer = self._start.optimizer or self.settings.recipe.optimizer
+        optimizer = self.start.optimizer or self.settings.recipe.optimizer
         return optimizer == "adamw" and self.info.weights != Weights.SCRATCH
 
     @property
     def _budgeted(self) -> bool:
-        return self._start.seednet_share is not None
+        return self.start.seednet_share is not None
 
     @property
     def _total(self) -> float:
@@ -327,7 +326,7 @@ class Planner:
     def _batch_size(self) -> int:
         images, most = (
             self.info.train_size,
-            self._start.batch_size or self.settings.recipe.batch_size,
+            self.start.batch_size or self.settings.recipe.batch_size,
         )
         refines = self._tunes_with_adamw and self.info.weights == Weights.CHECKPOINT
         steps = 2 * EPOCH_STEPS if refines else EPOCH_STEPS
@@ -340,7 +339,7 @@ class Planner:
 
     def _training(self, epochs: float) -> Training:
         task, recipe, train = self.settings.task, self.settings.recipe, self.settings.train
-        start = self._start
+        start = self.start
         optimizer = start.optimizer or recipe.optimizer
         usual_rates = {"adamw": self._adamw_rate(), "muon": recipe.muon_lr}
         training = Training(

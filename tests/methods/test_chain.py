@@ -41,6 +41,23 @@ def test_the_cores_go_to_the_members_that_train_at_once(monkeypatch, typed, thre
     assert [job.execution(CPU, False).threads for job in jobs] == threads
 
 
+@pytest.mark.parametrize(
+    ("typed", "first", "later", "rate"),
+    [
+        ("budget=0.1", 2.2, 0.45, 0.39),
+        ("budget=0.3", 4, 2, 0.82),
+        ("budget=1", 8, 8, 1),
+        ("budget=1 task.flip=true", 16, 6, 0.71),
+    ],
+)
+def test_a_short_budget_goes_to_the_first_member(typed, first, later, rate):
+    start, *rest = (
+        x.training for x in planned(*CHAIN, "train.epochs=40", *typed.split()).plan.members
+    )
+    assert [x.epochs for x in (start, *rest)] == [first, *[later] * 4]
+    assert [x.lr / start.lr for x in rest] == pytest.approx([rate] * 4)
+
+
 def test_its_members_spend_the_whole_budget(cli, no_figures):
     assert cli(*CHAIN, "budget=0.5", "output_dir=out").out.count("from member 3") == 2
     assert table("out", "table2")["relative_cost"].item() == pytest.approx(0.5)
@@ -86,9 +103,9 @@ def test_it_can_start_from_a_trained_model(share):
 @pytest.mark.parametrize(
     ("typed", "keep"),
     [
-        ("train.member_epochs=2", 0.81),
-        ("train.epochs=20 budget=1", 0.66),
-        ("train.member_epochs=8 task.flip=true", 0.81),
+        ("train.member_epochs=3", 0.81),
+        ("train.epochs=20 budget=1", 0.73),
+        ("train.member_epochs=8 task.flip=true", 0.9),
         ("method.keep=0.3", 0.3),
     ],
 )
