@@ -8,8 +8,8 @@ import pandas as pd
 from benchmark.measure import measure, run_contender, show
 
 TARGET_NLL = 0.2196
-# Five members and two, each at the least budget that is enough on held-out images.
-COMMANDS = ("budget=0.3", "budget=0.35 ensemble_size=2")
+# The least budget that is just enough on held-out images, and one with a margin.
+COMMANDS = ("budget=0.18", "budget=0.2")
 
 
 def main(options: Namespace) -> None:
