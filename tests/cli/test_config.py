@@ -22,7 +22,7 @@ def test_every_built_in_file_composes(group):
 
 
 def test_every_method_has_its_file():
-    assert presets("method") == sorted(METHODS)
+    assert presets("method") == sorted(["auto", *METHODS])
 
 
 def test_a_task_chooses_its_recipe_and_that_its_widening_unless_told_otherwise():

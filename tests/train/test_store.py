@@ -60,7 +60,9 @@ KEEPS = {
     "method.spread": 0.3, "method.input_repetition": 0.5, "method.swa_rate": 0.5,
     "method.variance_scale": 2, "method.prior_precision": 3, "recipe.trained.hatch_clip": 0.7,
     "recipe.muon_lr": 0.3, "recipe.normalised.min_images": 1, "recipe.normalised.lr": 0.3,
-    "recipe.normalised.momentum": 0.3,
+    "recipe.normalised.momentum": 0.3, "recipe.scratch.chain_keep": 0.5,
+    "recipe.trained.chain_keep": 0.5, "recipe.scratch.chain_from": 10**6,
+    "recipe.trained.chain_from": 1,
 }  # fmt: skip
 NAME_FILES = {"task.dataset", "task.path", "task.checkpoint", "task.image_size"}
 NAME_FILES |= {"task.labels", "task.group_pattern", "task.resize"}  # tested on folders
