@@ -112,9 +112,8 @@ class Run:
         brought = [f"method.{key}" for key in methods.find(self.settings.method.name).settings]
         always = ["train.epochs", "widening", "budget", *brought]
         always += [f"method.{key}" for key in ("stop", "seednet", "samples")]
-        always += ["method.keep"] * (
-            self.planner.method_keep is None
-        )  # a chain's follows its length
+        if self.planner.method_keep is None:  # a chain's `keep` follows from its length
+            always.append("method.keep")
         identity = {key: values[key] for key in always if self._matters(key)} | self.changed
         splits = (task.problem.train, task.tuning, task.conformal, task.test)
         pictures = task.splits and task.splits.pictures  # so that models of any input size compare

@@ -88,7 +88,7 @@ def display_table(
         run = setup.run
         label = setup.variant(run.method) if typed else setup.label()
         rows = table.tasks.setdefault(run.task, [])
-        compared = "calibrated_nll" if run.shows_calibrated else "nll"
+        compared = setup.shown_nll_column
         bold = columns.index(compared) if record.get("among_best") and compared in columns else None
         rows.append(Row(label, [_cell(record, x) or "–" for x in columns], bold_cell=bold))
         if any(intervals := [_interval(record, column) for column in columns]):

@@ -96,8 +96,12 @@ class Setup:
         return fmean(run.scores.get("val_nll", math.inf) for run in self.runs)
 
     @property
+    def shown_nll_column(self) -> str:
+        return "calibrated_nll" if self.run.shows_calibrated else "nll"
+
+    @property
     def shown_nll(self) -> float:
-        return self.mean("calibrated_nll" if self.run.shows_calibrated else "nll")
+        return self.mean(self.shown_nll_column)
 
     @property
     def single_name(self) -> str:
